@@ -1,0 +1,1 @@
+"""Serving an export in one process."""

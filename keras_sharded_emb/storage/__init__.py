@@ -1,0 +1,1 @@
+"""Shard dumps, checkpoints, exports and NVIDIA's file layouts."""

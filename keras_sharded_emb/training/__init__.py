@@ -1,0 +1,1 @@
+"""Collective training: the optimizer wrapper, table updates and the fit loop."""
