@@ -1,0 +1,1 @@
+"""The keras-sharded-emb command."""
