@@ -10,6 +10,8 @@ from keras_sharded_emb.cli.errors import CommandError
 # Each has add_commands(subparsers), which sets `run` to a function from arguments to exit status.
 # None imports TensorFlow until its command runs, so the others start at once.
 _COMMAND_MODULES: tuple[str, ...] = (
+    "install_horovod",
+    "doctor",
 )
 
 

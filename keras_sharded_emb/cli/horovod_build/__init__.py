@@ -1,0 +1,1 @@
+"""Builds a wheel of Horovod for the installed TensorFlow."""

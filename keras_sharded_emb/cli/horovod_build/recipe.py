@@ -1,0 +1,47 @@
+"""Everything that a wheel of Horovod depends on, and so its key in the cache."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import platform
+import sysconfig
+
+from keras_sharded_emb.cli import installed
+from keras_sharded_emb.cli.horovod_build import cuda, source, toolchain
+
+# No debug information, which doubles the build. Since GCC 13 the standard headers no longer
+# include each other as freely as this source assumes.
+COMPILE_FLAGS = "-O2 -DNDEBUG -w -include cstdint -include cstdlib -include stdexcept"
+_BUILD_VARIABLES = ("CXXFLAGS", "LDFLAGS", "HOROVOD_BUILD_ARCH_FLAGS", "HOROVOD_BUILD_CUDA_CC_LIST")
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    tensorflow: dict[str, str]
+    python: str
+    compiler: str
+    compiler_version: str
+    mpi: str | None
+    nccl: str | None
+    cuda: str | None
+    variables: dict[str, str]
+
+    @classmethod
+    def for_this_machine(cls, *, mpi: bool | None, nccl: bool) -> "Recipe":
+        """Looks at the machine, and says at once what a build would lack."""
+        compiler, compiler_version = toolchain.compiler()
+        return cls(
+            tensorflow=installed.tensorflow_versions(),
+            python=f"{sysconfig.get_config_var('SOABI')} {' '.join(platform.libc_ver())}",
+            compiler=compiler,
+            compiler_version=compiler_version,
+            mpi=toolchain.mpi_version(mpi),
+            nccl=cuda.find_nccl().description if nccl else None,
+            cuda=cuda.describe_toolkit() if nccl else None,
+            variables={name: os.environ[name] for name in _BUILD_VARIABLES if name in os.environ},
+        )
+
+    def key(self) -> str:
+        parts = [dataclasses.asdict(self), source.SHA256, source.PATCHES, COMPILE_FLAGS]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,39 @@
+"""Returns Horovod's wheel for a recipe, from the cache or from a new build."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from keras_sharded_emb.cli.horovod_build import source, toolchain
+from keras_sharded_emb.cli.horovod_build.compile import build_environment, compile_library
+from keras_sharded_emb.cli.horovod_build.recipe import Recipe
+from keras_sharded_emb.cli.processes import Steps, pip
+
+
+def wheel_for(recipe: Recipe, cache: Path, steps: Steps, *, rebuild: bool = False) -> Path:
+    """Returns the wheel's path in `cache`, whose lock the caller holds."""
+    folder = cache / recipe.key()
+    cached = min(folder.glob("horovod-*.whl"), default=None)
+    if cached and not rebuild:
+        print(f"Using the wheel built earlier, in {folder}", flush=True)
+        return cached
+    toolchain.require_make()
+    with tempfile.TemporaryDirectory(prefix="horovod-") as scratch:
+        built = _build(recipe, cache, Path(scratch), steps)
+        folder.mkdir(exist_ok=True)
+        # The cache may be on another disk, and must never show half a wheel.
+        shutil.copyfile(built, folder / "partial")
+        return (folder / "partial").replace(folder / built.name)
+
+
+def _build(recipe: Recipe, cache: Path, scratch: Path, steps: Steps) -> Path:
+    print(f"Building Horovod with {recipe.compiler_version}. This takes some minutes, once.")
+    folder = source.unpack(source.fetch(cache, scratch, steps), scratch)
+    compile_library(recipe, folder, scratch, steps)
+    steps.run(
+        "Packing the wheel",
+        pip("wheel", "--no-deps", "--use-pep517", "--wheel-dir", scratch / "wheel", folder),
+        cure=source.INDEX_CURE,
+        environment=build_environment(recipe) | {"HOROVOD_SKIP_COMPILE": "1"},
+    )
+    return next((scratch / "wheel").glob("horovod-*.whl"))

@@ -1,0 +1,102 @@
+"""`install-horovod`: gives this environment a Horovod that works with its TensorFlow."""
+
+import argparse
+import hashlib
+import importlib
+import json
+from pathlib import Path
+from typing import Any
+
+from keras_sharded_emb.cache import cache_folder, exclusive
+from keras_sharded_emb.cli import installed
+from keras_sharded_emb.cli.errors import CommandError
+from keras_sharded_emb.cli.horovod_build import source
+from keras_sharded_emb.cli.horovod_build.recipe import Recipe
+from keras_sharded_emb.cli.horovod_build.wheel import wheel_for
+from keras_sharded_emb.cli.processes import Steps, pip
+from keras_sharded_emb.cli.trials import run_trial
+
+
+def add_commands(subparsers: Any) -> None:
+    summary = "build and install Horovod for the installed TensorFlow"
+    parser = subparsers.add_parser("install-horovod", help=summary, description=summary)
+    parser.add_argument(
+        "--mpi",
+        action=argparse.BooleanOptionalAction,
+        help="require MPI beside Gloo, or leave it out (by default it is used where present)",
+    )
+    parser.add_argument("--nccl", action="store_true", help="add NCCL, for GPUs")
+    parser.add_argument(
+        "--force", action="store_true", help="build again, whatever is installed or cached"
+    )
+    parser.set_defaults(run=install_horovod)
+
+
+def install_horovod(arguments: argparse.Namespace) -> int:
+    if not installed.tensorflow_versions():
+        raise CommandError("TensorFlow is not installed. Run `pip install tensorflow` first.")
+    cache = cache_folder() / "horovod"
+    cache.mkdir(exist_ok=True)
+    transports = None if arguments.force else _working_transports(cache)
+    if transports is None or not _suffices(transports, arguments):
+        recipe = Recipe.for_this_machine(mpi=arguments.mpi, nccl=arguments.nccl)
+        with exclusive(cache / f"{recipe.key()}.lock"):
+            steps = Steps(cache / f"{recipe.key()}.log")
+            _install(wheel_for(recipe, cache, steps, rebuild=arguments.force), steps)
+        try:
+            transports = _prove(cache)
+        except CommandError as error:
+            raise CommandError(
+                f"Horovod is installed, but failed on two ranks. {error}\n{_cure_for(error)}"
+            ) from None
+    print(f"Horovod {installed.version_of('horovod')} works here, with {', '.join(transports)}.")
+    return 0
+
+
+def _working_transports(cache: Path) -> list[str] | None:
+    """Returns the transports of the installed Horovod if it works, whoever built it."""
+    problem = installed.horovod_problem()
+    if problem is None:
+        try:
+            return _prove(cache)
+        except CommandError as error:
+            problem = f"The installed Horovod failed on two ranks. {error}"
+    print(problem, flush=True)
+    return None
+
+
+def _suffices(transports: list[str], arguments: argparse.Namespace) -> bool:
+    mpi_is_right = arguments.mpi in (None, "MPI" in transports)
+    return mpi_is_right and ("NCCL" in transports or not arguments.nccl)
+
+
+def _install(wheel: Path, steps: Steps) -> None:
+    cure = f"The environment must be writable. {source.INDEX_CURE} --force builds a new wheel."
+    # Every build has the same version, so pip would keep the old one unless forced.
+    steps.run("Installing", pip("install", "--force-reinstall", "--no-deps", wheel), cure=cure)
+    steps.run("Installing its dependencies", pip("install", wheel), cure=cure)
+    importlib.invalidate_caches()
+
+
+def _prove(cache: Path) -> list[str]:
+    """Runs collectives on two ranks, once for each installed library, and names its transports."""
+    library = installed.horovod_library()
+    if library is None:
+        raise CommandError("Its library for TensorFlow is missing.")
+    identity = [str(library), library.stat().st_ctime_ns, installed.tensorflow_versions()]
+    record = cache / f"{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]}.proved"
+    if record.exists() and (transports := record.read_text().split()):
+        return transports
+    print("Trying it on two ranks", flush=True)
+    transports = run_trial("collectives", ranks=2)[0]["transports"]
+    record.write_text(" ".join(transports))
+    return transports
+
+
+def _cure_for(error: CommandError) -> str:
+    if "GLIBCXX" in str(error) or "CXXABI" in str(error):
+        return (
+            "The compiler is newer than the libstdc++ that Python loads. Put the compiler's "
+            "libstdc++ on LD_LIBRARY_PATH, or name the system's compiler in CXX."
+        )
+    return "Run `keras-sharded-emb install-horovod --force --no-mpi` to build it anew, Gloo only."
