@@ -1,0 +1,34 @@
+PYTHON ?= python3
+# tensorflow-cpu is a much smaller download, but exists for x86-64 Linux alone.
+TENSORFLOW ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),tensorflow-cpu,tensorflow)
+HOROVOD_OPTIONS ?=
+ENVIRONMENTS ?= build/environments
+VERSIONS ?= oldest newest
+
+IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
+
+.PHONY: setup demo test benchmark test-versions test-install
+
+setup: .venv/.ready
+
+.venv/.ready: setup.cfg scripts/set_up_environment.sh
+	scripts/set_up_environment.sh .venv "$(PYTHON)" "$(TENSORFLOW)" $(HOROVOD_OPTIONS)
+	touch $@
+
+demo: setup
+	$(IN_VENV) horovodrun -np 2 --gloo python examples/dlrm.py --out build/demo
+
+test: setup
+	$(IN_VENV) ruff check
+	$(IN_VENV) ruff format --check
+	$(IN_VENV) mypy
+	$(IN_VENV) pytest
+
+benchmark: setup
+	$(IN_VENV) .venv/bin/python -m benchmarks.compare
+
+test-versions:
+	scripts/test_versions.sh "$(ENVIRONMENTS)" $(VERSIONS)
+
+test-install:
+	scripts/test_install.sh "$(PYTHON)"
