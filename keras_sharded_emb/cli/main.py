@@ -12,6 +12,7 @@ from keras_sharded_emb.cli.errors import CommandError
 _COMMAND_MODULES: tuple[str, ...] = (
     "install_horovod",
     "doctor",
+    "files",
 )
 
 

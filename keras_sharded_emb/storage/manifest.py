@@ -1,0 +1,168 @@
+"""What a dump holds, as data. docs/format.md specifies it; `parsing` reads it back."""
+
+import json
+import math
+import secrets
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_sharded_emb.storage.arrays import FileArray
+
+FORMAT = "keras_sharded_emb.dump"
+VERSION = 1
+MANIFEST_NAME = "manifest.json"
+HEADER_BYTES = 256
+# One checksum covers this much, so that ranks and threads can share a large file.
+BLOCK_BYTES = 64 << 20
+ROWS = "rows"
+SCALE = "scale"
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+def quoted(name: object) -> str:
+    """A user's text for a message: readable, with control characters escaped."""
+    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name)) + '"'
+
+
+def little_endian(dtype: str) -> np.dtype:
+    return np.dtype(dtype).newbyteorder("<")
+
+
+@dataclass(frozen=True)
+class File:
+    """One .npy file. `crc32` has a checksum for each block of the bytes after the header."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    crc32: tuple[int, ...]
+
+    @property
+    def data_bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    @property
+    def header(self) -> bytes:
+        """The .npy header. It is compared and never parsed, so it cannot mislead a reader."""
+        descriptor = little_endian(self.dtype).str
+        text = f"{{'descr': '{descriptor}', 'fortran_order': False, 'shape': {self.shape}, }}"
+        length = HEADER_BYTES - 10
+        padded = text.ljust(length - 1).encode() + b"\n"
+        return b"\x93NUMPY\x01\x00" + length.to_bytes(2, "little") + padded
+
+    def array(self, folder: Path) -> FileArray:
+        shape = self.shape or (1,)
+        return FileArray(folder / self.name, HEADER_BYTES, little_endian(self.dtype), shape)
+
+
+@dataclass(frozen=True)
+class Column:
+    """One value per row: the row itself, an optimizer slot, a count or an age."""
+
+    dtype: str
+    width: int
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some rows of a table, either ids `start`, `start + step`, … or the ascending `keys`.
+
+    A piece without columns lists keys that were deleted.
+    """
+
+    size: int
+    columns: dict[str, File]
+    keys: File | None = None
+    start: int = 0
+    step: int = 1
+
+    @property
+    def ids(self) -> range:
+        return range(self.start, self.start + self.size * self.step, self.step)
+
+    def files(self) -> list[File]:
+        return [*([self.keys] if self.keys else []), *self.columns.values()]
+
+
+@dataclass(frozen=True)
+class Table:
+    """One table: the pieces of its last full save, then those of each increment."""
+
+    name: str
+    input_dim: int | None
+    columns: dict[str, Column]
+    optimizer: str | None = None
+    state: dict[str, Any] = field(default_factory=dict)
+    error: dict[str, float] | None = None
+    pieces: tuple[Piece, ...] = ()
+    increments: tuple[tuple[Piece, ...], ...] = ()
+
+    @property
+    def output_dim(self) -> int:
+        return self.columns[ROWS].width
+
+    @property
+    def row_bytes(self) -> int:
+        """The bytes of one row in all columns, with its id."""
+        return 8 + sum(c.width * np.dtype(c.dtype).itemsize for c in self.columns.values())
+
+    def files(self) -> list[File]:
+        pieces = [piece for group in (self.pieces, *self.increments) for piece in group]
+        return [file for piece in pieces for file in piece.files()]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Everything in a dump.
+
+    Attributes:
+        id: Different for every save.
+        kind: "checkpoint", or "tables" for a dump without the rest of a model.
+        candidates: For a table with admission, the keys still waiting, under its name.
+        arrays: A checkpoint's replicated state.
+        metadata: Small JSON data, such as the step.
+    """
+
+    id: str
+    kind: str
+    tables: dict[str, Table]
+    candidates: dict[str, Table] = field(default_factory=dict)
+    arrays: dict[str, File] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def files(self) -> Iterator[File]:
+        for table in (*self.tables.values(), *self.candidates.values()):
+            yield from table.files()
+        yield from self.arrays.values()
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(HEADER_BYTES + file.data_bytes for file in self.files())
+
+    @property
+    def new_bytes(self) -> int:
+        """The bytes that this save wrote, as opposed to those kept from earlier ones."""
+        own = (file for file in self.files() if file.name.startswith(self.id))
+        return sum(HEADER_BYTES + file.data_bytes for file in own)
+
+    def to_json(self) -> str:
+        document = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        for section in ("tables", "candidates"):
+            document[section] = list(document[section].values())
+        # Through JSON once, so that the checksum sees what a reader will.
+        document = json.loads(json.dumps(document, allow_nan=False))
+        return json.dumps({**document, "checksum": checksum(document)}) + "\n"
+
+
+def checksum(document: dict[str, Any]) -> int:
+    """The CRC-32 of a manifest's content, whatever its spacing and order."""
+    content = {key: value for key, value in document.items() if key != "checksum"}
+    return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
