@@ -1,0 +1,19 @@
+"""Readers that stream each rank's part of a file, or of a glob, into `tf.data`."""
+
+try:
+    import pyarrow  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "keras_sharded_emb.data needs pyarrow. "
+        'Install it with: pip install "keras_sharded_emb[data]"'
+    ) from error
+
+from keras_sharded_emb.data.readers import (
+    read_criteo,
+    read_libsvm,
+    read_parquet,
+    read_ratings,
+    read_text,
+)
+
+__all__ = ["read_criteo", "read_libsvm", "read_parquet", "read_ratings", "read_text"]

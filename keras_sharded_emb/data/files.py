@@ -1,0 +1,36 @@
+"""Finds the files that a user means."""
+
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def find_files(files: Files) -> list[Path]:
+    """Expands paths and globs, in an order that is the same on every rank."""
+    patterns = [files] if isinstance(files, str | os.PathLike) else list(files)
+    if not patterns:
+        raise ValueError("The list of files is empty. Pass a path, a glob or a list of them.")
+    return [path for pattern in patterns for path in _expand(os.path.expanduser(pattern))]
+
+
+def _expand(pattern: str) -> list[Path]:
+    # A name such as "day[1].tsv" is a file before it is a glob.
+    names = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
+    if not names:
+        raise FileNotFoundError(f"No file matches {pattern}.")
+    paths = [Path(name) for name in names if not os.path.isdir(name)]
+    if not paths:
+        raise IsADirectoryError(
+            f"{names[0]} is a folder. Name its files with a glob, such as "
+            f"{os.path.join(names[0], '*')}."
+        )
+    for path in paths:
+        if not path.is_file():
+            raise ValueError(
+                f"{path} is not a regular file. Every rank and every epoch reads the data anew, "
+                "so write it to a file first."
+            )
+    return paths

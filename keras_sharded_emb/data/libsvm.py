@@ -1,0 +1,81 @@
+"""LIBSVM files: a label and then `id:value` pairs on each line."""
+
+import dataclasses
+from collections.abc import Generator
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keras_sharded_emb.data.cells import Cells
+from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, read_lines
+from keras_sharded_emb.data.rows import Block, block_of_lines
+
+_KEEP_LABELS = "Pass binary=False to keep labels as they are written."
+
+
+def libsvm_blocks(
+    path: Path, *, binary: bool = True, first_id: int = 0, max_line_length: int = MAX_LINE_LENGTH
+) -> Generator[Block, None, None]:
+    if first_id not in (0, 1):
+        raise ValueError(f"first_id is {first_id!r}, but must be 0 or 1.")
+    parser = _Parser(binary, first_id)
+    for lines in read_lines(path, max_line_length):
+        if lines.may_contain("#"):
+            text = pc.replace_substring_regex(lines.text, "#.*", "")
+            lines = dataclasses.replace(lines, text=text)
+        yield block_of_lines(lines.without_blanks(), parser.parse)
+
+
+@dataclasses.dataclass
+class _Parser:
+    binary: bool
+    first_id: int
+    negative_label: float | None = None
+
+    def parse(self, lines: Lines) -> pa.RecordBatch:
+        rows = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines.text))
+        words, starts = rows.values, np.asarray(rows.offsets)[:-1]
+        labels = self._labels(_cells(lines, words.take(starts), np.arange(len(lines)), "the label"))
+
+        is_feature = ~np.asarray(pc.starts_with(words, "qid:"))
+        is_feature[starts] = False
+        row_of = np.asarray(rows.value_parent_indices())[is_feature]
+        features = _cells(lines, words.filter(is_feature), row_of, "a feature")
+        pairs = pc.split_pattern(features.text, ":")
+        features.require(np.asarray(pairs.value_lengths()) == 2, "not id:value.")
+        id_cells = _cells(lines, pc.list_element(pairs, 0), row_of, "a feature's id")
+        ids = id_cells.integers()
+        id_cells.require(ids >= self.first_id, f"but first_id is {self.first_id}.")
+        values = _cells(lines, pc.list_element(pairs, 1), row_of, "a feature's value").floats()
+
+        offsets = np.searchsorted(row_of, np.arange(len(lines) + 1)).astype(np.int32)
+        return pa.record_batch(
+            {
+                "label": labels,
+                "ids": pa.ListArray.from_arrays(offsets, ids - self.first_id),
+                "values": pa.ListArray.from_arrays(offsets, values),
+            }
+        )
+
+    def _labels(self, cells: Cells) -> npt.NDArray[np.float32]:
+        labels = cells.floats()
+        if not self.binary:
+            return labels
+        cells.require(np.isin(labels, (-1, 0, 1)), f"not 1, 0 or -1. {_KEEP_LABELS}")
+        positive: npt.NDArray[np.bool_] = labels == 1
+        if not positive.all():
+            if self.negative_label is None:
+                self.negative_label = float(labels[np.argmin(positive)])
+            # A file with both 0 and -1 has three classes, or unlabelled rows.
+            cells.require(
+                positive | (labels == self.negative_label),
+                f"but earlier lines use {self.negative_label:g} for no. {_KEEP_LABELS}",
+            )
+        return positive.astype(np.float32)
+
+
+def _cells(lines: Lines, text: pa.Array, row_of: npt.NDArray[np.int64], name: str) -> Cells:
+    return Cells(text, lambda index, complaint: lines.error(row_of[index], f"{name} {complaint}"))

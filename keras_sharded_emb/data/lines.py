@@ -1,0 +1,153 @@
+"""Streams a text file as blocks of numbered lines, whatever its compression and line ends."""
+
+import bz2
+import codecs
+import contextlib
+import dataclasses
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+MAX_LINE_LENGTH = 1_000_000
+BLOCK_LENGTH = 1 << 20
+
+_DECOMPRESSORS: dict[bytes, Any] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ\x00": lzma.open,
+    **{b"BZh%d" % level: bz2.open for level in range(1, 10)},
+}
+_NOT_TEXT = {
+    b"PAR1": "this is a Parquet file. Use read_parquet.",
+    b"PK\x03\x04": "this is a zip archive or a spreadsheet. Unpack it, or save it as text.",
+    b"\x28\xb5\x2f\xfd": "this file is compressed with zstd. Unpack it, or use gzip.",
+    b"\x1f\x8b": "this file is compressed twice. Unpack it once.",
+}
+
+
+def line_error(path: Path, number: int, cause: str) -> ValueError:
+    return ValueError(f"{path}, line {number}: {cause}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Lines:
+    """Some lines of one file, with the numbers that an editor shows for them."""
+
+    path: Path
+    text: pa.StringArray
+    numbers: npt.NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def take(self, indices: npt.NDArray[np.int64]) -> "Lines":
+        """Keeps the lines at ascending, distinct indices."""
+        if len(indices) == len(self):
+            return self
+        return Lines(self.path, self.text.take(indices), self.numbers[indices])
+
+    def head(self, count: int) -> "Lines":
+        return self.take(np.arange(min(count, len(self))))
+
+    def after(self, number: int) -> "Lines":
+        return self.take(np.flatnonzero(self.numbers > number))
+
+    def without_blanks(self, characters: str = " \t") -> "Lines":
+        """Drops the lines that hold nothing but these characters."""
+        return self.take(np.flatnonzero(lengths(pc.ascii_ltrim(self.text, characters))))
+
+    def joined(self) -> pa.Buffer:
+        """The lines as one piece of text, with a line end between them."""
+        whole = pa.ListArray.from_arrays([0, len(self)], self.text)
+        return pc.binary_join(whole, "\n")[0].as_buffer()
+
+    def may_contain(self, character: str) -> bool:
+        """A quick look at the raw bytes, so that rare forms cost clean files nothing."""
+        return character.encode() in self.text.buffers()[2].to_pybytes()
+
+    def error(self, index: int, cause: str) -> ValueError:
+        return line_error(self.path, int(self.numbers[index]), cause)
+
+
+def lengths(text: pa.Array) -> npt.NDArray[np.int32]:
+    """The bytes in each string."""
+    return np.asarray(pc.binary_length(text))
+
+
+def read_lines(path: Path, max_line_length: int, *, strict: bool = False) -> Iterator[Lines]:
+    """Yields every line, blank ones too. Unless `strict`, bytes that are not UTF-8 become "?"."""
+    number, unfinished = 1, ""
+    with _open_text(path) as stream:
+        while True:
+            with _naming_damage(path, number):
+                block = stream.read(BLOCK_LENGTH)
+            if not block and not unfinished:
+                return
+            finished, newline, unfinished = (unfinished + (block or "\n")).rpartition("\n")
+            if newline:
+                lines = _split(path, finished, number, strict)
+                for index in np.flatnonzero(lengths(lines.text) > max_line_length):
+                    if len(lines.text[index].as_py()) > max_line_length:
+                        raise lines.error(index, _too_long(max_line_length))
+                yield lines
+                number += len(lines)
+            if len(unfinished) > max_line_length:
+                raise line_error(path, number, _too_long(max_line_length))
+
+
+def _split(path: Path, text: str, number: int, strict: bool) -> Lines:
+    def error(position: int, cause: str) -> ValueError:
+        return line_error(path, number + text.count("\n", 0, position), cause)
+
+    if "\0" in text:
+        raise error(text.index("\0"), "a NUL byte: the file is damaged, or is not UTF-8 text.")
+    try:
+        encoded = text.encode(errors="strict" if strict else "replace")
+    except UnicodeEncodeError as failure:
+        raise error(failure.start, "this is not UTF-8. Convert the file to UTF-8.") from None
+    lines = pc.split_pattern(pa.array([encoded], pa.binary()), b"\n").values.view(pa.string())
+    return Lines(path, lines, np.arange(number, number + len(lines)))
+
+
+def _too_long(limit: int) -> str:
+    return (
+        f"the line is longer than {limit:,} characters. "
+        "Check the file's line ends, or raise max_line_length."
+    )
+
+
+@contextlib.contextmanager
+def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+    # Extensions mislead, so the first bytes decide.
+    with open(path, "rb") as raw:
+        magic = raw.read(8)
+    opener = next((item for key, item in _DECOMPRESSORS.items() if magic.startswith(key)), open)
+    with opener(path, "rb") as stream:
+        with _naming_damage(path, 1):
+            start = stream.read(512)
+            stream.seek(0)
+        if start[257:263] in (b"ustar\0", b"ustar "):
+            raise line_error(path, 1, "this is a tar archive. Unpack it, and name its files.")
+        for key, cause in _NOT_TEXT.items():
+            if start.startswith(key):
+                raise line_error(path, 1, cause)
+        wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        with io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", "surrogateescape") as text:
+            yield text
+
+
+@contextlib.contextmanager
+def _naming_damage(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError, UnicodeDecodeError, zlib.error, lzma.LZMAError) as failure:
+        cause = f"the file is cut short or damaged, here or further on ({failure}). Copy it again."
+        raise line_error(path, number, cause) from None

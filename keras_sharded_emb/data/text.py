@@ -1,0 +1,33 @@
+"""Plain text: the words of each line."""
+
+import functools
+from collections.abc import Generator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, read_lines
+from keras_sharded_emb.data.rows import Block, block_of_lines
+
+
+def text_blocks(
+    path: Path, *, max_words: int | None = None, max_line_length: int = MAX_LINE_LENGTH
+) -> Generator[Block, None, None]:
+    if max_words is not None and max_words < 1:
+        raise ValueError(f"max_words is {max_words!r}, but must be None or at least 1.")
+    parse = functools.partial(_parse, max_words=max_words)
+    for lines in read_lines(path, max_line_length, strict=True):
+        trimmed = Lines(path, pc.utf8_trim_whitespace(lines.text), lines.numbers)
+        yield block_of_lines(trimmed.without_blanks(), parse)
+
+
+def _parse(lines: Lines, max_words: int | None) -> pa.RecordBatch:
+    rows = pc.utf8_split_whitespace(lines.text)
+    if max_words is not None:
+        offsets, words = np.asarray(rows.offsets), rows.values
+        place_in_line = np.arange(len(words)) - np.repeat(offsets[:-1], np.diff(offsets))
+        cuts = np.append(np.flatnonzero(place_in_line % max_words == 0), len(words))
+        rows = pa.ListArray.from_arrays(cuts.astype(np.int32), words)
+    return pa.record_batch({"words": rows})
