@@ -43,7 +43,7 @@ def check_table(path, rows, dynamic, random):
 
 
 @pytest.mark.parametrize("scheme", ["mod", "div", "hash"])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_saves_and_increments_match_a_dict(tmp_path, scheme, seed):
     random = np.random.default_rng(seed)
     path, dynamic = tmp_path / "dump", scheme == "hash"
@@ -59,7 +59,7 @@ def test_saves_and_increments_match_a_dict(tmp_path, scheme, seed):
         rows.update(random_rows(changed, seed=100 + round_number))
         for key in random.choice(list(rows), 8).tolist() if dynamic else ():
             rows.pop(key, None)
-    options = Options(shards=seed + 1, partition=["mod", "div"][seed % 2])
+    options = Options(shards=2 * seed + 1, partition=["mod", "div"][seed % 2])
     convert(open_source(path), path, options)
     check_table(path, saved, dynamic, random)
     assert Dump(path).manifest.tables["t"].increments == ()

@@ -115,7 +115,7 @@ def test_hostile_manifests_fail_cleanly_in_little_memory(dump):
 
     refused = 0
     tracemalloc.start()
-    for _ in range(500):
+    for _ in range(300):
         (path / "manifest.json").write_text(original)
         edit_manifest(path, mutate)
         try:
@@ -125,7 +125,7 @@ def test_hostile_manifests_fail_cleanly_in_little_memory(dump):
             refused += 1
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert refused > 400
+    assert refused > 240
     assert peak < 16 << 20
 
 

@@ -31,12 +31,27 @@ def surviving(path: Path) -> Path:
     return path
 
 
+def step_folder(directory: Path, step: int) -> Path:
+    return directory / f"step-{step:09d}"
+
+
+def saved_steps(directory: Path) -> list[int]:
+    """The steps at which the `Checkpoint` callback has saved in `directory`, oldest first."""
+    names = os.listdir(directory) if directory.is_dir() else []
+    matches = (re.fullmatch(r"step-([0-9]{9,18})|\.step-([0-9]{9,18})\.previous", n) for n in names)
+    return sorted({int(match[1] or match[2]) for match in matches if match})
+
+
 def find_dump(path: Path) -> Path:
-    """The folder with the manifest: `path` itself, or an export's `shards`."""
+    """The folder with the manifest: `path`, an export's `shards`, or a callback's newest save."""
     found = surviving(path)
     for folder in (found, surviving(found / SHARDS)):
         if os.path.lexists(folder / MANIFEST_NAME):
             return folder
+    if steps := saved_steps(found):
+        return surviving(step_folder(found, steps[-1]))
+    if found.is_dir() and any(map(FILE_NAME.fullmatch, os.listdir(found))):
+        raise DumpError(f"{found / MANIFEST_NAME} is missing. Copy the folder again, whole.")
     if found.exists():
         raise FileNotFoundError(
             f"{path} is not a checkpoint or an export: {path / MANIFEST_NAME} is missing."

@@ -45,10 +45,10 @@ def read_tables(path: Path, root: Path | None = None) -> tuple[list[ForeignTable
 
 
 def folder_names(tables: list[Table]) -> dict[str, str]:
-    """A folder for each table, distinct even where the file system ignores case."""
+    """A folder for each table, which survives file systems that fold case or accents."""
     names: dict[str, str] = {}
     for table in tables:
-        name = file_stem(table.name)
+        name = file_stem(table.name.encode("ascii", "replace").decode())
         taken = name.lower() in (other.lower() for other in names.values())
         names[table.name] = f"{name}-{len(names)}" if taken else name
     return names

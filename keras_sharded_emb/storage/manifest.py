@@ -21,6 +21,7 @@ HEADER_BYTES = 256
 BLOCK_BYTES = 64 << 20
 ROWS = "rows"
 SCALE = "scale"
+COUNTS_AND_AGES = ("count", "last_step")
 
 
 def new_id() -> str:
@@ -108,6 +109,11 @@ class Table:
     @property
     def output_dim(self) -> int:
         return self.columns[ROWS].width
+
+    @property
+    def slots(self) -> list[str]:
+        """The columns that hold optimizer state."""
+        return [name for name in self.columns if name not in (ROWS, SCALE, *COUNTS_AND_AGES)]
 
     @property
     def row_bytes(self) -> int:

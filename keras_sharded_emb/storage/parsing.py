@@ -164,6 +164,7 @@ def _check_rows(table: Table) -> None:
 def _check_plain(value: Any, depth: int) -> None:
     _require(depth > 0, "it is nested too deeply")
     _require(not isinstance(value, float) or math.isfinite(value), "a number is not finite")
+    _require(not isinstance(value, int) or -(2**63) <= value < 2**63, "a number is too large")
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             _check_plain(item, depth - 1)

@@ -9,7 +9,7 @@ from keras_sharded_emb.storage.arrays import open_regular
 from keras_sharded_emb.storage.encoding import decode
 from keras_sharded_emb.storage.errors import DumpError
 from keras_sharded_emb.storage.foreign import Chunks, ForeignTable, file_stem, key_array, row_array
-from keras_sharded_emb.storage.manifest import ROWS, SCALE, Table, little_endian, quoted
+from keras_sharded_emb.storage.manifest import COUNTS_AND_AGES, ROWS, Table, little_endian, quoted
 
 HEADER_BYTES = 296
 KEY, WEIGHT, SLOT = range(3)
@@ -24,7 +24,6 @@ SLOTS = {
     "Adadelta": {"accum_grad": "accumulated_grad", "accum_var": "accumulated_delta_var"},
 }
 SAME_SLOTS = {"AdamW": "Adam"}
-BOOKKEEPING = ("count", "last_step")
 
 
 def table_names(folder: Path) -> list[str]:
@@ -79,7 +78,7 @@ def check_tables(tables: list[Table]) -> list[str]:
             )
         if stem != table.name:
             notes.append(f"Table {quoted(table.name)} is {quoted(stem)} in the SOK dump.")
-        if set(BOOKKEEPING) & set(table.columns):
+        if set(COUNTS_AND_AGES) & set(table.columns):
             notes.append(f"The counts and ages of table {quoted(table.name)} are left out.")
     return notes
 
@@ -106,14 +105,13 @@ def _slot_names(table: Table) -> dict[str, str]:
     """For each slot column, the end of its file's name."""
     optimizer = SAME_SLOTS.get(table.optimizer or "", table.optimizer or "")
     known = {column: f"{optimizer}-{slot}" for slot, column in SLOTS.get(optimizer, {}).items()}
-    columns = [name for name in table.columns if name not in (ROWS, SCALE, *BOOKKEEPING)]
-    for column in columns:
+    for column in table.slots:
         if column not in known or table.columns[column].width != table.output_dim:
             raise ValueError(
                 f"SOK has no place for the {column} of {table.optimizer}, which table "
                 f"{quoted(table.name)} holds. Pass --rows-only to leave optimizer state out."
             )
-    return {column: known[column] for column in columns}
+    return {column: known[column] for column in table.slots}
 
 
 def _header(kind: int, slot: str, dtype: str) -> bytes:
