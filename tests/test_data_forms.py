@@ -218,6 +218,7 @@ def test_missing_integers_take_the_chosen_value(read, form):
         (0, "2", "the label is '2', not 0 or 1"),
         (0, "", "the label is empty"),
         (3, "n/a", "I3 is 'n/a', not a number"),
+        (12, "3.157", "I12 is '3.157', not a whole number"),
         (13, "NaN", "I13 is 'NaN', not a finite"),
         (1, "1e39", "I1 is '1e39', not a finite"),
         (14, "abcdefgh", "C1 is 'abcdefgh', not 8 hexadecimal digits"),
@@ -363,6 +364,10 @@ def test_libsvm_labels_as_written(read):
 def test_bad_libsvm_lines_are_named(read, line, cause):
     with refused(4, cause):
         read(libsvm_blocks, f"{LIBSVM}{line}\n1 5:1\n")
+
+
+def test_accents_have_one_spelling(read):
+    assert read(text_blocks, "cafe\u0301 caf\u00e9\n") == [{"words": ["caf\u00e9"] * 2}]
 
 
 def test_long_lines_of_text_are_cut_up(read):

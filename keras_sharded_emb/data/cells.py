@@ -35,9 +35,9 @@ class Cells:
             value = self.text[index].as_py()
             raise self.error(index, f"is {quoted(value) if value else 'empty'}, {expected}")
 
-    def floats(self, empty: float | None = None) -> npt.NDArray[np.float32]:
-        """Finite numbers. An empty cell is an error unless `empty` gives its value."""
-        present = (lengths(self.text) > 0) | (empty is None)
+    def floats(self, *, allow_empty: bool = False) -> npt.NDArray[np.float32]:
+        """Finite numbers. An empty cell is 0 where it is allowed."""
+        present = (lengths(self.text) > 0) | (not allow_empty)
         text = self.text.filter(present)
         try:
             parsed = pc.cast(text, pa.float32())
@@ -47,8 +47,6 @@ class Cells:
         values = np.zeros(len(present), np.float32)
         values[present] = np.asarray(parsed)
         self.require(np.isfinite(values), "not a finite float32 number.")
-        if empty:
-            values[~present] = empty
         return values
 
     def integers(self) -> npt.NDArray[np.int64]:

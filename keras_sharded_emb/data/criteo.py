@@ -12,7 +12,7 @@ import pyarrow.csv
 
 from keras_sharded_emb.data.cells import HASH_DIGITS, NUMBER, Cells, quoted
 from keras_sharded_emb.data.fields import EMPTY_ROW, Fields, find_separator
-from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, read_lines
+from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, lengths, read_lines
 from keras_sharded_emb.data.rows import Block, block_of_lines
 
 INTEGERS = [f"I{number}" for number in range(1, 14)]
@@ -23,7 +23,7 @@ _FEATURES = INTEGERS + CATEGORIES
 _ROW_NAMES = ("", "id", "index", "unnamed: 0")
 _SAMPLE_LINES = 100
 # What may come before I1 in a file without a header, the most usual first.
-_LEADING_COLUMNS = (["label"], [], ["id", "label"], ["", "id", "label"])
+_LEADING_COLUMNS: list[list[str]] = [["label"], [], ["id", "label"], ["", "id", "label"]]
 _PATTERNS = {
     "": re.compile(".*"),
     "id": re.compile(".*"),
@@ -92,8 +92,8 @@ class _Layout:
 
         labels = np.asarray(stacked(["label"])) if "label" in types else None
         numbers = stacked(INTEGERS)
-        finite = np.count_nonzero(np.isfinite(np.asarray(numbers))) + numbers.null_count
-        if finite < len(numbers) or not (labels is None or np.isin(labels, (0, 1)).all()):
+        whole = np.count_nonzero(_is_whole(np.asarray(numbers))) + numbers.null_count
+        if whole < len(numbers) or not (labels is None or np.isin(labels, (0, 1)).all()):
             raise ValueError
         integers = np.asarray(numbers.fill_null(self.missing_integer))
         categories = Cells(stacked(CATEGORIES), ValueError).hashes(MISSING_CATEGORY)
@@ -113,11 +113,18 @@ class _Layout:
             labels = cells.floats()
             advice = "" if self.header_line else " If this column is an Id, add a header line."
             cells.require(np.isin(labels, (0, 1)), "not 0 or 1." + advice)
-        integers = fields.cells(self._positions(INTEGERS)).floats(self.missing_integer)
+        cells = fields.cells(self._positions(INTEGERS))
+        integers, empty = cells.floats(allow_empty=True), lengths(cells.text) == 0
+        cells.require(_is_whole(integers), "not a whole number.")
+        integers[empty] = self.missing_integer
         return labels, integers, fields.cells(self._positions(CATEGORIES)).hashes(MISSING_CATEGORY)
 
     def _positions(self, names: list[str]) -> dict[str, int]:
         return {name: self.columns.index(name) for name in names}
+
+
+def _is_whole(values: npt.NDArray[np.float32]) -> npt.NDArray[np.bool_]:
+    return np.isfinite(values) & (values == np.rint(values))
 
 
 def _find_layout(sample: Lines, missing_integer: float) -> _Layout:

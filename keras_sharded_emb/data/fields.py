@@ -67,7 +67,7 @@ class Fields:
 
 
 def _split_quoted(lines: Lines, separator: str) -> pa.ListArray:
-    rows = []
+    rows: list[list[str]] = []
     for index, line in enumerate(lines.text.to_pylist()):
         try:
             # One line at a time, so that an open quote cannot swallow the rows after it.

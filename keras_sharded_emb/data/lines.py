@@ -96,7 +96,7 @@ def read_lines(path: Path, max_line_length: int, *, strict: bool = False) -> Ite
                 lines = _split(path, finished, number, strict)
                 for index in np.flatnonzero(lengths(lines.text) > max_line_length):
                     if len(lines.text[index].as_py()) > max_line_length:
-                        raise lines.error(index, _too_long(max_line_length))
+                        raise lines.error(int(index), _too_long(max_line_length))
                 yield lines
                 number += len(lines)
             if len(unfinished) > max_line_length:

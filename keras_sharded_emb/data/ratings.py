@@ -65,11 +65,11 @@ class _Layout:
             # "3,5" has a decimal comma. "3,500" could be thousands, so it stays an error.
             text = pc.replace_substring_regex(ratings.text, r"^(-?\d+),(\d\d?)$", r"\1.\2")
             ratings = Cells(text, ratings.error)
-        result = {"user": users.integers(), "item": items.integers(), "rating": ratings.floats()}
-        ratings.require(
-            result["rating"] < _LOWEST_TIMESTAMP, f"which looks like a timestamp. {_CURE}"
+        scores = ratings.floats()
+        ratings.require(scores < _LOWEST_TIMESTAMP, f"which looks like a timestamp. {_CURE}")
+        return pa.record_batch(
+            {"user": users.integers(), "item": items.integers(), "rating": scores}
         )
-        return pa.record_batch(result)
 
 
 def _find_layout(sample: Lines, columns: Sequence[str | int] | None) -> _Layout:

@@ -1,6 +1,7 @@
 """Plain text: the words of each line."""
 
 import functools
+import unicodedata
 from collections.abc import Generator
 from pathlib import Path
 
@@ -24,7 +25,9 @@ def text_blocks(
 
 
 def _parse(lines: Lines, max_words: int | None) -> pa.RecordBatch:
-    rows = pc.utf8_split_whitespace(lines.text)
+    # Some systems store an accent apart from its letter, which must not make another word.
+    text = [unicodedata.normalize("NFC", line) for line in lines.text.to_pylist()]
+    rows = pc.utf8_split_whitespace(pa.array(text, pa.string()))
     if max_words is not None:
         offsets, words = np.asarray(rows.offsets), rows.values
         place_in_line = np.arange(len(words)) - np.repeat(offsets[:-1], np.diff(offsets))
