@@ -1,1 +1,54 @@
-"""Row-sharded embedding tables for Keras."""
+"""Row-sharded embedding tables for Keras, trained under Horovod.
+
+The names load on first use, so that the file commands start without TensorFlow.
+"""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from keras_sharded_emb.public import *  # noqa: F403
+
+__all__ = [  # noqa: F405
+    "Checkpoint",
+    "DistributedOptimizer",
+    "DynamicEmbedding",
+    "EmbeddingCollection",
+    "Feature",
+    "GroupEmbedding",
+    "RowWiseAdagrad",
+    "ShardedEmbedding",
+    "Table",
+    "TableStatistics",
+    "active_kernels",
+    "broadcast_variables",
+    "distribute",
+    "init",
+    "load_rows",
+    "rank",
+    "restore",
+    "save",
+    "size",
+    "to_keras_embedding",
+    "traffic",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "data":
+        __import__("keras_sharded_emb.data")
+        return sys.modules["keras_sharded_emb.data"]
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from keras_sharded_emb import public
+
+    return getattr(public, name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+# Keras can only load a file with our layers once they are registered.
+if "keras" in sys.modules:
+    __getattr__("init")

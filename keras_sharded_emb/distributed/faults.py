@@ -1,0 +1,101 @@
+"""Ending the whole job, with its cause, when one rank fails or stalls."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from types import TracebackType
+
+# Long enough for ranks that fail together to print before the launcher stops them.
+GRACE_SECONDS = 1.0
+
+_timeout = 0.0
+_waits: list[tuple[float, str]] = []
+
+
+class RankLostError(RuntimeError):
+    """This rank did nothing wrong: another one is gone."""
+
+
+def timeout() -> float:
+    return _timeout
+
+
+def set_timeout(seconds: float) -> None:
+    global _timeout
+    _timeout = seconds
+
+
+def end_job_on_exception(rank: int, size: int) -> None:
+    """Makes an uncaught exception, or too long a wait, end this process at once.
+
+    A normal exit would run Horovod's shutdown, which under MPI waits for every other rank.
+    """
+    print_exception = sys.excepthook
+
+    def report(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        try:
+            if isinstance(error, RankLostError) or is_shutdown(error):
+                message = error if isinstance(error, RankLostError) else _lost("every step")
+                print(f"Rank {rank} of {size} stops. {message}", file=sys.stderr)
+            else:
+                print(f"Rank {rank} of {size} failed:", file=sys.stderr)
+                print_exception(kind, error, trace)
+        finally:
+            _exit()
+
+    def watch() -> None:
+        while True:
+            time.sleep(0.5)
+            for started, purpose in _waits[-1:]:
+                if time.monotonic() - started > _timeout:
+                    print(
+                        f"Rank {rank} of {size} waited over {_timeout:g} seconds in {purpose}, so "
+                        f"the job ends. Another rank has stalled or skipped it: every rank must "
+                        f"call {purpose}. If the wait was expected, raise kse.init(timeout=...) "
+                        "or KERAS_SHARDED_EMB_TIMEOUT.",
+                        file=sys.stderr,
+                    )
+                    _exit()
+
+    sys.excepthook = report
+    threading.Thread(target=watch, name="keras_sharded_emb watchdog", daemon=True).start()
+
+
+@contextlib.contextmanager
+def waiting(purpose: str) -> Iterator[None]:
+    """Bounds the time of collective work, and explains a rank that vanishes during it."""
+    _waits.append((time.monotonic(), purpose))
+    try:
+        yield
+    except Exception as error:
+        if is_shutdown(error):
+            raise RankLostError(_lost(purpose)) from None
+        raise
+    finally:
+        _waits.pop()
+
+
+def is_shutdown(error: BaseException) -> bool:
+    signs = ("Horovod has been shut down", "gloo/transport", "Horovod has not been initialized")
+    return any(sign in str(error) for sign in signs)
+
+
+def _lost(purpose: str) -> str:
+    return (
+        f"Another rank ended, was killed or stalled while this one waited in {purpose}. Look for "
+        f'"failed:" in the ranks\' output for the first cause. If there is none, remember that '
+        f"every rank must call {purpose}: do not put it under `if rank() == 0`."
+    )
+
+
+def _exit() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    time.sleep(GRACE_SECONDS)
+    os._exit(1)

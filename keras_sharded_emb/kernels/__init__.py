@@ -1,0 +1,51 @@
+"""Two kernel sets behind one interface, and the choice between them."""
+
+import functools
+import os
+import warnings
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from keras_sharded_emb.kernels.interface import Kernels
+
+KERNELS_VARIABLE = "KERAS_SHARDED_EMB_KERNELS"
+
+
+def active() -> "Kernels":
+    """The kernel set for tables made from now on."""
+    return _load(os.environ.get(KERNELS_VARIABLE, ""))
+
+
+def active_kernels() -> str:
+    """Returns `"native"` or `"portable"`: the kernels that new tables use.
+
+    The first call builds the native kernels if they are not cached. It takes no arguments,
+    and any rank may call it alone.
+    """
+    return active().name
+
+
+@functools.cache
+def _load(choice: str) -> "Kernels":
+    import tensorflow as tf
+
+    from keras_sharded_emb.kernels.native.build import BuildError
+    from keras_sharded_emb.kernels.native.kernels import NativeKernels
+    from keras_sharded_emb.kernels.portable.kernels import PortableKernels
+
+    if choice not in ("", "native", "portable"):
+        raise ValueError(f'{KERNELS_VARIABLE} is "{choice}". Use "native" or "portable".')
+    if choice == "portable" or (not choice and tf.config.get_visible_devices("GPU")):
+        return PortableKernels()
+    try:
+        return NativeKernels()
+    except (BuildError, OSError, tf.errors.NotFoundError) as error:
+        reason = f"The native kernels are not available: {str(error).rstrip('.')}."
+        if choice == "native":
+            raise RuntimeError(f"{reason} Or unset {KERNELS_VARIABLE}.") from error
+        warnings.warn(
+            f"{reason} Using the slower portable kernels; "
+            f"{KERNELS_VARIABLE}=portable silences this.",
+            stacklevel=2,
+        )
+        return PortableKernels()

@@ -1,0 +1,1 @@
+"""Kernels in C++ for CPUs, built on the machine that runs them."""

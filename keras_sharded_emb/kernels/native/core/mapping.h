@@ -1,0 +1,63 @@
+// Memory for tables, straight from the system: zeroed, on huge pages, and resident only once used.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <utility>
+
+#include "common.h"
+
+namespace kse {
+
+class Mapping {
+ public:
+  Mapping() = default;
+  Mapping(Mapping&& other)
+      : data_(std::exchange(other.data_, nullptr)), size_(std::exchange(other.size_, 0)) {}
+  ~Mapping() {
+    if (data_) munmap(data_, size_);
+  }
+
+  char* data() const { return data_; }
+  size_t size() const { return size_; }
+
+  // Grows to at least `bytes` and keeps the contents. Linux moves the pages without copying them.
+  bool Grow(size_t bytes) {
+    constexpr size_t kHugePage = 2 << 20;
+    const size_t unit = bytes >= 2 * kHugePage ? kHugePage : 64 << 10;
+    const size_t size = (std::max<size_t>(bytes, 1) + unit - 1) / unit * unit;
+    void* const area = mmap(nullptr, size + unit, PROT_READ | PROT_WRITE,
+                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (area == MAP_FAILED) return false;
+    const size_t lead = (unit - reinterpret_cast<uintptr_t>(area) % unit) % unit;
+    char* const aligned = static_cast<char*>(area) + lead;
+    if (lead) munmap(area, lead);
+    munmap(aligned + size, unit - lead);
+    if (data_ && !MoveTo(aligned, size)) {
+      munmap(aligned, size);
+      return false;
+    }
+#ifdef MADV_HUGEPAGE
+    if (unit == kHugePage) madvise(aligned, size, MADV_HUGEPAGE);
+#endif
+    data_ = aligned;
+    size_ = size;
+    return true;
+  }
+
+ private:
+  bool MoveTo(char* target, size_t size) {
+#ifdef MREMAP_FIXED
+    return mremap(data_, size_, size, MREMAP_MAYMOVE | MREMAP_FIXED, target) != MAP_FAILED;
+#else
+    std::memcpy(target, data_, size_);
+    munmap(data_, size_);
+    return true;
+#endif
+  }
+
+  char* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace kse

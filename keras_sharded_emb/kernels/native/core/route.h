@@ -1,0 +1,180 @@
+// Turns a feature's bags into one request for each owning rank.
+#pragma once
+
+#include <numeric>
+
+#include "common.h"
+
+namespace kse {
+
+// 64-bit division takes up to 90 cycles, so it is avoided where the numbers allow.
+class Divisor {
+ public:
+  explicit Divisor(uint64_t value)
+      : value_(value), shift_(value & (value - 1) ? -1 : __builtin_ctzll(value)) {}
+  uint64_t Quotient(uint64_t number) const {
+    if (shift_ >= 0) return number >> shift_;
+    return (number | value_) >> 32 ? number / value_ : uint32_t(number) / uint32_t(value_);
+  }
+  uint64_t Remainder(uint64_t number) const { return number - Quotient(number) * value_; }
+
+ private:
+  uint64_t value_;
+  int shift_;
+};
+
+// The same arithmetic as tables/partition.py.
+class Partition {
+ public:
+  enum Kind { kMod, kDiv, kHash };
+
+  Partition(Kind kind, int64_t rows, int64_t shards, int64_t ranks, int64_t first_rank)
+      : kind_(kind), size_(rows / shards), longer_(rows % shards), ranks_(ranks),
+        by_shards_(shards), by_long_(size_ + 1), by_short_(std::max<int64_t>(size_, 1)) {
+    for (int64_t shard = 0; shard < shards; ++shard) {
+      homes_.push_back({static_cast<int32_t>((shard + first_rank) % ranks),
+                        (shards - 1 - shard % ranks) / ranks + 1, shard / ranks});
+    }
+  }
+
+  int64_t ranks() const { return ranks_; }
+
+  // Returns the owner, and sets what to ask it for: an address, or a dynamic table's key.
+  int32_t Locate(int64_t id, int64_t* key) const {
+    if (kind_ == kHash) {
+      *key = id;
+      return homes_[by_shards_.Remainder(Mix(id) >> 32)].rank;
+    }
+    const uint64_t number = id;
+    uint64_t shard, offset;
+    if (kind_ == kMod) {
+      offset = by_shards_.Quotient(number);
+      shard = number - offset * homes_.size();
+    } else {
+      shard = number < longer_ * (size_ + 1) ? by_long_.Quotient(number)
+                                             : by_short_.Quotient(number - longer_);
+      // An id out of range is reported elsewhere; here it only needs some owner.
+      shard = std::min<uint64_t>(shard, homes_.size() - 1);
+      offset = number - shard * size_ - std::min(shard, longer_);
+    }
+    const Home& home = homes_[shard];
+    *key = offset * home.siblings + home.position;
+    return home.rank;
+  }
+
+ private:
+  struct Home {
+    int32_t rank;
+    int64_t siblings, position;
+  };
+  Kind kind_;
+  uint64_t size_, longer_;
+  int64_t ranks_;
+  Divisor by_shards_, by_long_, by_short_;
+  std::vector<Home> homes_;
+};
+
+// See `Route` in kernels/interface.py.
+struct Route {
+  std::vector<int64_t> keys, positions, splits;
+  std::vector<int32_t> lengths, key_counts, bag_counts;
+  std::vector<float> weights;
+  bool asks_for_rows = false;  // Then the feature's own splits and weights pool the answers.
+};
+
+inline std::vector<int64_t> Starts(const std::vector<int32_t>& counts) {
+  std::vector<int64_t> starts(counts.size() + 1, 0);
+  for (size_t i = 0; i < counts.size(); ++i) starts[i + 1] = starts[i] + counts[i];
+  return starts;
+}
+
+// Asks for each distinct row once. Gives up if there are more than `most`.
+inline bool RouteRows(const Bags& bags, const Partition& partition, int64_t most, Route* route) {
+  thread_local Numbering kept_numbering;
+  Numbering& numbering = kept_numbering;
+  numbering.Reset(most + 1);
+  route->positions.resize(bags.id_count);
+  for (int64_t i = 0; i < bags.id_count; ++i) {
+    if ((route->positions[i] = numbering.Number(bags.ids[i])) >= most) return false;
+  }
+  const size_t count = numbering.values.size();
+  std::vector<int64_t> keys(count), places(count);
+  route->key_counts.assign(partition.ranks(), 0);
+  for (size_t i = 0; i < count; ++i) {
+    places[i] = partition.Locate(numbering.values[i], &keys[i]);
+    ++route->key_counts[places[i]];
+  }
+  std::vector<int64_t> next = Starts(route->key_counts);
+  route->keys.resize(count);
+  for (size_t i = 0; i < count; ++i) {
+    places[i] = next[places[i]]++;
+    route->keys[places[i]] = keys[i];
+  }
+  for (int64_t& position : route->positions) position = places[position];
+  route->bag_counts = route->key_counts;
+  route->lengths.assign(count, 1);
+  route->weights.assign(bags.weights ? count : 0, 1.0f);
+  route->asks_for_rows = true;
+  return true;
+}
+
+inline Route RouteBags(const Bags& bags, const Partition& partition, bool may_merge) {
+  Route route;
+  if (may_merge && !bags.splits) {
+    RouteRows(bags, partition, bags.id_count, &route);
+    return route;
+  }
+  const int64_t ranks = partition.ranks();
+  thread_local std::vector<int64_t> kept_keys;
+  thread_local std::vector<int32_t> kept_owners;
+  kept_keys.resize(bags.id_count);
+  kept_owners.resize(bags.id_count);
+  int64_t* const keys = kept_keys.data();
+  int32_t* const owners = kept_owners.data();
+  // A piece is the part of a bag that one owner sums.
+  struct Piece {
+    int32_t owner, length;
+  };
+  std::vector<Piece> pieces;
+  std::vector<int32_t> lengths(ranks, 0), met(ranks + 1);
+  route.splits.assign(bags.bag_count + 1, 0);
+  for (int64_t bag = 0; bag < bags.bag_count; ++bag) {
+    int64_t met_count = 0;
+    for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
+      const int32_t owner = owners[i] = partition.Locate(bags.ids[i], &keys[i]);
+      met[met_count] = owner;
+      met_count += lengths[owner]++ == 0;
+    }
+    for (int64_t i = 0; i < met_count; ++i) {
+      pieces.push_back({met[i], lengths[met[i]]});
+      lengths[met[i]] = 0;
+    }
+    route.splits[bag + 1] = pieces.size();
+  }
+  if (may_merge && RouteRows(bags, partition, pieces.size(), &route)) return route;
+
+  route.key_counts.assign(ranks, 0);
+  route.bag_counts.assign(ranks, 0);
+  for (const Piece& piece : pieces) {
+    route.key_counts[piece.owner] += piece.length;
+    ++route.bag_counts[piece.owner];
+  }
+  std::vector<int64_t> next = Starts(route.bag_counts);
+  route.positions.resize(pieces.size());
+  route.lengths.resize(pieces.size());
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    route.positions[i] = next[pieces[i].owner]++;
+    route.lengths[route.positions[i]] = pieces[i].length;
+  }
+  next = Starts(route.key_counts);
+  route.keys.resize(bags.id_count);
+  route.weights.resize(bags.weights ? bags.id_count : 0);
+  for (int64_t i = 0; i < bags.id_count; ++i) {
+    const int64_t place = next[owners[i]]++;
+    route.keys[place] = keys[i];
+    if (bags.weights) route.weights[place] = bags.weights[i];
+  }
+  return route;
+}
+
+}  // namespace kse

@@ -1,0 +1,4 @@
+// One translation unit, because parsing TensorFlow's headers is most of the build.
+#include "ops/gradients.cc"
+#include "ops/lookup.cc"
+#include "ops/storage.cc"

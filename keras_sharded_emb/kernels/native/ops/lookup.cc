@@ -1,0 +1,184 @@
+// Ops of the forward pass, and the transpose of its last stage.
+#include "../core/pool.h"
+#include "../core/route.h"
+#include "support.h"
+
+namespace kse {
+
+constexpr char kBeyondTable[] = "An address lies beyond the rows that this rank holds.";
+
+inline Rows RowsOf(const tf::Tensor& matrix) {
+  return {{Data<float>(matrix)}, matrix.dim_size(1), matrix.dim_size(0)};
+}
+
+inline Status PoolToOutputs(tf::OpKernelContext* context, const std::vector<Rows>& sources) {
+  std::vector<Bags> bags;
+  TF_RETURN_IF_ERROR(ReadBags(context, &bags));
+  std::vector<PoolJob> jobs(bags.size());
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    jobs[i] = {sources.at(i), bags[i]};
+    TF_RETURN_IF_ERROR(
+        Allocate(context, i, {bags[i].bag_count, sources[i].width}, &jobs[i].output));
+  }
+  return Require(Pool(jobs, Threads(context)), kBeyondTable);
+}
+
+REGISTER_OP("KsePool").KSE_VARIABLES.KSE_BAGS.Attr("shard_counts: list(int)")
+    .Attr("widths: list(int)").Output("sums: features * float").KSE_UNKNOWN_SHAPES;
+
+class PoolOp : public Kernel {
+ public:
+  explicit PoolOp(tf::OpKernelConstruction* construction)
+      : Kernel(construction), shard_counts_(Attribute<Integers>(construction, "shard_counts")),
+        widths_(Attribute<Integers>(construction, "widths")) {}
+
+ private:
+  Status Run(tf::OpKernelContext* context) override {
+    Variables variables;
+    TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/false));
+    std::vector<Rows> sources(shard_counts_.size());
+    for (size_t i = 0; i < sources.size(); ++i) {
+      TF_RETURN_IF_ERROR(variables.NextRows(shard_counts_[i], widths_.at(i), &sources[i]));
+    }
+    return PoolToOutputs(context, sources);
+  }
+  const Integers shard_counts_, widths_;
+};
+REGISTER_KERNEL_BUILDER(Name("KsePool").Device(tf::DEVICE_CPU), PoolOp);
+
+REGISTER_OP("KseCombine").Input("sources: features * float").KSE_BAGS
+    .Output("sums: features * float").KSE_UNKNOWN_SHAPES;
+
+class CombineOp : public Kernel {
+  using Kernel::Kernel;
+  Status Run(tf::OpKernelContext* context) override {
+    std::vector<Rows> sources;
+    for (int i = 0; i < num_outputs(); ++i) {
+      TF_RETURN_IF_ERROR(Require(context->input(i).dims() == 2, "Expected a matrix to pool."));
+      sources.push_back(RowsOf(context->input(i)));
+    }
+    return PoolToOutputs(context, sources);
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseCombine").Device(tf::DEVICE_CPU), CombineOp);
+
+REGISTER_OP("KseSpread").Input("counts: int32").Input("scale: float")
+    .Input("gradients: features * float").KSE_BAGS.Output("spread: features * float")
+    .KSE_UNKNOWN_SHAPES;
+
+class SpreadOp : public Kernel {
+  using Kernel::Kernel;
+  Status Run(tf::OpKernelContext* context) override {
+    std::vector<Bags> bags;
+    TF_RETURN_IF_ERROR(ReadBags(context, &bags));
+    const tf::Tensor& counts = context->input(0);
+    TF_RETURN_IF_ERROR(Require(counts.NumElements() == num_outputs(), "Expected a count each."));
+    const float scale = context->input(1).scalar<float>()();
+    std::vector<Rows> targets;
+    for (int i = 0; i < num_outputs(); ++i) {
+      const tf::Tensor& gradient = context->input(2 + i);
+      TF_RETURN_IF_ERROR(Require(gradient.dims() == 2 && gradient.dim_size(0) == bags[i].bag_count,
+                                 "Expected one gradient for each bag."));
+      tf::Tensor* target;
+      TF_RETURN_IF_ERROR(
+          context->allocate_output(i, {Data<int32_t>(counts)[i], gradient.dim_size(1)}, &target));
+      targets.push_back(RowsOf(*target));
+    }
+    std::atomic<bool> in_range{true};
+    Threads(context)(bags.size(), [&](int64_t i) {
+      if (!Spread(bags[i], Data<float>(context->input(2 + i)), scale, targets[i])) in_range = false;
+    });
+    return Require(in_range, kBeyondTable);
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseSpread").Device(tf::DEVICE_CPU), SpreadOp);
+
+REGISTER_OP("KseFindBadId").Attr("features: int >= 1").Input("ids: features * int64")
+    .Attr("limits: list(int)").Output("fault: int64").KSE_UNKNOWN_SHAPES;
+
+class FindBadIdOp : public Kernel {
+ public:
+  explicit FindBadIdOp(tf::OpKernelConstruction* construction)
+      : Kernel(construction), limits_(Attribute<Integers>(construction, "limits")) {}
+
+ private:
+  Status Run(tf::OpKernelContext* context) override {
+    int64_t* fault;
+    TF_RETURN_IF_ERROR(Allocate(context, 0, {2}, &fault));
+    fault[0] = fault[1] = -1;
+    for (int feature = 0; feature < num_inputs(); ++feature) {
+      const uint64_t limit = limits_.at(feature);
+      const uint64_t* const begin = Data<uint64_t>(context->input(feature));
+      const uint64_t* const end = begin + context->input(feature).NumElements();
+      uint64_t highest = 0;
+      for (const uint64_t* id = begin; limit && id < end; ++id) highest = std::max(highest, *id);
+      if (limit && highest >= limit) {
+        fault[0] = feature;
+        fault[1] = *std::find_if(begin, end, [&](uint64_t id) { return id >= limit; });
+        break;
+      }
+    }
+    return absl::OkStatus();
+  }
+  const Integers limits_;
+};
+REGISTER_KERNEL_BUILDER(Name("KseFindBadId").Device(tf::DEVICE_CPU), FindBadIdOp);
+
+// `partitions` has six numbers a feature: Partition's five, and whether repeats may be merged.
+REGISTER_OP("KseRoute").KSE_BAGS.Attr("partitions: list(int)").Output("keys: features * int64")
+    .Output("lengths: features * int32").Output("sent_weights: features * float")
+    .Output("key_counts: features * int32").Output("bag_counts: features * int32")
+    .Output("positions: features * int64").Output("answer_splits: features * int64")
+    .Output("answer_weights: features * float").KSE_UNKNOWN_SHAPES;
+
+class RouteOp : public Kernel {
+ public:
+  explicit RouteOp(tf::OpKernelConstruction* construction) : Kernel(construction) {
+    const Integers numbers = Attribute<Integers>(construction, "partitions");
+    for (size_t i = 0; i + 6 <= numbers.size(); i += 6) {
+      const int64_t* n = &numbers[i];
+      partitions_.emplace_back(static_cast<Partition::Kind>(n[0]), n[1], n[2], n[3], n[4]);
+      may_merge_.push_back(n[5]);
+    }
+  }
+
+ private:
+  Status Run(tf::OpKernelContext* context) override {
+    std::vector<Bags> bags;
+    TF_RETURN_IF_ERROR(ReadBags(context, &bags));
+    TF_RETURN_IF_ERROR(Require(bags.size() == partitions_.size(), "Expected a partition each."));
+    const int features = bags.size();
+    std::vector<Route> routes(features);
+    Threads(context)(features, [&](int64_t i) {
+      routes[i] = RouteBags(bags[i], partitions_[i], may_merge_[i]);
+    });
+    Status status;
+    for (int i = 0; i < features; ++i) {
+      const Route& route = routes[i];
+      const auto emit = [&](int list, const auto& values) {
+        typename std::decay_t<decltype(values)>::value_type* data = nullptr;
+        status.Update(Allocate(context, list * features + i, {int64_t(values.size())}, &data));
+        if (data) std::copy(values.begin(), values.end(), data);
+      };
+      emit(0, route.keys);
+      emit(1, route.lengths);
+      emit(2, route.weights);
+      emit(3, route.key_counts);
+      emit(4, route.bag_counts);
+      emit(5, route.positions);
+      if (route.asks_for_rows) {
+        context->set_output(6 * features + i, context->input(features + i));
+        context->set_output(7 * features + i, context->input(2 * features + i));
+      } else {
+        emit(6, route.splits);
+        emit(7, std::vector<float>());
+      }
+    }
+    return status;
+  }
+  std::vector<Partition> partitions_;
+  Integers may_merge_;
+};
+REGISTER_KERNEL_BUILDER(Name("KseRoute").Device(tf::DEVICE_CPU), RouteOp);
+
+}  // namespace kse

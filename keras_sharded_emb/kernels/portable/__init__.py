@@ -1,0 +1,1 @@
+"""Kernels made of stock TensorFlow ops, for GPUs, exports and machines without a compiler."""

@@ -1,0 +1,132 @@
+"""The portable kernel set. `interface.Kernels` says what each method does."""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from keras_sharded_emb.kernels.interface import (
+    Bags,
+    Gradient,
+    KeyedRows,
+    Route,
+    Shards,
+    Uniform,
+    Update,
+)
+from keras_sharded_emb.kernels.portable import bags, rows
+from keras_sharded_emb.kernels.portable.random import uniform_rows
+from keras_sharded_emb.kernels.portable.route import route_bags
+from keras_sharded_emb.tables.partition import Partition
+
+
+class PortableKernels:
+    name = "portable"
+    # Stock ops grow a variable by copying it, so a table is striped and grows a stripe at a time.
+    stripes = 4
+
+    def find_bad_id(self, ids: list[tf.Tensor], limits: list[int]) -> tf.Tensor:
+        faults = []
+        for feature, (values, limit) in enumerate(zip(ids, limits, strict=True)):
+            if limit:
+                lowest, highest = tf.reduce_min(values), tf.reduce_max(values)
+                found = tf.where(lowest < 0, lowest, highest)
+                bad = (lowest < 0) | (highest >= limit)
+                faults.append(tf.where(bad, tf.stack([tf.constant(feature, tf.int64), found]), -1))
+        stacked = tf.stack([*faults, tf.constant([-1, -1], tf.int64)])
+        return stacked[tf.argmax(tf.cast(stacked[:, 0] >= 0, tf.float32))]
+
+    def route(
+        self, features: list[Bags], partitions: list[Partition], may_merge: list[bool]
+    ) -> list[Route]:
+        # Routing is integer work with data-dependent shapes, which a GPU would only wait on.
+        with tf.device("/CPU:0"):
+            return list(map(route_bags, features, partitions, may_merge))
+
+    def pool(self, tables: list[Shards], features: list[Bags]) -> list[tf.Tensor]:
+        sums = []
+        for shards, feature in zip(tables, features, strict=True):
+            gather = rows.gather_or_fill if feature.gaps else rows.gather_rows
+            sums.append(bags.pool_bags(functools.partial(gather, shards), feature))
+        return sums
+
+    def combine(self, sources: list[tf.Tensor], features: list[Bags]) -> list[tf.Tensor]:
+        return list(map(bags.sum_bags, sources, features))
+
+    def spread(
+        self, gradients: list[Gradient], counts: tf.Tensor, scale: tf.Tensor
+    ) -> list[tf.Tensor]:
+        return [
+            bags.spread_bags(gradient, count) * scale
+            for gradient, count in zip(gradients, tf.unstack(counts, len(gradients)), strict=True)
+        ]
+
+    def merge(self, tables: list[list[Gradient]]) -> list[Gradient]:
+        return list(map(bags.merge_gradients, tables))
+
+    def update(self, updates: list[Update]) -> None:
+        for update in updates:
+            rows.apply_rule(update, bags.merge_gradients(update.gradients))
+
+    def new_shard(self, ids: range, width: int, seed: int, initial: Uniform) -> tf.Variable:
+        shard = tf.Variable(tf.fill(tf.constant((len(ids), width), tf.int64), initial.offset))
+        if initial.scale:
+            rows.fill_in_chunks(shard, ids, lambda ids: _initial_rows(ids, width, seed, initial))
+        return shard
+
+    def reserve(self, shards: Shards, size: tf.Tensor, fill: float) -> None:
+        needed = (size + len(shards) - 1) // len(shards)
+        previous: list[tf.Tensor] = []
+        for shard in shards:
+            with tf.control_dependencies(previous):
+                present = tf.raw_ops.VariableShape(input=shard.handle, out_type=tf.int64)[0]
+                grow = functools.partial(_grow, shard, needed + needed // 16 - present, fill)
+                previous = [tf.cond(needed > present, grow, lambda: tf.constant(False))]
+
+    def new_index(self) -> Any:
+        with tf.device("/CPU:0"):
+            return tf.lookup.experimental.MutableHashTable(
+                tf.int64, tf.int64, -1, checkpoint=False, experimental_is_anonymous=True
+            )
+
+    def find_rows(
+        self, tables: list[KeyedRows], keys: list[tf.Tensor], create: bool
+    ) -> list[tf.Tensor]:
+        found = []
+        for table, wanted in zip(tables, keys, strict=True):
+            if create:
+                self._create(table, wanted)
+            found.append(tf.reshape(table.index.lookup(wanted), (-1,)))
+        return found
+
+    def reindex(self, table: KeyedRows, removed: tf.Tensor) -> None:
+        table.index.remove(removed)
+        addresses = tf.range(table.size.read_value())
+        table.index.insert(rows.gather_rows(table.keys, addresses)[:, 0], addresses)
+
+    def _create(self, table: KeyedRows, wanted: tf.Tensor) -> None:
+        unknown = tf.reshape(table.index.lookup(wanted), (-1,)) < 0
+        fresh = tf.unique(tf.boolean_mask(wanted, unknown))[0]
+        before = table.size.read_value()
+        after = before + tf.size(fresh, tf.int64)
+        addresses = tf.range(before, after)
+        table.index.insert(fresh, addresses)
+        table.size.assign(after, read_value=False)
+        self.reserve(table.keys, after, 0)
+        rows.scatter_rows(table.keys, addresses, fresh[:, None])
+        if table.rows is not None:
+            self.reserve(table.rows, after, 0)
+            values = _initial_rows(fresh, table.rows[0].shape[1], table.seed, table.initial)
+            rows.scatter_rows(table.rows, addresses, values)
+
+
+def _initial_rows(ids: tf.Tensor, width: int, seed: Any, initial: Uniform) -> tf.Tensor:
+    return initial.offset + initial.scale * uniform_rows(ids, width, seed)
+
+
+def _grow(shard: tf.Variable, extra: tf.Tensor, fill: float) -> tf.Tensor:
+    # Otherwise both the read and the assignment would make a further copy.
+    tf.raw_ops.DisableCopyOnRead(resource=shard.handle)
+    added = tf.fill((extra, shard.shape[1]), tf.constant(fill, tf.float32))
+    shard.assign(tf.concat([shard.read_value(), tf.cast(added, shard.dtype)], 0), read_value=False)
+    return tf.constant(True)

@@ -1,0 +1,32 @@
+"""Random numbers that depend on a seed and a row's id alone."""
+
+import tensorflow as tf
+
+from keras_sharded_emb.tables.partition import MIX_LAST_SHIFT, MIX_STEPS
+
+GOLDEN_RATIO_BITS = 0x9E3779B97F4A7C15
+
+
+def mix(bits: tf.Tensor) -> tf.Tensor:
+    """`tables.partition.mix`, on the bits of int64 tensors."""
+    for shift, multiplier in MIX_STEPS:
+        bits = tf.bitwise.bitwise_xor(bits, shift_right(bits, shift)) * _signed(multiplier)
+    return tf.bitwise.bitwise_xor(bits, shift_right(bits, MIX_LAST_SHIFT))
+
+
+def shift_right(bits: tf.Tensor, count: int) -> tf.Tensor:
+    """Shifts as if the bits had no sign."""
+    shifted = tf.bitwise.right_shift(bits, _signed(count))
+    return tf.bitwise.bitwise_and(shifted, _signed((1 << 64 - count) - 1))
+
+
+def uniform_rows(ids: tf.Tensor, width: int, seed: tf.Tensor | int) -> tf.Tensor:
+    """`(ids, width)` values strictly between 0 and 1, with the bits of native/core/random.h."""
+    state = mix(tf.bitwise.bitwise_xor(ids, tf.convert_to_tensor(seed, tf.int64)))
+    columns = tf.range(1, width + 1, dtype=tf.int64) * _signed(GOLDEN_RATIO_BITS)
+    bits = shift_right(mix(state[:, None] + columns), 41)
+    return (tf.cast(bits, tf.float32) + 0.5) * 2.0**-23
+
+
+def _signed(bits: int) -> tf.Tensor:
+    return tf.constant(bits - (bits >> 63 << 64), tf.int64)

@@ -1,0 +1,83 @@
+"""Splitting a feature by owner; see `Route`."""
+
+import tensorflow as tf
+
+from keras_sharded_emb.kernels.interface import Bags, Route
+from keras_sharded_emb.kernels.portable.bags import bag_count, bag_numbers, splits_of
+from keras_sharded_emb.kernels.portable.random import mix, shift_right
+from keras_sharded_emb.tables.partition import Partition
+
+
+def owners_of(ids: tf.Tensor, partition: Partition) -> tf.Tensor:
+    """`Partition.owner` for tensors, as int32."""
+    if partition.kind == "hash":
+        shards = shift_right(mix(ids), 32) % partition.num_shards
+    else:
+        shards = partition.locate(ids, tf)[0]
+    return tf.cast(partition.rank_of_shard(shards), tf.int32)
+
+
+def route_bags(bags: Bags, partition: Partition, may_merge: bool) -> Route:
+    if may_merge and bags.splits is None:
+        return _ask_for_rows(bags, partition, *tf.unique(bags.ids))
+    owners = owners_of(bags.ids, partition)
+    count = bag_count(bags)
+    lengths = _tally(owners * count + bag_numbers(bags), partition.ranks * count)
+    lengths = tf.reshape(lengths, (partition.ranks, count))
+    if not may_merge:
+        return _ask_for_sums(bags, partition, owners, lengths)
+    distinct, positions = tf.unique(bags.ids)
+    return tf.cond(
+        tf.size(distinct) <= tf.math.count_nonzero(lengths, dtype=tf.int32),
+        lambda: _ask_for_rows(bags, partition, distinct, positions),
+        lambda: _ask_for_sums(bags, partition, owners, lengths),
+    )
+
+
+def _ask_for_rows(
+    bags: Bags, partition: Partition, distinct: tf.Tensor, positions: tf.Tensor
+) -> Route:
+    owners = owners_of(distinct, partition)
+    order = _group(tf.range(tf.size(distinct)), owners, partition)
+    places = tf.cast(tf.math.invert_permutation(order), tf.int64)
+    counts = _tally(owners, partition.ranks)
+    return Route(
+        _keys(tf.gather(distinct, order), partition),
+        tf.ones_like(order),
+        None if bags.weights is None else tf.ones_like(order, tf.float32),
+        counts,
+        counts,
+        bags._replace(ids=tf.gather(places, positions)),
+    )
+
+
+def _ask_for_sums(bags: Bags, partition: Partition, owners: tf.Tensor, lengths: tf.Tensor) -> Route:
+    asked = tf.cast(lengths > 0, tf.int32)
+    places = tf.cumsum(tf.reshape(tf.cast(asked, tf.int64), (-1,)), exclusive=True)
+    places = tf.reshape(places, tf.shape(asked))
+    positions = tf.boolean_mask(tf.transpose(places), tf.transpose(lengths) > 0)
+    weighted = bags.weights is not None
+    return Route(
+        _keys(_group(bags.ids, owners, partition), partition),
+        tf.boolean_mask(lengths, lengths > 0),
+        _group(bags.weights, owners, partition) if weighted else None,
+        tf.reduce_sum(lengths, 1),
+        tf.reduce_sum(asked, 1),
+        Bags(
+            positions,
+            splits_of(tf.reduce_sum(asked, 0)),
+            tf.ones_like(positions, tf.float32) if weighted else None,
+        ),
+    )
+
+
+def _keys(ids: tf.Tensor, partition: Partition) -> tf.Tensor:
+    return ids if partition.kind == "hash" else partition.address(ids, tf)
+
+
+def _group(values: tf.Tensor, owners: tf.Tensor, partition: Partition) -> tf.Tensor:
+    return tf.concat(tf.dynamic_partition(values, owners, partition.ranks), 0)
+
+
+def _tally(numbers: tf.Tensor, count: tf.Tensor | int) -> tf.Tensor:
+    return tf.math.unsorted_segment_sum(tf.ones_like(numbers), numbers, count)

@@ -1,0 +1,64 @@
+"""Reading and writing rows by address, without ever reading a whole shard."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from keras_sharded_emb.kernels.interface import Gradient, Shards, Update
+
+VALUES_PER_CHUNK = 1 << 21
+
+
+def split_by_shard(
+    count: int, addresses: tf.Tensor, values: tf.Tensor
+) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """Each shard's row numbers, with their part of `values`."""
+    if count == 1:
+        return [(addresses, values)]
+    shards = tf.cast(addresses % count, tf.int32)
+    offsets = tf.dynamic_partition(addresses // count, shards, count)
+    return list(zip(offsets, tf.dynamic_partition(values, shards, count), strict=True))
+
+
+def gather_rows(shards: Shards, addresses: tf.Tensor) -> tf.Tensor:
+    if len(shards) == 1:
+        return shards[0].sparse_read(addresses)
+    parts = split_by_shard(len(shards), addresses, tf.range(tf.size(addresses)))
+    rows = [shard.sparse_read(offsets) for shard, (offsets, _) in zip(shards, parts, strict=True)]
+    return tf.dynamic_stitch([places for _, places in parts], rows)
+
+
+def gather_or_fill(shards: Shards, addresses: tf.Tensor, fill: float = 0) -> tf.Tensor:
+    """`gather_rows`, with `fill` for a negative address."""
+    present = addresses >= 0
+    rows = gather_rows(shards, tf.boolean_mask(addresses, present))
+    rows = tf.pad(rows, [[1, 0], [0, 0]], constant_values=tf.cast(fill, rows.dtype))
+    numbers = tf.cast(present, tf.int64)
+    return tf.gather(rows, tf.cumsum(numbers) * numbers)
+
+
+def scatter_rows(shards: Shards, addresses: tf.Tensor, values: tf.Tensor) -> None:
+    """Writes rows in place. The addresses are distinct."""
+    parts = split_by_shard(len(shards), addresses, values)
+    for shard, (offsets, rows) in zip(shards, parts, strict=True):
+        tf.raw_ops.ResourceScatterUpdate(resource=shard.handle, indices=offsets, updates=rows)
+
+
+def fill_in_chunks(
+    shard: tf.Variable, ids: range, values: Callable[[tf.Tensor], tf.Tensor]
+) -> None:
+    """Sets each row of a shard from its id, with small temporaries."""
+    step = VALUES_PER_CHUNK // shard.shape[1] + 1
+    for start in range(0, len(ids), step):
+        offsets = tf.range(start, min(start + step, len(ids)), dtype=tf.int64)
+        scatter_rows([shard], offsets, values(offsets * ids.step + ids.start))
+
+
+def apply_rule(update: Update, merged: Gradient) -> None:
+    addresses, columns = merged.bags.ids, [update.rows, *update.slots]
+    row, *slots = (gather_rows(column, addresses) for column in columns)
+    if update.rule.weight_decay:
+        row -= row * (update.rule.weight_decay * update.rate)
+    updated = update.rule.apply(update.rate, update.step, merged.values, row, *slots)
+    for column, values in zip(columns, updated, strict=True):
+        scatter_rows(column, addresses, values)

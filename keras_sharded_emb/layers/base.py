@@ -1,0 +1,167 @@
+"""What the layers that own tables have in common."""
+
+import hashlib
+import re
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.distributed import job
+from keras_sharded_emb.layers.variables import as_weights
+from keras_sharded_emb.lookup import inputs
+from keras_sharded_emb.lookup.engine import look_up
+from keras_sharded_emb.lookup.interception import Lookup
+from keras_sharded_emb.lookup.penalty import Penalty
+from keras_sharded_emb.tables.build import build_stores
+from keras_sharded_emb.tables.specs import Feature, quoted
+from keras_sharded_emb.tables.store import Store
+
+WIRE_DTYPES = (None, "float16", "bfloat16")
+
+
+class Presence(keras.Operation):
+    """The mask of an unpooled feature, as a node that a functional model can use."""
+
+    def __init__(self, padding_id: int | None, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.padding_id = padding_id
+
+    def call(self, ids: Any) -> tf.Tensor:
+        mask = inputs.presence(ids, self.padding_id)
+        return tf.ones_like(ids, tf.bool) if mask is None else mask
+
+    def compute_output_spec(self, ids: keras.KerasTensor) -> keras.KerasTensor:
+        return keras.KerasTensor(ids.shape, "bool")
+
+
+class IdLayer(keras.Layer):
+    """A layer whose inputs are ids: never cast, and never compiled by XLA."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        kwargs.pop("autocast", None)
+        super().__init__(**{**kwargs, "name": _keras_name(kwargs.get("name"))}, autocast=False)
+        self.supports_jit = False
+        if self.variable_dtype != "float32":
+            raise ValueError(
+                f'Tables are float32, but the layer\'s dtype is "{self.dtype_policy.name}". Use '
+                'dtype="float32", "mixed_float16" or "mixed_bfloat16".'
+            )
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*map(_lists_to_arrays, args), **kwargs)
+
+    def build(self, *shapes: Any, **named_shapes: Any) -> None:
+        """Nothing is left to build: the rows exist from construction on."""
+
+    def _spec(self, ids: Any, width: int, pooled: bool, owner: str) -> keras.KerasTensor:
+        inputs.check_id_type(ids.dtype, owner)
+        return keras.KerasTensor(output_shape(ids.shape, width, pooled), self.compute_dtype)
+
+    def _mask(self, ids: Any, padding_id: int | None, previous: Any) -> Any:
+        if isinstance(ids, keras.KerasTensor):
+            partial = ids.sparse or getattr(ids, "ragged", False)
+        else:
+            partial = isinstance(ids, (tf.RaggedTensor, tf.SparseTensor))
+        return Presence(padding_id)(ids) if partial or padding_id is not None else previous
+
+
+class TableLayer(IdLayer):
+    """Owns the stores of some features, and looks them up in one fused call."""
+
+    def _make_tables(
+        self,
+        features: list[Feature],
+        wire_dtype: str | None = None,
+        batch_size: int | None = None,
+        memory_budget: int | None = None,
+    ) -> dict[Any, Store]:
+        if wire_dtype not in WIRE_DTYPES:
+            raise ValueError(f"wire_dtype is {wire_dtype!r}. Use one of {WIRE_DTYPES}.")
+        self.wire_dtype = wire_dtype
+        self.plan, stores = build_stores(features, batch_size, memory_budget)
+        self._penalty = Penalty()
+        self._shards = [shard for store in stores.values() for shard in as_weights(store)]
+        for shard in self._shards:
+            shard.trainable = shard.trainable and self.trainable
+            shard.store.features = [
+                (feature.combiner, feature.padding_id, wire_dtype)
+                for feature in features
+                if feature.table is shard.store.table
+            ]
+            if shard.store.table.name is None:
+                shard.store.label = f"Table {quoted(self.name)}"
+        return stores
+
+    def look_up(self, lookups: list[Lookup], training: Any) -> list[tf.Tensor]:
+        """The float32 result of each lookup's bags."""
+        learning = {shard.store for shard in self._shards if shard.trainable and self.trainable}
+        if training and not learning and job.size() > 1 and not job.current().synchronised:
+            raise RuntimeError(
+                "This model is being trained on several ranks, but nothing would keep them equal. "
+                "Call kse.distribute(model), or in a custom loop use kse.DistributedOptimizer."
+            )
+        results, served = look_up(lookups, learning, bool(training), self.wire_dtype)
+        penalised = {
+            store: requests
+            for store, requests in served.items()
+            if store in learning and store.table.embeddings_regularizer is not None
+        }
+        if penalised:
+            self.add_loss(self._penalty.charge(penalised, self.losses))
+        return results
+
+    def _embed(
+        self, calls: list[tuple[str | None, Feature, Store, Any, Any]], training: Any
+    ) -> list[tf.Tensor]:
+        lookups, reshapes = [], []
+        for name, feature, store, ids, weights in calls:
+            owner = store.label if name is None else f"Feature {quoted(name)}"
+            pooled = feature.combiner is not None
+            bags, reshape = inputs.flatten(ids, weights, pooled, feature.padding_id, owner)
+            lookups.append(Lookup(name, store, bags, feature.combiner))
+            reshapes.append(reshape)
+        return [
+            tf.cast(reshape(result), self.compute_dtype)
+            for reshape, result in zip(reshapes, self.look_up(lookups, training), strict=True)
+        ]
+
+    def save_own_variables(self, store: Any) -> None:
+        check_keras_files([shard.store for shard in self._shards], "kse.save(model, path)")
+        super().save_own_variables(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        check_keras_files([shard.store for shard in self._shards], "kse.restore(model, path)")
+        super().load_own_variables(store)
+
+
+def check_keras_files(stores: list[Store], alternative: str) -> None:
+    """Keras's own files are whole only for fixed tables in one process."""
+    for store in stores:
+        if job.size() > 1 or store.input_dim is None:
+            reason = "is dynamic" if job.size() == 1 else f"belongs to {job.size()} ranks"
+            raise RuntimeError(
+                f"{store.label} {reason}, so a Keras file would hold only part of the model. Use "
+                f"{alternative}, on every rank."
+            )
+
+
+def output_shape(ids_shape: Any, width: int, pooled: bool) -> tuple[int | None, ...]:
+    shape = tuple(ids_shape)
+    return (*(shape[:-1] if pooled and len(shape) > 1 else shape), width)
+
+
+def _keras_name(name: str | None) -> str | None:
+    """A table's name may be any text, but a layer's becomes a TensorFlow scope."""
+    if not isinstance(name, str) or re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.\-]*", name):
+        return name
+    digest = hashlib.sha256(ascii(name).encode()).hexdigest()[:8]
+    return f"table_{re.sub('[^A-Za-z0-9]+', '_', name)}_{digest}"
+
+
+def _lists_to_arrays(argument: Any) -> Any:
+    if isinstance(argument, dict):
+        return {name: _lists_to_arrays(value) for name, value in argument.items()}
+    return np.asarray(argument) if isinstance(argument, (list, tuple)) else argument

@@ -1,0 +1,169 @@
+"""Many features in one fused lookup."""
+
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharded_emb.layers.base import TableLayer, output_shape
+from keras_sharded_emb.layers.rows import RowAccess
+from keras_sharded_emb.tables.specs import OBJECT_ARGUMENTS, Feature, Table, quoted
+from keras_sharded_emb.tables.store import Store
+
+
+class CollectionTable(RowAccess):
+    """One table of a collection, with the row methods."""
+
+    def __init__(self, collection: "EmbeddingCollection", store: Store) -> None:
+        self.collection = collection
+        self.store = store
+        self.input_dim, self.output_dim = store.input_dim, store.output_dim
+
+
+@keras.saving.register_keras_serializable("keras_sharded_emb")
+class EmbeddingCollection(TableLayer):
+    """Looks up many features with a fixed number of collectives.
+
+    Every rank must make the layer, and every rank must call it on data.
+
+    ```python
+    items = kse.Table("items", 10_000_000, 32)
+    collection = kse.EmbeddingCollection(
+        {"item": kse.Feature(items), "history": kse.Feature(items, combiner="mean")}
+    )
+    vectors = collection({"item": item, "history": history})
+    ```
+
+    Args:
+        features: A `Feature` for each name.
+        batch_size: The usual global batch. Only the plan reads it.
+        memory_budget: The most bytes of rows and optimizer state that the plan gives a rank.
+        wire_dtype: `"float16"` or `"bfloat16"` halves the vectors and gradients that travel.
+        **kwargs: Keras's `name`, `trainable` and `dtype`.
+
+    Attributes:
+        tables: For each table's name, `shards`, `read_rows`, `write_rows`, `owner_of` and
+            `num_rows`.
+        plan: Where the tables live. Print it for each rank's memory and traffic.
+
+    Shapes:
+        `collection(ids, weights=None)` takes dicts by feature, of all features or some, and
+        returns one. Each entry is shaped as for `ShardedEmbedding`.
+    """
+
+    def __init__(
+        self,
+        features: Mapping[str, Feature],
+        *,
+        batch_size: int | None = None,
+        memory_budget: int | None = None,
+        wire_dtype: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        _check_features(features)
+        for argument, value in (("batch_size", batch_size), ("memory_budget", memory_budget)):
+            if value is not None and not value > 0:
+                raise ValueError(f"{argument} is {value!r}. Use a positive number, or None.")
+        super().__init__(**kwargs)
+        self.batch_size, self.memory_budget = batch_size, memory_budget
+        # Sorted, since Keras and JSON may reorder a dict, and ranks must agree on the order.
+        self.features = types.MappingProxyType(dict(sorted(features.items())))
+        stores = self._make_tables(
+            list(self.features.values()), wire_dtype, batch_size, memory_budget
+        )
+        self.tables = types.MappingProxyType(
+            {table.name: CollectionTable(self, store) for table, store in stores.items()}
+        )
+        self.built = True
+
+    def call(self, ids: Any, weights: Any = None, training: Any = None) -> dict[str, tf.Tensor]:
+        names = self._names(ids, weights)
+        calls: list[Any] = []
+        for name in names:
+            feature = self.features[name]
+            store = self.tables[feature.table.name].store
+            calls.append((name, feature, store, ids[name], (weights or {}).get(name)))
+        vectors = dict(zip(names, self._embed(calls, training), strict=True))
+        return {name: vectors[name] for name in ids}
+
+    def compute_output_spec(
+        self, ids: Any, weights: Any = None, training: Any = None
+    ) -> dict[str, keras.KerasTensor]:
+        self._names(ids, weights)
+        return {
+            name: self._spec(ids[name], *self._form(name), f"Feature {quoted(name)}")
+            for name in ids
+        }
+
+    def compute_output_shape(self, ids_shape: Any) -> dict[str, Any]:
+        return {name: output_shape(shape, *self._form(name)) for name, shape in ids_shape.items()}
+
+    def compute_mask(self, ids: Any, previous_mask: Any = None) -> dict[str, Any]:
+        return {
+            name: None
+            if self.features[name].combiner
+            else self._mask(values, self.features[name].padding_id, (previous_mask or {}).get(name))
+            for name, values in ids.items()
+        }
+
+    def get_config(self) -> dict[str, Any]:
+        features = [
+            {**vars(feature), "table": feature.table.name, "name": name}
+            for name, feature in self.features.items()
+        ]
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+            "tables": [table.store.table.get_config() for table in self.tables.values()],
+            "features": features,
+            "batch_size": self.batch_size,
+            "memory_budget": self.memory_budget,
+            "wire_dtype": self.wire_dtype,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "EmbeddingCollection":
+        config, tables, features = dict(config), {}, {}
+        for table in map(dict, config.pop("tables")):
+            for argument in OBJECT_ARGUMENTS:
+                table[argument] = keras.saving.deserialize_keras_object(table[argument])
+            tables[table["name"]] = Table(**table)
+        for feature in map(dict, config.pop("features")):
+            name, table = feature.pop("name"), tables[feature.pop("table")]
+            features[name] = Feature(table, **feature)
+        return cls(features, **config)
+
+    def _form(self, name: str) -> tuple[int, bool]:
+        return self.features[name].table.output_dim, self.features[name].combiner is not None
+
+    def _names(self, ids: Any, weights: Any) -> list[str]:
+        if not (isinstance(ids, Mapping) and ids and isinstance(weights, Mapping | None)):
+            raise TypeError(
+                "A collection takes a dict of ids, and optionally one of weights, by feature: "
+                f"{list(self.features)}."
+            )
+        for given, known, what in ((ids, self.features, "ids"), (weights or {}, ids, "weights")):
+            for name in given:
+                if name not in known:
+                    raise ValueError(f"There are {what} for {name!r}. Use one of {list(known)}.")
+        return sorted(ids)
+
+
+def _check_features(features: Any) -> None:
+    if not (isinstance(features, Mapping) and features):
+        raise TypeError(f"features is {features!r}. Give a dict from names to kse.Feature.")
+    tables: dict[str, Table] = {}
+    for name, feature in features.items():
+        if not (isinstance(name, str) and isinstance(feature, Feature)):
+            raise TypeError(f"features has {name!r}: {feature!r}. Map text to kse.Feature(table).")
+        table = feature.table
+        if table.name is None:
+            raise ValueError(f"The table of feature {quoted(name)} has no name. Give it one.")
+        if tables.setdefault(table.name, table) is not table:
+            raise ValueError(
+                f"Two different tables are named {quoted(table.name)}. To share a table, give its "
+                "features the same Table object; otherwise rename one."
+            )

@@ -1,0 +1,29 @@
+"""Finding a model's tables, and telling them from its replicated weights."""
+
+import keras
+
+from keras_sharded_emb.layers.variables import store_of
+from keras_sharded_emb.tables.specs import quoted
+from keras_sharded_emb.tables.store import Store
+
+
+def named_stores(model: keras.Layer) -> dict[str, Store]:
+    """Each table under the name that files use. An unnamed one goes by its position among them."""
+    stores = dict.fromkeys(filter(None, map(store_of, model.weights)))
+    named: dict[str, Store] = {}
+    unnamed = 0
+    for store in stores:
+        name = store.table.name
+        if name is None:
+            name, unnamed = f"table_{unnamed}", unnamed + 1
+        if name in named:
+            raise ValueError(
+                f"Two tables of the model are named {quoted(name)}. Give each its own name; to "
+                "share a table, put its features in one EmbeddingCollection."
+            )
+        named[name] = store
+    return named
+
+
+def replicated_weights(model: keras.Layer) -> list[keras.Variable]:
+    return [weight for weight in model.weights if store_of(weight) is None]

@@ -1,0 +1,213 @@
+"""The layers with one table."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharded_emb.layers.base import TableLayer, output_shape
+from keras_sharded_emb.layers.rows import RowAccess
+from keras_sharded_emb.tables.specs import OBJECT_ARGUMENTS, Feature, Table
+
+
+class OneTable(RowAccess, TableLayer):
+    """A collection of one feature, split by row."""
+
+    def __init__(
+        self,
+        table_arguments: dict[str, Any],
+        combiner: str | None,
+        padding_id: int | None,
+        wire_dtype: str | None,
+        **kwargs: Any,
+    ) -> None:
+        table = Table(kwargs.get("name"), placement="rows", **table_arguments)
+        feature = Feature(table, combiner=combiner, padding_id=padding_id)
+        super().__init__(**kwargs)
+        self._table_arguments = " ".join(table_arguments)
+        self._feature = feature
+        self.input_dim, self.output_dim = table.input_dim, table.output_dim
+        self.combiner, self.padding_id = feature.combiner, feature.padding_id
+        self.store = self._make_tables([feature], wire_dtype)[table]
+        self.built = True
+
+    @property
+    def shards(self) -> list[Any]:
+        """The variables that hold this rank's rows, each `(rows, output_dim)`. Not collective."""
+        fixed = self.input_dim is not None and self.store.shards
+        return list(self._shards if fixed else self.store.shards)
+
+    def call(self, ids: Any, weights: Any = None, training: Any = None) -> tf.Tensor:
+        return self._embed([(None, self._feature, self.store, ids, weights)], training)[0]
+
+    def compute_output_spec(
+        self, ids: Any, weights: Any = None, training: Any = None
+    ) -> keras.KerasTensor:
+        return self._spec(ids, self.output_dim, self.combiner is not None, self.store.label)
+
+    def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
+        return output_shape(ids_shape, self.output_dim, self.combiner is not None)
+
+    def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
+        return None if self.combiner else self._mask(ids, self.padding_id, previous_mask)
+
+    def get_config(self) -> dict[str, Any]:
+        table = self.store.table.get_config()
+        arguments = [name for name in self._table_arguments.split() if name != "input_dim"]
+        config = {
+            "name": self.name,
+            "trainable": self.trainable,
+            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+            "table_name": table["name"],
+            "combiner": self.combiner,
+            "padding_id": self.padding_id,
+            "wire_dtype": self.wire_dtype,
+            **{name: table[name] for name in arguments},
+        }
+        if self.activity_regularizer is not None:
+            config["activity_regularizer"] = keras.regularizers.serialize(self.activity_regularizer)
+        return config if self.input_dim is None else {**config, "input_dim": self.input_dim}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "OneTable":
+        config = dict(config)
+        for argument in OBJECT_ARGUMENTS:
+            if isinstance(config.get(argument), dict):
+                config[argument] = keras.saving.deserialize_keras_object(config[argument])
+        layer_name = config.pop("name", None)
+        # An unnamed table stays unnamed, though its layer keeps the automatic name.
+        config["name"] = config.pop("table_name", layer_name)
+        layer = cls(**config)
+        layer.name = layer_name or layer.name
+        return layer
+
+
+@keras.saving.register_keras_serializable("keras_sharded_emb")
+class ShardedEmbedding(OneTable):
+    """An embedding table split by row over the ranks, with one variable for each shard.
+
+    Every rank must make the layer, and every rank must call it on data.
+
+    ```python
+    clicks = keras.Input((None,), dtype="int64", ragged=True)
+    pooled = kse.ShardedEmbedding(100_000_000, 16, combiner="mean", name="items")(clicks)
+    ```
+
+    Args:
+        input_dim: The number of rows. Ids run from 0 to `input_dim - 1`.
+        output_dim: The width of a row.
+        combiner: `"sum"`, `"mean"` or `"sqrtn"` pools the last axis. None gives each id's vector,
+            with zeros and a mask at the padding.
+        num_shards: Shard `s` lives on rank `s % size()`. The default is one for each rank.
+        partition: `"mod"` or `"div"`.
+        padding_id: An id to skip.
+        embeddings_initializer: As for `Table`.
+        embeddings_regularizer: As for `Table`.
+        optimizer: The table's own. By default it follows the compiled one.
+        seed: Fixes the initial rows, together with the name.
+        host_memory: As for `Table`.
+        wire_dtype: `"float16"` or `"bfloat16"` halves the vectors and gradients that travel.
+        **kwargs: Keras's `name` (any text), `trainable` and `dtype`.
+
+    Shapes:
+        `layer(ids, weights=None)` takes dense, ragged or sparse int64 or int32 `(..., length)`,
+        and weights shaped alike. It gives dense `(..., output_dim)` when pooled, and
+        `(..., length, output_dim)` otherwise. Ids of rank 1 are bags of one.
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        *,
+        combiner: str | None = None,
+        num_shards: int | None = None,
+        partition: str = "mod",
+        padding_id: int | None = None,
+        embeddings_initializer: Any = "uniform",
+        embeddings_regularizer: Any = None,
+        optimizer: Any = None,
+        seed: int | None = None,
+        host_memory: bool = False,
+        wire_dtype: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if input_dim is None:
+            raise ValueError("input_dim is None. Give a number of rows, or use DynamicEmbedding.")
+        table = {
+            "input_dim": input_dim,
+            "output_dim": output_dim,
+            "num_shards": num_shards,
+            "partition": partition,
+            "embeddings_initializer": embeddings_initializer,
+            "embeddings_regularizer": embeddings_regularizer,
+            "optimizer": optimizer,
+            "seed": seed,
+            "host_memory": host_memory,
+        }
+        super().__init__(table, combiner, padding_id, wire_dtype, **kwargs)
+
+
+@keras.saving.register_keras_serializable("keras_sharded_emb")
+class DynamicEmbedding(OneTable):
+    """`ShardedEmbedding` for any int64 key, holding only the rows seen under `training=True`.
+
+    Outside training an unknown key gives zeros, and still counts in a mean. Every rank must make
+    the layer, and every rank must call it on data.
+
+    ```python
+    vectors = kse.DynamicEmbedding(32, name="users", capacity=10**7)(user_ids)
+    ```
+
+    Args:
+        output_dim: The width of a row.
+        combiner: As for `ShardedEmbedding`.
+        padding_id: A key to skip.
+        embeddings_initializer: As for `Table`.
+        embeddings_regularizer: As for `Table`.
+        optimizer: The table's own. By default it follows the compiled one.
+        seed: With the name and the key, fixes a new row.
+        admit_after: A key gets a row once training has seen it this often.
+        candidate_capacity: How many keys may wait for admission, over all ranks.
+        capacity: The most rows kept after a step, over all ranks.
+        eviction: `"age"` or `"frequency"`.
+        host_memory: As for `Table`.
+        wire_dtype: As for `ShardedEmbedding`.
+        **kwargs: Keras's `name` (any text), `trainable` and `dtype`.
+
+    Shapes:
+        As for `ShardedEmbedding`.
+    """
+
+    def __init__(
+        self,
+        output_dim: int,
+        *,
+        combiner: str | None = None,
+        padding_id: int | None = None,
+        embeddings_initializer: Any = "uniform",
+        embeddings_regularizer: Any = None,
+        optimizer: Any = None,
+        seed: int | None = None,
+        admit_after: int = 1,
+        candidate_capacity: int = 1_000_000,
+        capacity: int | None = None,
+        eviction: str = "age",
+        host_memory: bool = False,
+        wire_dtype: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        table = {
+            "input_dim": None,
+            "output_dim": output_dim,
+            "admit_after": admit_after,
+            "candidate_capacity": candidate_capacity,
+            "capacity": capacity,
+            "eviction": eviction,
+            "embeddings_initializer": embeddings_initializer,
+            "embeddings_regularizer": embeddings_regularizer,
+            "optimizer": optimizer,
+            "seed": seed,
+            "host_memory": host_memory,
+        }
+        super().__init__(table, combiner, padding_id, wire_dtype, **kwargs)

@@ -1,0 +1,174 @@
+"""Pooling fixed groups of another layer's rows."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.kernels.interface import Bags, Gradient
+from keras_sharded_emb.layers.base import IdLayer, output_shape
+from keras_sharded_emb.layers.collection import CollectionTable
+from keras_sharded_emb.layers.embedding import OneTable
+from keras_sharded_emb.lookup.inputs import flatten
+from keras_sharded_emb.lookup.interception import Lookup, interceptor
+from keras_sharded_emb.tables.specs import COMBINERS, quoted
+
+
+class Memberships:
+    """The sorted group ids and their members, in variables so that no graph holds a copy."""
+
+    def __init__(self, ids: np.ndarray, splits: np.ndarray, members: np.ndarray) -> None:
+        with tf.init_scope():
+            self.ids, self.splits, self.members = (
+                tf.Variable(array, trainable=False) for array in (ids, splits, members)
+            )
+
+    def bags(self, groups: tf.Tensor, owner: str) -> Bags:
+        known = self.ids.read_value()
+        places = tf.minimum(tf.searchsorted(known, groups), tf.size(known) - 1)
+        unknown = tf.boolean_mask(groups, tf.not_equal(tf.gather(known, places), groups))[:1]
+        named = tf.strings.reduce_join(tf.strings.as_string(unknown))
+        message = tf.strings.join([f"{owner} has no group ", named, ". Add it to `groups`."])
+        with tf.control_dependencies([tf.debugging.Assert(tf.size(unknown) == 0, [message])]):
+            starts, ends = (self.splits.sparse_read(places + step) for step in (0, 1))
+        positions = tf.ragged.range(starts, ends)
+        return Bags(self.members.sparse_read(positions.values), positions.row_splits)
+
+
+@keras.saving.register_keras_serializable("keras_sharded_emb")
+class GroupEmbedding(IdLayer):
+    """Maps a group id to the pooled rows of its members, in a table that other lookups use too.
+
+    Each distinct group of a batch is pooled once, and the gradients of all lookups merge into one
+    update. Every rank must make the layer, with the same groups, and call it on data.
+
+    ```python
+    items = kse.ShardedEmbedding(10, 8)
+    categories = kse.GroupEmbedding(items, {0: [0], 1: [2, 3, 4], 2: [5, 6, 7, 8, 9]})
+    ```
+
+    Args:
+        embedding: A `ShardedEmbedding`, a `DynamicEmbedding` or `collection.tables[name]`.
+        groups: A dict from int64 group ids to lists of members, or a list of lists or a ragged
+            tensor, whose groups count from 0. Groups may overlap or be empty.
+        combiner: `"sum"`, `"mean"` or `"sqrtn"`.
+        **kwargs: Keras's `name` and `dtype`.
+
+    Shapes:
+        Group ids `(...)` give `(..., output_dim)`. Ragged and sparse ones give a mask too.
+    """
+
+    def __init__(
+        self, embedding: Any, groups: Any, *, combiner: str = "mean", **kwargs: Any
+    ) -> None:
+        if not isinstance(embedding, (OneTable, CollectionTable)):
+            raise TypeError(
+                f"embedding is {embedding!r}. Give a ShardedEmbedding, a DynamicEmbedding or "
+                "collection.tables[name]."
+            )
+        if combiner not in COMBINERS[:-1]:
+            raise ValueError(f"combiner is {combiner!r}. Use one of {COMBINERS[:-1]}.")
+        if kwargs.get("trainable") is False:
+            raise ValueError("A GroupEmbedding has no rows of its own. Freeze `embedding` instead.")
+        super().__init__(**kwargs)
+        self.combiner = combiner
+        self.store = embedding.store
+        self.embedding = getattr(embedding, "collection", embedding)
+        ids, splits, members = _sorted_groups(groups)
+        limit = self.store.input_dim
+        bad = np.flatnonzero((members < 0) | (members >= limit)) if limit else []
+        if len(bad):
+            group = ids[np.searchsorted(splits, bad[0], "right") - 1]
+            raise ValueError(
+                f"{self.store.label} has {limit:,} rows, but group {group} has the member "
+                f"{members[bad[0]]}. Raise input_dim, or mend the group."
+            )
+        self._memberships = Memberships(ids, splits, members)
+        self.built = True
+
+    @property
+    def _label(self) -> str:
+        return f"GroupEmbedding {quoted(self.name)}"
+
+    def call(self, ids: Any, training: Any = None) -> tf.Tensor:
+        flat, reshape = flatten(ids, None, False, None, self._label)
+        groups, positions = tf.unique(flat.ids, tf.int64)
+        bags = self._memberships.bags(groups, self._label)
+        (pooled,) = self.embedding.look_up(
+            [Lookup(None, self.store, bags, self.combiner)], training
+        )
+        return tf.cast(reshape(self._repeat(pooled, Bags(positions))), self.compute_dtype)
+
+    def compute_output_spec(self, ids: Any, training: Any = None) -> keras.KerasTensor:
+        return self._spec(ids, self.store.output_dim, False, self._label)
+
+    def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
+        return output_shape(ids_shape, self.store.output_dim, False)
+
+    def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
+        return self._mask(ids, None, previous_mask)
+
+    def get_config(self) -> dict[str, Any]:
+        memberships = self._memberships
+        members = np.split(memberships.members.numpy(), memberships.splits.numpy()[1:-1])
+        return {
+            "name": self.name,
+            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+            "embedding": keras.saving.serialize_keras_object(self.embedding),
+            "table": None if isinstance(self.embedding, OneTable) else self.store.table.name,
+            "group_ids": memberships.ids.numpy().tolist(),
+            "members": [group.tolist() for group in members],
+            "combiner": self.combiner,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "GroupEmbedding":
+        config = dict(config)
+        embedding = keras.saving.deserialize_keras_object(config.pop("embedding"))
+        table = config.pop("table")
+        groups = dict(zip(config.pop("group_ids"), config.pop("members"), strict=True))
+        return cls(embedding if table is None else embedding.tables[table], groups, **config)
+
+    def _repeat(self, pooled: tf.Tensor, positions: Bags) -> tf.Tensor:
+        if interceptor.get() is not None:
+            return tf.gather(pooled, positions.ids)
+        kernels = self.store.kernels
+
+        @tf.custom_gradient
+        def gather(source: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            def gradient(upstream: tf.Tensor) -> tf.Tensor:
+                values = tf.ensure_shape(tf.convert_to_tensor(upstream), (None, source.shape[1]))
+                count, one = tf.shape(source)[:1], tf.constant(1.0)
+                return kernels.spread([Gradient(positions, values)], count, one)[0]
+
+            return kernels.combine([source], [positions])[0], gradient
+
+        return gather(pooled)
+
+
+def _sorted_groups(groups: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The group ids in order, the splits between their members, and the members."""
+    if isinstance(groups, tf.RaggedTensor):
+        ids, lengths = np.arange(groups.nrows()), groups.row_lengths().numpy()
+        members = np.asarray(groups.values)
+    else:
+        try:
+            items = (
+                sorted(groups.items()) if isinstance(groups, Mapping) else list(enumerate(groups))
+            )
+            ids, lengths = np.array([key for key, _ in items]), [len(group) for _, group in items]
+            members = np.array(list(itertools.chain.from_iterable(group for _, group in items)))
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                "groups must be a dict of lists, a list of lists or a ragged tensor."
+            ) from error
+    if not len(ids):
+        raise ValueError("groups is empty. Give at least one group.")
+    for what, array in (("group ids", ids), ("members", members)):
+        if array.size and (array.ndim != 1 or array.dtype.kind not in "iu" or array.max() >= 2**63):
+            raise TypeError(f"The {what} are {array.dtype} of shape {array.shape}. Use int64 ids.")
+    splits = np.concatenate([[0], np.cumsum(lengths)])
+    return ids.astype(np.int64), splits.astype(np.int64), members.astype(np.int64)

@@ -1,0 +1,104 @@
+"""How a table's gradient gets from a lookup, through the tape, to the optimizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_sharded_emb.kernels.interface import Bags, Gradient
+from keras_sharded_emb.kernels.portable.rows import split_by_shard
+from keras_sharded_emb.tables.store import Store
+
+# On a traced gradient tensor: the terms that it would sum. An optimizer that gets the tensor
+# untouched merges and updates in one pass, and TensorFlow prunes the separate merge.
+TERMS = "_sharded_table_terms"
+
+Backward = Callable[[list[tf.Tensor]], dict[Store, list[Gradient]]]
+
+
+def with_table_gradients(
+    outputs: list[tf.Tensor], stores: list[Store], backward: Backward
+) -> list[tf.Tensor]:
+    """Makes `backward` the gradient of `outputs` for the stores' anchors."""
+    anchors = [anchor for store in stores for anchor in store.anchors]
+    if not anchors:
+        return list(map(tf.stop_gradient, outputs))
+    nothing = tf.constant([], tf.int64)
+    for anchor in anchors:
+        # Reading no rows is enough for a tape to watch the variable.
+        anchor.sparse_read(nothing)
+
+    # Handles, because custom_gradient would read a variable whole.
+    @tf.custom_gradient
+    def attach(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[Any]]]:
+        def gradient(*upstream: Any) -> list[Any]:
+            terms = backward([_dense(*pair) for pair in zip(upstream, outputs, strict=True)])
+            merged = stores[0].kernels.merge([terms[store] for store in stores])
+            slices = [
+                piece
+                for store, sums in zip(stores, merged, strict=True)
+                for piece in _as_slices(store, sums, terms[store])
+            ]
+            return [*[None] * len(outputs), *slices]
+
+        return list(tensors[: len(outputs)]), gradient
+
+    return list(attach(*outputs, *(anchor.handle for anchor in anchors)))
+
+
+def terms_of(store: Store, gradients: list[Any]) -> list[Gradient]:
+    """A table's gradient, from what an optimizer got for each of its anchors."""
+    for gradient in gradients:
+        if not (gradient is None or isinstance(gradient, tf.IndexedSlices)):
+            raise TypeError(
+                f"{store.label} got a dense gradient, as large as a shard. Keep it a "
+                "tf.IndexedSlices: change only its `values`, clip through the optimizer's "
+                "arguments, and penalise rows with embeddings_regularizer."
+            )
+    deferred = _deferred_terms(gradients[0]) if len(gradients) == 1 else None
+    if deferred is not None:
+        return deferred
+    terms = []
+    for place, gradient in enumerate(gradients):
+        if gradient is not None:
+            addresses = tf.cast(gradient.indices, tf.int64)
+            if len(gradients) > 1:
+                addresses = addresses * len(gradients) + place
+            values = tf.ensure_shape(gradient.values, (None, store.output_dim))
+            terms.append(Gradient(Bags(addresses), values))
+    return terms
+
+
+def _as_slices(store: Store, sums: Gradient, terms: list[Gradient]) -> list[tf.IndexedSlices]:
+    if not tf.executing_eagerly():
+        setattr(sums.values, TERMS, (sums.bags.ids, terms))
+    parts = split_by_shard(len(store.anchors), sums.bags.ids, sums.values)
+    return [
+        tf.IndexedSlices(values, offsets, tf.constant(anchor.shape.as_list(), tf.int64))
+        for anchor, (offsets, values) in zip(store.anchors, parts, strict=True)
+    ]
+
+
+def _deferred_terms(gradient: tf.IndexedSlices | None) -> list[Gradient] | None:
+    if gradient is None or not tf.is_symbolic_tensor(gradient.values):
+        return None
+    values, indices = [gradient.values], [gradient.indices]
+    # A tape joins the gradients of several calls like this.
+    if all(tensor.op.type == "ConcatV2" for tensor in (gradient.values, gradient.indices)):
+        values, indices = gradient.values.op.inputs[:-1], gradient.indices.op.inputs[:-1]
+    marks = [getattr(tensor, TERMS, (None, [])) for tensor in values]
+    untouched = len(marks) == len(indices) and all(
+        mark[0] is tensor for mark, tensor in zip(marks, indices, strict=True)
+    )
+    return [term for _, terms in marks for term in terms] if untouched else None
+
+
+def _dense(gradient: Any, output: tf.Tensor) -> tf.Tensor:
+    if gradient is None:
+        gradient = tf.zeros_like(output)
+    elif isinstance(gradient, tf.IndexedSlices):
+        gradient = tf.math.unsorted_segment_sum(
+            gradient.values, gradient.indices, tf.shape(output)[0]
+        )
+    gradient.set_shape(output.shape)
+    return gradient

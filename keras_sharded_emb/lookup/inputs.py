@@ -1,0 +1,152 @@
+"""Dense, ragged and sparse ids as flat bags, and the way back to their shape."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_sharded_emb.kernels.interface import Bags
+from keras_sharded_emb.kernels.portable.bags import splits_of
+
+Reshape = Callable[[tf.Tensor], tf.Tensor]
+
+
+class Flat(NamedTuple):
+    """`reshape` turns one vector for each bag into the feature's dense output."""
+
+    bags: Bags
+    reshape: Reshape
+
+
+def check_id_type(dtype: Any, owner: str) -> None:
+    if tf.as_dtype(dtype) not in (tf.int64, tf.int32):
+        raise TypeError(
+            f"{owner} got ids of type {tf.as_dtype(dtype).name}. Ids must be int64 or int32 from "
+            'the start, since a float cannot hold a large id: use keras.Input(..., dtype="int64") '
+            "and integer data."
+        )
+
+
+def flatten(ids: Any, weights: Any, pooled: bool, padding_id: int | None, owner: str) -> Flat:
+    """Whether the bags have splits depends only on the arguments and the rank of `ids`, never on
+    a static size, so that all ranks lay out their messages alike."""
+    check_id_type(ids.dtype, owner)
+    if ids.shape.rank is None or (pooled and ids.shape.rank == 0):
+        raise ValueError(f"{owner} got ids of shape {ids.shape}. Give them a known batch axis.")
+    flat_weights = None if weights is None else _flat_weights(ids, weights, owner)
+    if isinstance(ids, tf.SparseTensor):
+        values, flat_weights, splits, reshape = _from_sparse(ids, flat_weights, pooled)
+    else:
+        values, splits, reshape = _from_rows(ids, pooled)
+    bags = Bags(tf.cast(values, tf.int64), splits, flat_weights)
+    if padding_id is None:
+        return Flat(bags, reshape)
+
+    present = tf.not_equal(bags.ids, padding_id)
+    places = tf.where(present)
+    kept = Bags(
+        tf.gather_nd(bags.ids, places),
+        weights=None if flat_weights is None else tf.gather_nd(flat_weights, places),
+    )
+    if not pooled:
+        count = tf.size(present, tf.int64)
+        return Flat(kept, lambda rows: reshape(_scatter(places, rows, [count])))
+    kept_before = splits_of(present)
+    splits = kept_before if splits is None else tf.gather(kept_before, splits)
+    return Flat(kept._replace(splits=splits), reshape)
+
+
+def presence(ids: Any, padding_id: int | None) -> tf.Tensor | None:
+    """The Keras mask of an unpooled feature; None if every position has an id."""
+
+    def present(values: tf.Tensor) -> tf.Tensor:
+        if padding_id is None:
+            return tf.ones_like(values, tf.bool)
+        return tf.not_equal(tf.cast(values, tf.int64), padding_id)
+
+    if isinstance(ids, tf.RaggedTensor):
+        return ids.with_flat_values(present(ids.flat_values)).to_tensor(False)
+    if isinstance(ids, tf.SparseTensor):
+        marks = tf.scatter_nd(ids.indices, tf.cast(present(ids.values), tf.int32), ids.dense_shape)
+        return tf.ensure_shape(marks > 0, ids.shape)
+    return None if padding_id is None else present(ids)
+
+
+def _from_rows(ids: Any, pooled: bool) -> tuple[tf.Tensor, tf.Tensor | None, Reshape]:
+    if isinstance(ids, tf.RaggedTensor):
+        if pooled and ids.shape.rank == 2:
+            return ids.values, tf.cast(ids.row_splits, tf.int64), lambda sums: sums
+        values, splits, reshape = _from_rows(ids.values, pooled)
+        return values, splits, lambda rows: ids.with_values(reshape(rows)).to_tensor()
+    if ids.shape.rank == 1:
+        return ids, None, lambda rows: rows
+    shape, static, splits = tf.shape(ids, tf.int64), ids.shape, None
+    if pooled:
+        splits = tf.range(tf.reduce_prod(shape[:-1]) + 1) * shape[-1]
+        if ids.shape.rank == 2:
+            return tf.reshape(ids, (-1,)), splits, lambda sums: sums
+        shape, static = shape[:-1], static[:-1]
+
+    def unflatten(rows: tf.Tensor) -> tf.Tensor:
+        rows = tf.reshape(rows, tf.concat([shape, [rows.shape[1]]], 0))
+        rows.set_shape([*static, None])
+        return rows
+
+    return tf.reshape(ids, (-1,)), splits, unflatten
+
+
+def _from_sparse(
+    ids: tf.SparseTensor, weights: tf.Tensor | None, pooled: bool
+) -> tuple[tf.Tensor, tf.Tensor | None, tf.Tensor | None, Reshape]:
+    if not pooled:
+        shape = tf.unstack(ids.dense_shape, ids.shape.rank)
+        return ids.values, weights, None, lambda rows: _scatter(ids.indices, rows, shape, ids.shape)
+    ordered = tf.sparse.reorder(ids.with_values(tf.range(tf.size(ids.values))))
+    outer_rank = max(ids.shape.rank - 1, 1)
+    outer = tf.unstack(ids.dense_shape[:outer_rank], outer_rank)
+    strides = tf.math.cumprod(ids.dense_shape[:outer_rank], exclusive=True, reverse=True)
+    numbers = tf.reduce_sum(ordered.indices[:, :outer_rank] * strides, 1)
+    lengths = tf.math.unsorted_segment_sum(tf.ones_like(numbers), numbers, tf.reduce_prod(outer))
+    return (
+        tf.gather(ids.values, ordered.values),
+        None if weights is None else tf.gather_nd(weights, ordered.values[:, None]),
+        splits_of(lengths),
+        lambda sums: tf.reshape(sums, [*outer, sums.shape[1]]),
+    )
+
+
+def _scatter(places: tf.Tensor, rows: tf.Tensor, shape: list[Any], static: Any = (None,)) -> Any:
+    spread = tf.scatter_nd(places, rows, tf.stack([*shape, tf.constant(rows.shape[1], tf.int64)]))
+    spread.set_shape([*static, rows.shape[1]])
+    return spread
+
+
+def _flat_weights(ids: Any, weights: Any, owner: str) -> tf.Tensor:
+    message = f"{owner} needs one weight for each id: the same kind of tensor, shaped alike."
+
+    def take_apart(tensor: Any) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        if isinstance(tensor, tf.SparseTensor):
+            return tensor.values, [tensor.indices]
+        if isinstance(tensor, tf.RaggedTensor):
+            values = tensor.flat_values
+            return values, [tf.shape(values), *tensor.nested_row_splits]
+        return tensor, [tf.shape(tensor)]
+
+    values, layout = take_apart(weights)
+    expected = take_apart(ids)[1]
+    if (
+        isinstance(ids, tf.SparseTensor) != isinstance(weights, tf.SparseTensor)
+        or len(layout) != len(expected)
+        or not ids.shape.is_compatible_with(weights.shape)
+    ):
+        raise ValueError(f"{message} The ids are {ids.shape} and the weights {weights.shape}.")
+    checks = []
+    for left, right in zip(layout, expected, strict=True):
+        left, right = (tf.cast(tf.reshape(side, (-1,)), tf.int64) for side in (left, right))
+        common = tf.minimum(tf.size(left), tf.size(right))
+        same = tf.equal(tf.size(left), tf.size(right)) & tf.reduce_all(
+            tf.equal(left[:common], right[:common])
+        )
+        checks.append(tf.debugging.Assert(same, [message]))
+    with tf.control_dependencies(checks):
+        return tf.reshape(tf.cast(values, tf.float32), (-1,))

@@ -1,0 +1,36 @@
+"""Lets an export trace a model with its lookups answered by something else."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from keras_sharded_emb.kernels.interface import Bags
+from keras_sharded_emb.tables.store import Store
+
+
+class Lookup(NamedTuple):
+    """One feature's ids in one call. `feature` is None outside a collection."""
+
+    feature: str | None
+    store: Store
+    bags: Bags
+    combiner: str | None = None
+
+
+# Returns the float32 `(bags, width)` weighted sums. The weights already include any divisor.
+Answer = Callable[[list[Lookup]], list[tf.Tensor]]
+
+interceptor: contextvars.ContextVar[Answer | None] = contextvars.ContextVar("answer", default=None)
+
+
+@contextlib.contextmanager
+def intercepted(answer: Answer) -> Iterator[None]:
+    """Inside it, layers use stock ops only and touch neither their stores nor other ranks."""
+    token = interceptor.set(answer)
+    try:
+        yield
+    finally:
+        interceptor.reset(token)

@@ -1,0 +1,67 @@
+"""Making Keras's callbacks act once, or together."""
+
+from typing import Any
+
+import keras
+
+from keras_sharded_emb.distributed import job
+from keras_sharded_emb.layers.base import check_keras_files
+from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.training.snapshot import SnapshotView
+
+stock = keras.callbacks
+WRITERS = (stock.CSVLogger, stock.TensorBoard, stock.ProgbarLogger, stock.RemoteMonitor)
+SAVERS = (stock.ModelCheckpoint, stock.BackupAndRestore)
+STEERING = (stock.ReduceLROnPlateau, stock.LearningRateScheduler)
+
+
+def callback_list(
+    model: keras.Model, callbacks: Any, verbose: Any, add_history: bool, **params: Any
+) -> keras.callbacks.CallbackList:
+    if job.rank() != 0:
+        verbose = 0
+    kept = []
+    for callback in _flat(callbacks):
+        if job.rank() != 0 and isinstance(callback, WRITERS + SAVERS[:1]):
+            continue
+        if job.rank() != 0 and isinstance(callback, (stock.EarlyStopping, *STEERING)):
+            callback.verbose = 0
+        kept.append(callback)
+    joined = stock.CallbackList(kept, add_history, verbose != 0, model, verbose=verbose, **params)
+    for callback in kept:
+        if isinstance(callback, stock.EarlyStopping) and named_stores(model):
+            callback.set_model(SnapshotView(model))
+    return joined
+
+
+def check_callbacks(model: keras.Model, callbacks: Any) -> list[str]:
+    """Refuses what cannot work. Returns the callbacks that every rank must have."""
+    stores, shared = list(named_stores(model).values()), []
+    for callback in _flat(callbacks):
+        name = type(callback).__name__
+        if any("BroadcastGlobalVariables" in kind.__name__ for kind in type(callback).__mro__):
+            raise ValueError(
+                f"Horovod's {name} would overwrite every rank's shards with rank 0's. Remove it: "
+                "kse.distribute(model) broadcasts what should be equal."
+            )
+        if isinstance(callback, SAVERS):
+            check_keras_files(stores, f"the kse.Checkpoint callback in place of {name}")
+        if isinstance(callback, (stock.BackupAndRestore, stock.SwapEMAWeights)):
+            cure = "kse.Checkpoint" if name == "BackupAndRestore" else "ema_overwrite_frequency"
+            raise ValueError(f"{name} does not work with kse.distribute. Use {cure} instead.")
+        if isinstance(callback, stock.TensorBoard) and stores and callback.histogram_freq:
+            raise ValueError(
+                "TensorBoard's histograms would copy whole shards. Set histogram_freq=0; "
+                "kse.TableStatistics reports on the tables."
+            )
+        restores = getattr(callback, "restore_best_weights", False)
+        ours = type(callback).__module__.startswith("keras_sharded_emb")
+        if isinstance(callback, STEERING) or restores or ours:
+            shared.append(name)
+    return shared
+
+
+def _flat(callbacks: Any) -> list[keras.callbacks.Callback]:
+    if isinstance(callbacks, stock.CallbackList):
+        return list(callbacks.callbacks)
+    return keras.tree.flatten(callbacks) if callbacks else []

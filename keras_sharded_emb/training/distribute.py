@@ -1,0 +1,80 @@
+"""Turning a Keras model into a distributed one, in place."""
+
+import functools
+import warnings
+from typing import Any
+
+import keras
+
+from keras_sharded_emb.distributed import job
+from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.training.model import CollectiveModel, adopt_compilation
+from keras_sharded_emb.training.runner import Runner
+
+# Beyond this many layers with a table each, their collectives outweigh their work.
+MANY_SEPARATE_LAYERS = 8
+
+
+def distribute(model: keras.Model) -> keras.Model:
+    """Makes `fit`, `evaluate` and `predict` collective, and applies `DistributedOptimizer`.
+
+    N ranks then train the model that one process would on their joined batches, however unevenly
+    the data divides. Every rank must call it, before or after `compile`; twice is safe.
+
+    ```python
+    model = kse.distribute(keras.Model(inputs, outputs))
+    ```
+
+    Args:
+        model: A functional, sequential or subclassed model.
+
+    Returns:
+        The same model.
+    """
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"model is {model!r}. Give a keras.Model.")
+    if is_distributed(model):
+        return model
+    job.current().synchronised = True
+    named_stores(model)
+    loss_weights = _compiled_loss_weights(model) if model.compiled and job.size() > 1 else None
+    vars(model)["_runner"] = Runner(model)
+    object.__setattr__(model, "__class__", _collective_class(type(model)))
+    if model.compiled:
+        adopt_compilation(model, loss_weights)
+    _advise_a_collection(model)
+    return model
+
+
+def is_distributed(model: keras.Model) -> bool:
+    return isinstance(model, CollectiveModel)
+
+
+@functools.cache
+def _collective_class(own: type) -> type:
+    bases = (CollectiveModel,) if own is keras.Model else (own, CollectiveModel)
+    namespace = {"__module__": own.__module__, "__qualname__": own.__qualname__}
+    return type(own)(own.__name__, bases, {**namespace, "__doc__": own.__doc__})
+
+
+def _compiled_loss_weights(model: keras.Model) -> Any:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            config = keras.Model.get_compile_config(model)
+    except (NotImplementedError, TypeError) as error:
+        raise ValueError(
+            f"The arguments of compile cannot be read back ({error}). Call kse.distribute(model) "
+            "before compile."
+        ) from error
+    return keras.saving.deserialize_keras_object(config.get("loss_weights"))
+
+
+def _advise_a_collection(model: keras.Model) -> None:
+    separate = sum(hasattr(layer, "read_rows") for layer in model.layers)
+    if separate > MANY_SEPARATE_LAYERS and job.size() > 1 and job.rank() == 0:
+        warnings.warn(
+            f"The model has {separate} separate embedding layers, which cost {3 * separate} "
+            "collectives a step. One kse.EmbeddingCollection does the same with 3.",
+            stacklevel=3,
+        )

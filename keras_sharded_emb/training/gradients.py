@@ -1,0 +1,67 @@
+"""A step's gradients, dense and per table, and what is done to all of them together."""
+
+import tensorflow as tf
+
+from keras_sharded_emb.distributed import job
+from keras_sharded_emb.distributed.collectives import share, sum_over_ranks
+from keras_sharded_emb.kernels.interface import Gradient
+from keras_sharded_emb.training.table_trainer import TableTrainer, from_whole_table, to_whole_table
+
+Terms = dict[TableTrainer, list[Gradient]]
+Merged = dict[TableTrainer, Gradient]
+
+
+def merge(tables: Terms) -> Merged:
+    merged: Merged = {}
+    for kernels in dict.fromkeys(trainer.store.kernels for trainer in tables):
+        own = [trainer for trainer in tables if trainer.store.kernels is kernels]
+        merged.update(zip(own, kernels.merge([tables[trainer] for trainer in own]), strict=True))
+    return merged
+
+
+def scaled(gradient: Gradient, factor: tf.Tensor | float) -> Gradient:
+    return gradient._replace(values=gradient.values * factor)
+
+
+def average_replicas(dense: list[tf.Tensor], tables: Terms) -> tuple[list[tf.Tensor], Terms]:
+    """Averages dense gradients and those of replicated tables, in one allreduce."""
+    if job.size() == 1:
+        return dense, tables
+    copied = merge({key: terms for key, terms in tables.items() if not key.store.is_remote})
+    wide = tf.float64 if any(gradient.dtype == tf.float64 for gradient in dense) else tf.float32
+    # A rank without examples may have NaN gradients, and its share is zero.
+    weight = tf.cast(share(), wide)
+    parts = [tf.math.multiply_no_nan(tf.cast(gradient, wide), weight) for gradient in dense]
+    for trainer, gradient in copied.items():
+        parts += [tf.cast(part, wide) for part in to_whole_table(trainer.store, gradient)]
+    sums = iter(sum_over_ranks(parts, "kse_gradients"))
+    dense = [tf.cast(next(sums), gradient.dtype) for gradient in dense]
+    whole = {key: [from_whole_table(tf.cast(next(sums), tf.float32), next(sums))] for key in copied}
+    return dense, {**tables, **whole}
+
+
+def squared_norms(tables: Merged) -> dict[TableTrainer, tf.Tensor]:
+    """Of each whole table's gradient; not finite if any of its values is not."""
+    squares = [
+        tf.reduce_sum(tf.square(tf.cast(gradient.values, tf.float64)))
+        * (1.0 if trainer.store.is_remote or job.rank() == 0 else 0.0)
+        for trainer, gradient in tables.items()
+    ]
+    return dict(zip(tables, sum_over_ranks(squares, "kse_norms"), strict=True))
+
+
+def clip_factor(squared_norm: tf.Tensor, limit: float) -> tf.Tensor:
+    return tf.cast(limit / tf.maximum(tf.sqrt(squared_norm), limit), tf.float32)
+
+
+def clip_each(tables: Merged, norms: dict[TableTrainer, tf.Tensor]) -> Merged:
+    """Applies the `clipnorm` or `clipvalue` of each table's optimizer."""
+    clipped = dict(tables)
+    for trainer, gradient in tables.items():
+        norm, value = trainer.optimizer.clipnorm, trainer.optimizer.clipvalue
+        if norm:
+            clipped[trainer] = scaled(gradient, clip_factor(norms[trainer], norm))
+        elif value:
+            values = tf.clip_by_value(gradient.values, -value, value)
+            clipped[trainer] = gradient._replace(values=values)
+    return clipped

@@ -1,0 +1,125 @@
+"""The compiled loss of the joined batch, from each rank's part of it."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharded_emb.distributed.collectives import share, sum_over_ranks
+
+
+class FunctionLoss(keras.losses.Loss):
+    def __init__(self, function: Any, name: str) -> None:
+        super().__init__(name=name)
+        self._function = function
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        return self._function(*_same_rank(y_true, y_pred))
+
+
+class GlobalLoss(keras.losses.Loss):
+    """Has the joined batch's value on every rank.
+
+    Gradients are later weighed by each rank's share of the examples. This loss's own divisor may
+    count tokens or weights instead, so its gradient undoes that share.
+    """
+
+    def __init__(self, identifier: Any, position: int) -> None:
+        name = identifier if isinstance(identifier, str) else getattr(identifier, "name", None)
+        super().__init__(name=name or getattr(identifier, "__name__", type(identifier).__name__))
+        self._identifier, self._position = identifier, position
+
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+        loss = self._resolve(y_true, y_pred)
+        if loss.reduction in (None, "none"):
+            values = loss(y_true, y_pred, sample_weight)
+            return _with_gradient_of(values, tf.math.divide_no_nan(values, _share(values)))
+        total, divisor = _sum_and_divisor(loss, y_true, y_pred, sample_weight)
+        parts = [tf.ensure_shape(tf.cast(part, tf.float64), ()) for part in (total, divisor)]
+        joined_total, joined_divisor = sum_over_ranks(parts, f"kse_loss_{self._position}")
+        if loss.reduction == "sum":
+            joined_divisor = tf.ones_like(joined_divisor)
+        value = tf.math.divide_no_nan(joined_total, joined_divisor)
+        own = tf.math.divide_no_nan(parts[0], joined_divisor * _share(value))
+        return tf.cast(_with_gradient_of(value, own), total.dtype)
+
+    def _resolve(self, y_true: Any, y_pred: Any) -> keras.losses.Loss:
+        identifier = self._identifier
+        if str(identifier).lower() in ("crossentropy", "ce"):
+            sparse = len(y_true.shape) < len(y_pred.shape) or y_true.shape[-1] == 1
+            kind = "binary" if y_pred.shape[-1] == 1 else "sparse_" * sparse + "categorical"
+            identifier = f"{kind}_crossentropy"
+        loss = keras.losses.get(identifier)
+        return loss if isinstance(loss, keras.losses.Loss) else FunctionLoss(loss, self.name)
+
+
+def global_losses(model: keras.Model, loss_weights: Any) -> keras.Model:
+    """A model without layers, compiled with the global form of each of `model`'s losses.
+
+    Keras then matches losses to outputs, weighs and tracks them just as it would have.
+    """
+    losses = [
+        None if loss is None else GlobalLoss(loss, position)
+        for position, loss in enumerate(keras.tree.flatten(model.loss))
+    ]
+    holder = keras.Model(name="global_losses")
+    if hasattr(model, "output_names"):
+        holder.output_names = model.output_names
+    structure = keras.tree.pack_sequence_as(model.loss, losses)
+    holder.compile(None, structure, loss_weights, jit_compile=False)
+    return holder
+
+
+def _sum_and_divisor(
+    loss: keras.losses.Loss, y_true: Any, y_pred: Any, sample_weight: Any
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """What this rank adds above and below the line, by asking copies of the loss itself."""
+    is_reduced = type(loss).__call__ is not keras.losses.Loss.__call__
+
+    def ones(y_true: Any, y_pred: Any) -> tf.Tensor:
+        nonlocal is_reduced
+        values = loss.call(y_true, y_pred)
+        is_reduced = is_reduced or not len(values.shape)
+        result = tf.ones_like(values)
+        if getattr(values, "_keras_mask", None) is not None:
+            result._keras_mask = values._keras_mask
+        return result
+
+    def variant(reduction: str, call: Any, weights: Any) -> tf.Tensor:
+        # copy.copy would save the loss to a Keras file and load it back.
+        changed = object.__new__(type(loss))
+        vars(changed).update(vars(loss), reduction=reduction, call=call)
+        return tf.reduce_sum(changed(y_true, y_pred, weights))
+
+    weights = sample_weight if loss.reduction == "mean_with_sample_weight" else None
+    count = None if is_reduced else variant("sum", ones, weights)
+    if is_reduced:
+        # The loss has reduced itself, so it is taken for a mean over the examples.
+        value = tf.reduce_sum(loss(y_true, y_pred, sample_weight))
+        divisor = tf.ones_like(value) if loss.reduction == "sum" else _share(value)
+        return tf.math.multiply_no_nan(value, divisor), divisor
+    divisor = tf.math.divide_no_nan(count, variant(loss.reduction, ones, weights))
+    return variant("sum", loss.call, sample_weight), tf.stop_gradient(divisor)
+
+
+def _same_rank(y_true: Any, y_pred: Any) -> tuple[Any, Any]:
+    """Keras lets a loss function's arguments differ by a last axis of 1."""
+    if keras.tree.is_nested(y_true) or keras.tree.is_nested(y_pred):
+        return y_true, y_pred
+    pair = [y_true, y_pred]
+    for longer, shorter in ((0, 1), (1, 0)):
+        rank = len(pair[shorter].shape)
+        if len(pair[longer].shape) == rank + 1 and pair[longer].shape[-1] == 1:
+            if rank == 1:
+                pair[shorter] = tf.expand_dims(pair[shorter], -1)
+            else:
+                pair[longer] = tf.squeeze(pair[longer], -1)
+    return pair[0], pair[1]
+
+
+def _share(like: tf.Tensor) -> tf.Tensor:
+    return tf.cast(share(), like.dtype)
+
+
+def _with_gradient_of(value: tf.Tensor, surrogate: tf.Tensor) -> tf.Tensor:
+    return tf.grad_pass_through(lambda _: tf.stop_gradient(value))(surrogate)

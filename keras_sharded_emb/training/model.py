@@ -1,0 +1,311 @@
+"""The methods that `distribute` puts between a model's own class and Keras's."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharded_emb.distributed import job
+from keras_sharded_emb.distributed.meeting import meet, together
+from keras_sharded_emb.layers.base import check_keras_files
+from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.tables.optimizers import rule_for
+from keras_sharded_emb.training.batches import join_outputs
+from keras_sharded_emb.training.callbacks import callback_list, check_callbacks
+from keras_sharded_emb.training.feed import Feed
+from keras_sharded_emb.training.float_ids import refuse_float_ids
+from keras_sharded_emb.training.losses import global_losses
+from keras_sharded_emb.training.optimizer import DistributedOptimizer
+from keras_sharded_emb.training.replicas import check_same
+from keras_sharded_emb.training.runner import PURPOSES, Runner, plain, resumed_batches
+from keras_sharded_emb.training.sources import Source, open_source, split_off
+
+
+class CollectiveModel(keras.Model):
+    """The signatures are Keras's. A user's own overrides still come first, and reach these
+    through `super()`."""
+
+    _runner: Runner
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            refuse_float_ids(self, args[0])
+            if all(map(tf.is_tensor, tf.nest.flatten(args[0]))):
+                self._runner.input_spec = tf.nest.map_structure(tf.type_spec_from_value, args[0])
+        return super().__call__(*args, **kwargs)
+
+    def compile(
+        self,
+        optimizer: Any = "rmsprop",
+        loss: Any = None,
+        loss_weights: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        self._runner.losses = None
+        super().compile(optimizer, loss, loss_weights, *args, **kwargs)
+        adopt_compilation(self, loss_weights)
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        losses = self._runner.losses
+        # After its own total, the holder tracks each output's loss.
+        return [*super().metrics, *(losses.metrics[1:] if losses is not None else [])]
+
+    @tf.autograph.experimental.do_not_convert
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        losses = self._runner.losses
+        if losses is None:
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
+        total = losses.compute_loss(x, y, y_pred, sample_weight, training)
+        for added in self.losses:
+            total += tf.cast(tf.reduce_sum(added), total.dtype)
+        return total
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: Any = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        class_weight: Any = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: Any = 1,
+    ) -> keras.callbacks.History:
+        runner, data, steps = self._runner, (x, y, sample_weight), steps_per_epoch
+        with together("model.fit"):
+            _require_compiled(self, "fit")
+            if validation_split and validation_data is None:
+                data, validation_data = split_off(data, validation_split)
+            source = open_source(data, batch_size, steps, bool(shuffle))
+            shared_callbacks = check_callbacks(self, callbacks)
+        arguments = {
+            "epochs": epochs,
+            "initial_epoch": initial_epoch,
+            "steps_per_epoch": steps,
+            "validation": None if validation_data is None else validation_freq,
+            "steps_per_execution": self.steps_per_execution,
+            "callbacks": shared_callbacks,
+        }
+        check_same("model.fit", [f"{name}={value}" for name, value in arguments.items()])
+        length, feed = _longest("train", source), Feed("model.fit", source, class_weight)
+        callbacks = callback_list(
+            self, callbacks, verbose, True, epochs=epochs, steps=steps or length
+        )
+        runner.is_broadcast = self.stop_training = False
+        if not self.built:
+            # Callbacks such as a checkpoint's need the weights before the first step.
+            feed.open(initial_epoch)
+            if feed.peek() is not None:
+                runner.prepare("train", feed.peek())
+        callbacks.on_train_begin()
+
+        done, logs = 0, None
+        for callback in callbacks.callbacks:
+            if getattr(callback, "resume_position", None) is not None:
+                initial_epoch, done = callback.resume_position
+                feed.open(initial_epoch, resumed_batches(initial_epoch, done, steps, length))
+        for epoch in range(initial_epoch, epochs):
+            self.reset_metrics()
+            callbacks.on_epoch_begin(epoch)
+            logs, done = runner.train_epoch(feed, callbacks, epoch, steps, length, done), 0
+            if validation_data is not None and _is_due(epoch + 1, validation_freq):
+                held_x, held_y, held_weight = keras.utils.unpack_x_y_sample_weight(validation_data)
+                results = self.evaluate(
+                    x=held_x,
+                    y=held_y,
+                    sample_weight=held_weight,
+                    batch_size=validation_batch_size or batch_size,
+                    steps=validation_steps,
+                    callbacks=callbacks,
+                    return_dict=True,
+                )
+                logs.update({f"val_{name}": value for name, value in results.items()})
+            callbacks.on_epoch_end(epoch, logs)
+            if runner.agree_to_stop():
+                break
+        if self.optimizer is not None and epochs > 0:
+            self.optimizer.finalize_variable_values(self.trainable_weights)
+        callbacks.on_train_end(logs)
+        return self.history
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Any = None,
+        return_dict: bool = False,
+    ) -> Any:
+        _require_compiled(self, "evaluate")
+        data = (x, y, sample_weight)
+        feed, callbacks = _start(self, "test", data, batch_size, steps, callbacks, verbose)
+        self.stop_evaluating = False
+        callbacks.on_test_begin()
+        self.reset_metrics()
+        logs = self._runner.final_logs(self._runner.run_pass("test", feed, callbacks, steps))
+        callbacks.on_test_end(logs)
+        return logs if return_dict else _in_order(self, logs)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:
+        data = (x, None, None)
+        feed, callbacks = _start(self, "predict", data, batch_size, steps, callbacks, verbose)
+        self.stop_predicting = False
+        callbacks.on_predict_begin()
+        outputs = list(self._runner.run_pass("predict", feed, callbacks, steps))
+        callbacks.on_predict_end()
+        if not outputs:
+            raise ValueError("No rank has any data to predict. Give at least one of them some.")
+        return join_outputs(outputs)
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        return_dict: bool = False,
+    ) -> Any:
+        logs = plain(_one_step(self, "train", (x, y, sample_weight), class_weight))
+        return logs if return_dict else _in_order(self, logs)
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        logs = plain(_one_step(self, "test", (x, y, sample_weight)))
+        return logs if return_dict else _in_order(self, logs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return join_outputs([_one_step(self, "predict", (x,))])
+
+    def make_train_function(self, force: bool = False) -> None:
+        if force:
+            self._runner.steps.pop("train", None)
+
+    def save(self, *args: Any, **kwargs: Any) -> Any:
+        # Checked first, because Keras would have emptied an earlier file by the time a layer asks.
+        check_keras_files(list(named_stores(self).values()), "kse.save(model, path)")
+        with _as_its_own_class(self):
+            return keras.Model.save(self, *args, **kwargs)
+
+    def save_weights(self, *args: Any, **kwargs: Any) -> Any:
+        check_keras_files(list(named_stores(self).values()), "kse.save(model, path)")
+        return super().save_weights(*args, **kwargs)
+
+    def export(self, *args: Any, **kwargs: Any) -> Any:
+        if named_stores(self):
+            raise RuntimeError(
+                "Keras's export would hold ops that a server lacks, and only this rank's rows. "
+                "Use kse.export(model, path), on every rank."
+            )
+        return super().export(*args, **kwargs)
+
+
+def adopt_compilation(model: CollectiveModel, loss_weights: Any) -> None:
+    """Puts the distributed optimizer outermost, and the global losses in place."""
+    runner = model._runner
+    runner.steps.clear()
+    if model.optimizer is not None:
+        if not isinstance(model.optimizer, DistributedOptimizer):
+            model.optimizer = DistributedOptimizer(model.optimizer)
+        for shard in model.trainable_weights:
+            if hasattr(shard, "store") and shard.store.table.optimizer is None:
+                rule_for(model.optimizer.core, shard.store.label)
+    if job.size() > 1:
+        model.jit_compile = False
+        if model.loss is not None:
+            runner.losses = global_losses(model, loss_weights)
+
+
+def _start(
+    model: CollectiveModel,
+    kind: str,
+    data: tuple[Any, Any, Any],
+    batch_size: int | None,
+    steps: int | None,
+    callbacks: Any,
+    verbose: Any,
+) -> tuple[Feed, keras.callbacks.CallbackList]:
+    with together(PURPOSES[kind]):
+        source = open_source(data, batch_size, steps, shuffle=False)
+    check_same(PURPOSES[kind], [f"steps={steps}"])
+    length, feed = _longest(kind, source), Feed(PURPOSES[kind], source)
+    feed.open(0)
+    if not isinstance(callbacks, keras.callbacks.CallbackList):
+        callbacks = callback_list(model, callbacks, verbose, False, epochs=1, steps=steps or length)
+    return feed, callbacks
+
+
+def _one_step(model: CollectiveModel, kind: str, batch: Any, class_weight: Any = None) -> Any:
+    if kind != "predict":
+        _require_compiled(model, f"{kind}_on_batch")
+        model.reset_metrics()
+    feed = Feed(f"model.{kind}_on_batch", Source(lambda _: iter([batch])), class_weight)
+    feed.open(0)
+    turn = feed.next_turn()
+    model._runner.prepare(kind, turn.batch)
+    return model._runner.step(kind, turn, feed)
+
+
+def _longest(kind: str, source: Source) -> int | None:
+    lengths = meet(PURPOSES[kind], source.length)
+    return None if None in lengths else max(lengths)
+
+
+def _is_due(epoch: int, frequency: Any) -> bool:
+    return bool(epoch % frequency == 0 if isinstance(frequency, int) else epoch in frequency)
+
+
+def _in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
+    names = [name for name in model.get_metrics_result() if name in logs]
+    values = [logs[name] for name in (*names, *sorted(set(logs) - set(names)))]
+    return values[0] if len(values) == 1 else values
+
+
+def _require_compiled(model: keras.Model, method: str) -> None:
+    if not model.compiled:
+        raise ValueError(f"You must call `compile()` before `{method}()`.")
+
+
+@contextlib.contextmanager
+def _as_its_own_class(model: CollectiveModel) -> Iterator[None]:
+    """A Keras file names the class to load, and must name the wrapped optimizer as well."""
+    config, collective = model.get_compile_config(), type(model)
+    if config and model.optimizer is not None:
+        config["optimizer"] = keras.optimizers.serialize(model.optimizer)
+    vars(model)["get_compile_config"] = lambda: config
+    object.__setattr__(model, "__class__", model._runner.own_class)
+    try:
+        yield
+    finally:
+        object.__setattr__(model, "__class__", collective)
+        del vars(model)["get_compile_config"]

@@ -1,0 +1,379 @@
+"""The optimizer wrapper that keeps ranks equal and updates tables row by row."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharded_emb.distributed import job
+from keras_sharded_emb.distributed.collectives import sum_over_ranks
+from keras_sharded_emb.layers.variables import store_of
+from keras_sharded_emb.lookup.gradients import terms_of
+from keras_sharded_emb.tables.dynamic import DynamicStore
+from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.training import gradients
+from keras_sharded_emb.training.gradients import Terms
+from keras_sharded_emb.training.table_trainer import TableTrainer, build_trainers
+
+LossScaling = keras.optimizers.LossScaleOptimizer
+
+
+class _Parts:
+    """State that Keras must not track, save or wrap on its own."""
+
+    def __init__(self) -> None:
+        self.all_variables: list[Any] = []
+        self.dense: list[Any] = []
+        self.trainers: dict[Store, TableTrainer] = {}
+        # A scalar with a zero gradient, so that Keras counts steps in a model of tables alone.
+        self.stand_in: list[keras.Variable] = []
+        # Dense gradients since the last update, when a global norm needs them.
+        self.accumulated: list[keras.Variable] = []
+        self.slots: list[keras.Variable] = []
+        self.calls: tf.Variable | None = None
+        self.is_wrapped = False
+
+
+@keras.saving.register_keras_serializable("keras_sharded_emb")
+class DistributedOptimizer(keras.optimizers.Optimizer):
+    """Averages the gradients of replicated variables, and updates tables on their owners.
+
+    `distribute` applies it for you. Use it yourself in a custom loop with one `GradientTape`,
+    where ranks take equal batches. Every rank must apply gradients at every step.
+
+    ```python
+    optimizer = kse.DistributedOptimizer(keras.optimizers.Adagrad(0.05))
+    kse.broadcast_variables(model)
+    optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+    ```
+
+    Args:
+        optimizer: A Keras optimizer or its name; for loss scaling, a `LossScaleOptimizer`.
+        name: The wrapper's name.
+
+    Shapes:
+        A shard's gradient is a `tf.IndexedSlices`, already averaged over the ranks. Others are
+        this rank's own, shaped as their variables.
+    """
+
+    def __init__(self, optimizer: Any, *, name: str | None = None) -> None:
+        optimizer = _unwrapped(keras.optimizers.get(optimizer))
+        super().__init__(learning_rate=0.0, name=name or optimizer.name)
+        self.optimizer = optimizer
+        self._parts = _Parts()
+        job.current().synchronised = True
+
+    @property
+    def core(self) -> keras.optimizers.Optimizer:
+        """The optimizer inside any loss scaling."""
+        return getattr(self.optimizer, "inner_optimizer", self.optimizer)
+
+    @property
+    def trainers(self) -> dict[Store, TableTrainer]:
+        return self._parts.trainers
+
+    @property
+    def learning_rate(self) -> Any:
+        return self.optimizer.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        self.optimizer.learning_rate = rate
+
+    @property
+    def iterations(self) -> Any:
+        return self.optimizer.iterations
+
+    @property
+    def loss_scale_factor(self) -> None:
+        return None
+
+    @loss_scale_factor.setter
+    def loss_scale_factor(self, _: Any) -> None:
+        # After construction only a LossScaleOptimizer sets this, as it wraps this optimizer.
+        if "_parts" in vars(self):
+            self._parts.is_wrapped = True
+
+    @property
+    def replicated_variables(self) -> list[keras.Variable]:
+        """The state that is the same on every rank."""
+        rates = [
+            trainer.optimizer.learning_rate
+            for trainer in self.trainers.values()
+            if trainer.optimizer is not self.core
+        ]
+        rates = [rate for rate in rates if isinstance(rate, keras.Variable)]
+        return [*self.optimizer.variables, *self._parts.accumulated, *rates]
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [*self.replicated_variables, *self._parts.slots]
+
+    def __getattr__(self, name: str) -> Any:
+        # Settings such as `momentum` and `dynamic_scale` are the wrapped optimizer's.
+        if name.startswith("_") or "optimizer" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.optimizer if hasattr(self.optimizer, name) else self.core, name)
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if self.built:
+            return
+        parts = self._parts
+        parts.all_variables = list(variables)
+        parts.dense = [variable for variable in variables if store_of(variable) is None]
+        stores = list(dict.fromkeys(filter(None, map(store_of, variables))))
+        parts.trainers = build_trainers(stores, self.core)
+        with tf.init_scope():
+            parts.calls = tf.Variable(0, dtype=tf.int64, trainable=False)
+            if not self.optimizer.built:
+                if stores:
+                    parts.stand_in = [keras.Variable("zeros", (), "float32", name="tables")]
+                self.optimizer.build([*parts.dense, *parts.stand_in])
+            if stores and self.core.global_clipnorm and self.core.gradient_accumulation_steps:
+                parts.accumulated = [
+                    keras.Variable("zeros", variable.shape, variable.dtype, trainable=False)
+                    for variable in parts.dense
+                ]
+            parts.slots = [
+                keras.Variable(shard, name=slot.name, trainable=False)
+                for store, trainer in parts.trainers.items()
+                for slot, shards in zip(trainer.rule.slots(), trainer.slots, strict=True)
+                for shard in (shards if store.input_dim else [])
+            ]
+        self.built = True
+
+    @tf.autograph.experimental.do_not_convert
+    def apply_gradients(self, grads_and_vars: Any) -> Any:
+        self.apply(*zip(*grads_and_vars, strict=True))
+        return self.iterations
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+        if self._parts.is_wrapped:
+            raise RuntimeError(
+                "A LossScaleOptimizer has wrapped DistributedOptimizer, so one rank could skip a "
+                "step alone. Call kse.distribute(model), or compile with "
+                "DistributedOptimizer(LossScaleOptimizer(optimizer)) and auto_scale_loss=False."
+            )
+        if trainable_variables is None and not self.built:
+            raise ValueError("Pass the variables with their gradients, or build the optimizer.")
+        variables = (
+            self._parts.all_variables if trainable_variables is None else trainable_variables
+        )
+        self.build(variables)
+        dense_variables, dense, tables = self._sort(grads, variables)
+        self._check_replicas_once()
+        with tf.name_scope("average_gradients"):
+            dense, tables = gradients.average_replicas(dense, tables)
+        if tables:
+            with tf.name_scope("update_tables"):
+                dense = self._step_tables(dense_variables, dense, tables)
+        stand_in = self._parts.stand_in
+        dense = [*dense, *(tf.constant(0.0) for _ in stand_in)][: len(dense_variables + stand_in)]
+        self.optimizer.apply(dense, [*dense_variables, *stand_in])
+
+    def scale_loss(self, loss: Any) -> Any:
+        return self.optimizer.scale_loss(loss)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        if any(store_of(variable) for variable in var_list or []):
+            raise ValueError("To spare a table its weight decay, give it an optimizer= of its own.")
+        self.core.exclude_from_weight_decay(var_list, var_names)
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        if self.built:
+            self.optimizer.finalize_variable_values([*self._parts.dense, *self._parts.stand_in])
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        for variable, value in zip(self.variables, weights, strict=True):
+            variable.assign(value)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "optimizer": keras.optimizers.serialize(self.optimizer)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        optimizer = keras.optimizers.deserialize(config["optimizer"], custom_objects)
+        return cls(optimizer, name=config["name"])
+
+    def _sort(
+        self, grads: Sequence[Any], variables: Sequence[Any]
+    ) -> tuple[list[Any], list[tf.Tensor], Terms]:
+        """The replicated variables, their dense gradients, and the tables' gradients."""
+        dense_variables, dense = [], []
+        by_anchor: dict[Store, dict[int, Any]] = {}
+        for gradient, variable in zip(grads, variables, strict=True):
+            store = store_of(variable)
+            if gradient is None:
+                continue
+            if store is not None:
+                anchor = variable.value if isinstance(variable, keras.Variable) else variable
+                by_anchor.setdefault(store, {})[id(anchor)] = gradient
+                continue
+            if isinstance(gradient, tf.IndexedSlices):
+                rows = variable.shape[0]
+                gradient = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, rows)
+            dense_variables.append(variable)
+            dense.append(tf.ensure_shape(gradient, variable.shape))
+        if not dense and not by_anchor:
+            raise ValueError("No gradients provided for any variable.")
+        tables = {}
+        for store, given in by_anchor.items():
+            if store not in self.trainers:
+                raise ValueError(
+                    f"{store.label} was not trainable when this optimizer was built. Compile "
+                    "again, with a new optimizer."
+                )
+            found = [given.get(id(anchor)) for anchor in store.anchors]
+            tables[self.trainers[store]] = terms_of(store, found)
+        return dense_variables, dense, tables
+
+    def _step_tables(
+        self, dense_variables: list[Any], dense: list[tf.Tensor], tables: Terms
+    ) -> list[tf.Tensor]:
+        """Updates the tables, and returns the dense gradients that make Keras agree with them."""
+        core, steps = self.core, self.core.gradient_accumulation_steps
+        scales_loss = isinstance(self.optimizer, LossScaling)
+        by_norm = core.global_clipnorm or any(trainer.optimizer.clipnorm for trainer in tables)
+        by_value = any(trainer.optimizer.clipvalue for trainer in tables)
+        if not (scales_loss or core.loss_scale_factor or steps or by_norm or by_value):
+            self._update(tables)
+            return dense
+
+        scale = tf.cast(self.scale_loss(tf.constant(1.0)), tf.float32)
+        merged = {
+            trainer: gradients.scaled(gradient, 1 / scale)
+            for trainer, gradient in gradients.merge(tables).items()
+        }
+        finite = due = tf.constant(True)
+        if steps:
+            # The first variable counts every call, where `iterations` counts updates.
+            due = tf.equal((core.variables[0].value + 1) % steps, 0)
+            totals = gradients.merge({key: [key.pending_gradient(), merged[key]] for key in merged})
+            merged = {key: gradients.scaled(total, 1 / steps) for key, total in totals.items()}
+        norms = gradients.squared_norms(merged) if by_norm or scales_loss else {}
+        if scales_loss:
+            checks = [tf.reduce_all(tf.math.is_finite(part)) for part in (*dense, *norms.values())]
+            finite = tf.reduce_all(checks)
+        if steps:
+            _when(
+                finite,
+                lambda: [
+                    key.set_pending(totals[key], tf.where(due, 0, tf.size(totals[key].bags.ids)))
+                    for key in totals
+                ],
+            )
+        if core.global_clipnorm:
+            dense, factor = self._clip_dense(dense_variables, dense, norms, scale, finite, due)
+            merged = {key: gradients.scaled(gradient, factor) for key, gradient in merged.items()}
+            norms = {key: norm * tf.cast(factor, tf.float64) ** 2 for key, norm in norms.items()}
+        clipped = gradients.clip_each(merged, norms)
+        _when(finite & due, lambda: self._update({key: [clipped[key]] for key in clipped}))
+        # A NaN makes the loss scaler skip the step, as the tables did.
+        poison = tf.where(finite, 0.0, float("nan"))
+        return [*(gradient + tf.cast(poison, gradient.dtype) for gradient in dense), poison]
+
+    def _clip_dense(
+        self,
+        variables: list[Any],
+        dense: list[tf.Tensor],
+        norms: dict[TableTrainer, tf.Tensor],
+        scale: tf.Tensor,
+        finite: tf.Tensor,
+        due: tf.Tensor,
+    ) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """Clips by the norm of everything, which leaves Keras's own clipping nothing to do."""
+        parts, steps = self._parts, self.core.gradient_accumulation_steps or 1
+        stores = dict(zip(map(id, parts.dense), parts.accumulated, strict=False))
+        scales = [tf.cast(scale, gradient.dtype) for gradient in dense]
+        earlier = [
+            stores[id(variable)].value * by if stores else 0.0
+            for variable, by in zip(variables, scales, strict=True)
+        ]
+        totals = [gradient + before for gradient, before in zip(dense, earlier, strict=True)]
+        squares = [
+            tf.reduce_sum(tf.square(tf.cast(total / (by * steps), tf.float64)))
+            for total, by in zip(totals, scales, strict=True)
+        ]
+        factor = gradients.clip_factor(
+            tf.add_n([*squares, *norms.values()]), self.core.global_clipnorm
+        )
+        clipped = []
+        for variable, gradient, before, total, by in zip(
+            variables, dense, earlier, totals, scales, strict=True
+        ):
+            clipped.append(tf.where(due, total * tf.cast(factor, total.dtype) - before, gradient))
+            if stores:
+                kept = tf.where(due, tf.zeros_like(total), total)
+                stores[id(variable)].assign(tf.where(finite, kept, before) / by)
+        return clipped, factor
+
+    def _update(self, tables: Terms) -> None:
+        done = tf.cast(self.core.iterations, tf.int64)
+        step, rates = tf.cast(done + 1, tf.float32), {}
+        for optimizer in dict.fromkeys(trainer.optimizer for trainer in tables):
+            if optimizer is not self.core:
+                optimizer.iterations.assign(done)
+            rates[optimizer] = tf.cast(tf.convert_to_tensor(optimizer.learning_rate), tf.float32)
+        for kernels in dict.fromkeys(trainer.store.kernels for trainer in tables):
+            own = [trainer for trainer in tables if trainer.store.kernels is kernels]
+            kernels.update([key.update(tables[key], rates[key.optimizer], step) for key in own])
+
+        counting: list[DynamicStore] = []
+        for trainer in tables:
+            if isinstance(trainer.store, DynamicStore) and trainer.store.counts_keys:
+                counting += filter(None, (trainer.store, trainer.store.candidates))
+        sizes = sum_over_ranks([store.keyed.size.read_value() for store in counting], "kse_rows")
+        for store, total_rows in zip(counting, sizes, strict=True):
+            store.end_step(total_rows)
+
+    def _check_replicas_once(self) -> None:
+        """At the second step, since Horovod's users are used to broadcasting after the first."""
+        if job.size() == 1 or not self._parts.dense:
+            return
+
+        def compare() -> None:
+            sums = [
+                tf.reduce_sum(tf.cast(tf.bitcast(tf.cast(weight, tf.float32), tf.int32), tf.int64))
+                for weight in map(tf.convert_to_tensor, self._parts.dense)
+            ]
+            own = tf.add_n(sums) % (1 << 20)
+            total, squares = sum_over_ranks([own, own * own], "kse_replicas")
+            message = (
+                "The ranks' dense weights differ, so they are training different models. Call "
+                "kse.broadcast_variables(model) before the first step, or kse.distribute(model)."
+            )
+            tf.debugging.Assert(tf.equal(total * total, squares * job.size()), [message])
+
+        assert self._parts.calls is not None
+        _when(tf.equal(self._parts.calls.assign_add(1), 2), compare)
+
+
+def _when(condition: tf.Tensor, action: Callable[[], Any]) -> None:
+    def act() -> tf.Tensor:
+        action()
+        return tf.constant(True)
+
+    tf.cond(condition, act, lambda: tf.constant(False))
+
+
+def _unwrapped(optimizer: Any) -> keras.optimizers.Optimizer:
+    """Removes earlier wrappers of ours, keeping one layer of loss scaling; refuses Horovod's."""
+    if isinstance(optimizer, DistributedOptimizer):
+        return optimizer.optimizer
+    if isinstance(optimizer, LossScaling):
+        inner = _unwrapped(optimizer.inner_optimizer)
+        if inner is optimizer.inner_optimizer:
+            return optimizer
+        if isinstance(inner, LossScaling):
+            return inner
+        return LossScaling(inner, optimizer.initial_scale, optimizer.dynamic_growth_steps)
+    if optimizer is None:
+        raise ValueError("optimizer is None. Give a Keras optimizer, or its name.")
+    if any(kind.__module__.startswith("horovod") for kind in type(optimizer).__mro__):
+        raise ValueError(
+            "Horovod's own DistributedOptimizer does not synchronise under Keras 3. Compile with "
+            "the plain optimizer and call kse.distribute(model), or use kse.DistributedOptimizer."
+        )
+    return optimizer

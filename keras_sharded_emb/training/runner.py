@@ -1,0 +1,175 @@
+"""The collective loops behind `fit`, `evaluate` and `predict`."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.distributed import faults, job
+from keras_sharded_emb.distributed.collectives import share
+from keras_sharded_emb.distributed.meeting import meet
+from keras_sharded_emb.training.feed import Feed, Turn
+from keras_sharded_emb.training.float_ids import refuse_float_ids
+from keras_sharded_emb.training.replicas import broadcast_variables
+from keras_sharded_emb.training.steps import Step
+
+STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+PURPOSES = {"train": "model.fit", "test": "model.evaluate", "predict": "model.predict"}
+
+
+class Runner:
+    """A distributed model's state, out of the reach of Keras's tracking.
+
+    Attributes:
+        losses: See `losses.global_losses`; None in one process.
+        input_spec: The inputs of the last call, for the export of a subclassed model.
+    """
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        self.own_class = type(model)
+        self.losses: keras.Model | None = None
+        self.input_spec: Any = None
+        self.steps: dict[str, Step] = {}
+        self.is_broadcast = False
+
+    def prepare(self, kind: str, batch: Any) -> None:
+        """Builds the model and its optimizer, and makes the replicas equal."""
+        model = self.model
+        inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
+        if not model.built or not all(layer.built for layer in model.layers):
+            with faults.waiting(PURPOSES[kind]):
+                model(inputs)
+        refuse_float_ids(model, inputs)
+        if kind == "train" and model.optimizer is not None and not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+            self.is_broadcast = False
+        if not self.is_broadcast:
+            broadcast_variables(model)
+            self.is_broadcast = True
+
+    def step(self, kind: str, turn: Turn, feed: Feed) -> Any:
+        if kind not in self.steps:
+            self.steps[kind] = Step(self.model, kind)
+        with faults.waiting(PURPOSES[kind]), _sharing(turn.share):
+            return self.steps[kind](turn.batch, feed.empty)
+
+    def run_pass(
+        self, kind: str, feed: Feed, callbacks: Any, limit: int | None, done: int = 0
+    ) -> Iterator[Any]:
+        """Steps until the data ends, `limit` is reached or a rank stops. Yields each result."""
+        model, first = self.model, done
+        per_call = model.steps_per_execution or 1
+        watchers = [each for each in callbacks.callbacks if hasattr(each, "wants_attention")]
+        result, open_call = None, False
+        while limit is None or done < limit:
+            stop = done > first and not open_call and getattr(model, STOP_FLAGS[kind])
+            attention = kind == "train" and any(each.wants_attention for each in watchers)
+            turn = feed.next_turn(stop, attention and not open_call)
+            for watcher in watchers if turn.attention else []:
+                watcher.on_attention()
+            if turn.stop or (turn.attention and any(meet("model.fit", model.stop_training))):
+                setattr(model, STOP_FLAGS[kind], True)
+                break
+            if turn.batch is None:
+                feed.close()
+                break
+            if done == first:
+                self.prepare(kind, turn.batch)
+            if not open_call:
+                getattr(callbacks, f"on_{kind}_batch_begin")(done)
+            result = self.step(kind, turn, feed)
+            yield result
+            done += 1
+            open_call = (done - first) % per_call != 0
+            if not open_call:
+                _end_batch(callbacks, kind, done - 1, result)
+        if open_call:
+            _end_batch(callbacks, kind, done - 1, result)
+
+    def final_logs(self, results: Iterator[Any]) -> dict[str, Any]:
+        """Runs a pass, and returns its metrics, or else what its last step logged."""
+        logs = None
+        for logs in results:  # noqa: B007
+            pass
+        metrics = self.model.get_metrics_result()
+        return plain(metrics if logs is None or set(logs) == set(metrics) else logs)
+
+    def train_epoch(
+        self,
+        feed: Feed,
+        callbacks: Any,
+        epoch: int,
+        steps: int | None,
+        length: int | None,
+        done: int,
+    ) -> dict[str, Any]:
+        if not feed.is_open:
+            feed.open(epoch)
+        logs = self.final_logs(self.run_pass("train", feed, callbacks, steps, done))
+        if steps is not None and not feed.is_open:
+            warnings.warn(
+                "Your input ran out of data on every rank, so this epoch is short. Repeat the "
+                "dataset, or lower steps_per_epoch.",
+                stacklevel=4,
+            )
+        if steps is None or (length is not None and feed.taken >= length):
+            feed.close()
+        return logs
+
+    def agree_to_stop(self) -> bool:
+        model = self.model
+        rate = (
+            None
+            if model.optimizer is None
+            else float(tf.convert_to_tensor(model.optimizer.learning_rate))
+        )
+        stops, rates = zip(*meet("model.fit", [bool(model.stop_training), repr(rate)]), strict=True)
+        if len(set(rates)) > 1:
+            raise RuntimeError(
+                f"The ranks' learning rates are {', '.join(rates)}, so their models have parted. "
+                "Change the rate on every rank alike."
+            )
+        model.stop_training = any(stops)
+        return any(stops)
+
+
+def resumed_batches(epoch: int, done: int, steps: int | None, length: int | None) -> int:
+    """How many batches of a pass lie before a position, when epochs share one pass."""
+    if steps is None:
+        return done
+    return (epoch % math.ceil(length / steps) if length else epoch) * steps + done
+
+
+def plain(logs: Any) -> dict[str, Any]:
+    """Logs as Python numbers, or as arrays where they are not scalars."""
+    flat: dict[str, Any] = {}
+    for name, value in (logs or {}).items():
+        if isinstance(value, dict):
+            flat.update(plain(value))
+        else:
+            flat[name] = float(value) if np.ndim(value) == 0 else value
+    return flat
+
+
+def _end_batch(callbacks: Any, kind: str, batch: int, result: Any) -> None:
+    logs = {"outputs": result} if kind == "predict" else result
+    getattr(callbacks, f"on_{kind}_batch_end")(batch, logs)
+
+
+@contextlib.contextmanager
+def _sharing(fraction: float) -> Iterator[None]:
+    even = 1 / job.size()
+    if fraction == even:
+        yield
+        return
+    share().assign(fraction)
+    try:
+        yield
+    finally:
+        share().assign(even)

@@ -1,0 +1,141 @@
+"""A model's step function, traced a bounded number of times and followed by global metrics."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharded_emb.distributed import job
+from keras_sharded_emb.distributed.collectives import share, sum_over_ranks
+from keras_sharded_emb.layers.discovery import replicated_weights
+
+
+class Step:
+    """Runs `train_step`, `test_step` or `predict_step`.
+
+    An axis that has had two sizes stays open, so changing shapes cannot retrace for ever.
+    """
+
+    def __init__(self, model: keras.Model, kind: str) -> None:
+        self._model, self._kind = model, kind
+        self._traces: dict[str, tuple[list[tf.TypeSpec], Callable[..., Any]]] = {}
+        self._made_metrics = False
+        self.trace_count = 0
+
+    def __call__(self, batch: Any, empty: Any) -> Any:
+        if self._model.run_eagerly:
+            return self._run(batch)
+        leaves = tf.nest.flatten(batch)
+        tensors = [leaf for leaf in leaves if leaf is not None]
+        form = repr(tf.nest.map_structure(_form, batch))
+        specs, function = self._traces.get(form, (None, None))
+        if specs is None or not all(map(_fits, specs, tensors)):
+            wanted = list(map(tf.type_spec_from_value, tensors))
+            if specs is None and job.size() > 1:
+                blanks = [leaf for leaf in tf.nest.flatten(empty) if leaf is not None]
+                specs = list(map(tf.type_spec_from_value, blanks))
+            if specs is not None and len(specs) == len(wanted):
+                wanted = [
+                    new.most_specific_common_supertype([old]) or new
+                    for new, old in zip(wanted, specs, strict=True)
+                ]
+            function = self._trace(batch, wanted)
+            self._traces[form] = wanted, function
+        assert function is not None
+        return function(*tensors)
+
+    def _trace(self, batch: Any, specs: list[tf.TypeSpec]) -> Callable[..., Any]:
+        present = tf.nest.map_structure(lambda leaf: leaf is not None, batch)
+
+        def run(*tensors: Any) -> Any:
+            given = iter(tensors)
+            leaves = [next(given) if is_there else None for is_there in tf.nest.flatten(present)]
+            return self._run(tf.nest.pack_sequence_as(present, leaves))
+
+        self.trace_count += 1
+        while True:
+            function = tf.function(run, specs, autograph=False, jit_compile=self._jit_compile())
+            traced = function.get_concrete_function()
+            # A trace that made metrics could not read their values from before the step.
+            if not self._made_metrics:
+                return traced
+
+    def _jit_compile(self) -> bool:
+        return bool(self._model.jit_compile) and job.size() == 1
+
+    def _run(self, batch: Any) -> Any:
+        model = self._model
+        step = getattr(model, f"{self._kind}_step")
+        if job.size() == 1 or self._kind == "predict":
+            return step(batch)
+        before = {id(variable): variable.value.read_value() for variable in self._shared_state()[0]}
+        logs = step(batch)
+        with tf.name_scope("global_metrics"):
+            return self._make_global(logs, before)
+
+    def _shared_state(self) -> tuple[list[keras.Variable], int]:
+        """The metrics' variables, which add up, then moving statistics, which are averaged."""
+        metrics = {id(v): v for metric in self._model.metrics for v in metric.variables}
+        # A frozen weight was trainable when it was made. A stateful RNN's state is per example.
+        moving = [
+            weight
+            for weight in (replicated_weights(self._model) if self._kind == "train" else [])
+            if not (weight.trainable or weight.value.trainable or id(weight) in metrics)
+            and "float" in weight.dtype
+            and weight.name != "rnn_state"
+        ]
+        return [*metrics.values(), *moving], len(metrics)
+
+    def _make_global(self, logs: Any, before: dict[int, tf.Tensor]) -> Any:
+        variables, metric_count = self._shared_state()
+        self._made_metrics = any(id(variable) not in before for variable in variables)
+        weight = _wide(share())
+        starts = [_wide(before.get(id(variable), 0.0)) for variable in variables]
+        parts = []
+        for place, (variable, start) in enumerate(zip(variables, starts, strict=True)):
+            change = _wide(variable.value) - start
+            if place < metric_count:
+                parts.append(tf.where((weight > 0) | tf.math.is_finite(change), change, 0))
+            else:
+                parts.append(tf.math.multiply_no_nan(change, weight))
+
+        # A user's own step may log values that no metric holds. Those are averaged by example.
+        own = logs if self._has_own_step() and isinstance(logs, dict) else {}
+        local = self._model.get_metrics_result() if own else {}
+        own = {name: _wide(value) for name, value in own.items()}
+        own = {name: value for name, value in own.items() if value.shape.is_fully_defined()}
+        for name, value in own.items():
+            same = name in local and tf.reduce_all(tf.equal(value, _wide(local[name])))
+            parts += [tf.math.multiply_no_nan(value, weight), (1 - _wide(same)) * weight]
+
+        sums = iter(sum_over_ranks(parts, f"kse_{self._kind}_metrics"))
+        for variable, start in zip(variables, starts, strict=True):
+            variable.assign(tf.cast(start + next(sums), variable.dtype))
+        results = self._model.get_metrics_result()
+        if not self._has_own_step():
+            return results
+        logs = dict(logs or {})
+        for name in own:
+            mean, differs = next(sums), next(sums) > 0
+            chosen = tf.where(differs, mean, _wide(results[name])) if name in results else mean
+            logs[name] = tf.cast(chosen, tf.float32)
+        return logs
+
+    def _has_own_step(self) -> bool:
+        return any(
+            getattr(getattr(self._model, name), "__func__", None) is not getattr(keras.Model, name)
+            for name in (f"{self._kind}_step", "compute_metrics")
+        )
+
+
+def _form(leaf: Any) -> Any:
+    return None if leaf is None else (type(leaf).__name__, leaf.dtype.name, leaf.shape.rank)
+
+
+def _fits(spec: tf.TypeSpec, tensor: Any) -> bool:
+    return bool(tf.type_spec_from_value(tensor).is_subtype_of(spec))
+
+
+def _wide(value: Any) -> tf.Tensor:
+    return tf.cast(tf.convert_to_tensor(value), tf.float64)

@@ -1,0 +1,77 @@
+"""One table under one optimizer: its rule, its slots, and gradients that wait for an update."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharded_emb.distributed.collectives import share
+from keras_sharded_emb.kernels.interface import Bags, Gradient, Update
+from keras_sharded_emb.tables.dynamic import DynamicStore
+from keras_sharded_emb.tables.memory import check_fit
+from keras_sharded_emb.tables.optimizers import rule_for
+from keras_sharded_emb.tables.store import Store
+
+
+class TableTrainer:
+    """Attributes:
+    optimizer: The table's own, or else the compiled one.
+    pending: The addresses and summed gradients since the last update, under accumulation.
+    """
+
+    def __init__(self, store: Store, compiled: keras.optimizers.Optimizer) -> None:
+        self.store = store
+        self.optimizer = store.table.optimizer or compiled
+        self.rule = rule_for(self.optimizer, store.label)
+        self.slots: list[Any] = []
+        self.pending: list[tf.Variable] = []
+        if compiled.gradient_accumulation_steps:
+            width = store.output_dim
+            with tf.init_scope():
+                self.pending = [
+                    tf.Variable(tf.zeros(0, tf.int64), shape=(None,), trainable=False),
+                    tf.Variable(tf.zeros((0, width)), shape=(None, width), trainable=False),
+                ]
+
+    def update(self, gradients: list[Gradient], rate: tf.Tensor, step: tf.Tensor) -> Update:
+        store = self.store
+        if isinstance(store, DynamicStore):
+            for slot, shards in zip(self.rule.slots(), self.slots, strict=True):
+                store.kernels.reserve(shards, store.keyed.size.read_value(), slot.fill)
+        return Update(self.rule, rate, step, store.variables["rows"], self.slots, gradients)
+
+    def pending_gradient(self) -> Gradient:
+        return Gradient(Bags(self.pending[0].read_value()), self.pending[1].read_value())
+
+    def set_pending(self, gradient: Gradient, count: Any = None) -> None:
+        self.pending[0].assign(gradient.bags.ids[:count], read_value=False)
+        self.pending[1].assign(gradient.values[:count], read_value=False)
+
+
+def build_trainers(
+    stores: list[Store], compiled: keras.optimizers.Optimizer
+) -> dict[Store, TableTrainer]:
+    trainers = {store: TableTrainer(store, compiled) for store in stores}
+    sizes = []
+    for store, trainer in trainers.items():
+        store.drop_slots()
+        state = sum(1 if slot.per_row else store.output_dim for slot in trainer.rule.slots())
+        sizes.append((store.table, store.partition, store.output_dim + state, state))
+    check_fit(sizes)
+    for store, trainer in trainers.items():
+        trainer.slots = store.build_slots(type(trainer.optimizer).__name__, trainer.rule.slots())
+    return trainers
+
+
+def to_whole_table(store: Store, merged: Gradient) -> list[tf.Tensor]:
+    """A replicated table's gradient and touched rows, to be summed over the ranks."""
+    places, rows = merged.bags.ids[:, None], store.partition.rows
+    return [
+        tf.scatter_nd(places, merged.values * share(), (rows, store.output_dim)),
+        tf.scatter_nd(places, tf.ones_like(merged.bags.ids, tf.float32), (rows,)),
+    ]
+
+
+def from_whole_table(values: tf.Tensor, touched: tf.Tensor) -> Gradient:
+    addresses = tf.where(touched > 0)[:, 0]
+    return Gradient(Bags(addresses), tf.gather(values, addresses))
