@@ -1,0 +1,228 @@
+"""The Keras callback that saves as training goes and resumes after a restart."""
+
+import math
+import os
+import signal
+import threading
+import traceback
+import warnings
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import keras
+
+from keras_sharded_emb.distributed import job
+from keras_sharded_emb.distributed.meeting import meet, together
+from keras_sharded_emb.storage.checkpoint import restore_checkpoint, save_checkpoint
+from keras_sharded_emb.storage.collective import open_together
+from keras_sharded_emb.storage.errors import DumpError
+from keras_sharded_emb.storage.folders import saved_steps, step_folder, surviving
+from keras_sharded_emb.storage.manifest import new_id
+from keras_sharded_emb.storage.series import prune_steps
+from keras_sharded_emb.training.distribute import is_distributed
+from keras_sharded_emb.training.model import CollectiveModel
+
+PURPOSE = "fit with the kse.Checkpoint callback"
+BEST = "best"
+Logs = dict[str, Any] | None
+
+
+class Checkpoint(keras.callbacks.Callback):
+    """Saves during `fit`, and continues from its newest save when the script runs again.
+
+    ```python
+    model.fit(data, epochs=10, callbacks=[kse.Checkpoint("run", every_steps=1000)])
+    ```
+
+    It also saves when `fit` ends, and on SIGTERM, after which every rank exits with status 143.
+    Give it to `fit` on every rank.
+
+    Args:
+        directory: Shared by all ranks. Each save is a folder `step-<batches trained>` in it.
+        every_steps: Save after every so many batches.
+        every_epochs: Save after every so many epochs; 1 if neither interval is given.
+        keep: How many of the newest saves to keep, or None for all.
+        monitor: A name in the epoch's logs, such as "val_loss". The state at its best value is
+            also kept, as `directory/best`.
+        mode: "min" or "max", the better direction of `monitor`. A loss needs none.
+        incremental: Write only the rows that changed since the last save.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        every_steps: int | None = None,
+        every_epochs: int | None = None,
+        keep: int | None = 2,
+        monitor: str | None = None,
+        mode: str | None = None,
+        incremental: bool = False,
+    ) -> None:
+        super().__init__()
+        counts = {"every_steps": every_steps, "every_epochs": every_epochs, "keep": keep}
+        for name, count in counts.items():
+            if count is not None and (not hasattr(count, "__index__") or count < 1):
+                raise ValueError(f"{name} must be a positive integer or None, but is {count!r}.")
+        if mode is None and monitor is not None and monitor.endswith("loss"):
+            mode = "min"
+        if mode not in (("min", "max") if monitor else (None,)):
+            raise ValueError(
+                f'mode must be "min" or "max" with a monitor, and None without, but is {mode!r} '
+                f"with monitor={monitor!r}."
+            )
+        self.directory = Path(directory)
+        self.every_steps = every_steps
+        self.every_epochs = every_epochs or (None if every_steps else 1)
+        self.keep, self.monitor, self.mode, self.incremental = keep, monitor, mode, incremental
+        # The fit loop reads these two.
+        self.resume_position: tuple[int, int] | None = None
+        self.wants_attention = False
+        self._steps = self._epoch = self._batches = 0
+        self._saved: tuple[int, int, int] | None = None
+        self._best: float | None = None
+        self._earlier_handler: Any = None
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if not is_distributed(self.model):
+            raise ValueError(
+                "Checkpoint can resume only a distributed model. Call kse.distribute(model) "
+                "before fit, also in one process."
+            )
+        self.resume_position, self.wants_attention, self._saved = None, False, None
+        self._steps = self._epoch = self._batches = 0
+        self._release_signal()
+        self._resume()
+        self._best = self._saved_best()
+        if threading.current_thread() is threading.main_thread():
+            self._earlier_handler = signal.signal(signal.SIGTERM, self._note_signal)
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        if epoch != self._epoch:
+            self._epoch, self._batches = epoch, 0
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        before = self._steps
+        self._steps += batch + 1 - self._batches
+        self._batches = batch + 1
+        if self.every_steps and self._steps // self.every_steps > before // self.every_steps:
+            self._save()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        # An epoch that resumes after its last batch has no training metrics.
+        empty = (self._epoch, self._batches) == self.resume_position
+        self._epoch, self._batches = epoch + 1, 0
+        # The best goes first: a crash before the other save then repeats it instead of losing it.
+        if self.monitor and (not empty or self.monitor.startswith("val_")):
+            self._save_if_best(logs or {})
+        if self.every_epochs and self._epoch % self.every_epochs == 0:
+            self._save()
+
+    def on_train_end(self, logs: Logs = None) -> None:
+        self._save()
+        if any(meet(PURPOSE, self.wants_attention)):
+            self.on_attention()
+        self._release_signal()
+
+    def on_attention(self) -> None:
+        """Runs on every rank, between steps, once any of them has had SIGTERM."""
+        self._save()
+        handler = self._earlier_handler
+        self._release_signal()
+        if self.wants_attention and callable(handler):
+            handler(signal.SIGTERM, None)
+        # Returning from fit would let the script go on to ship a half-trained model.
+        raise SystemExit(128 + signal.SIGTERM)
+
+    def _release_signal(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._note_signal:
+            signal.signal(signal.SIGTERM, self._earlier_handler or signal.SIG_DFL)
+
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
+        running = (caller.f_code for caller, _ in traceback.walk_stack(frame))
+        if CollectiveModel.fit.__code__ in running:
+            self.wants_attention = True
+            return
+        # An exception ended fit without telling its callbacks, so the signal is not ours.
+        self._release_signal()
+        signal.raise_signal(number)
+
+    def _resume(self) -> None:
+        steps = self._list_steps()
+        damage: dict[int, DumpError] = {}
+        for step in reversed(steps):
+            folder = step_folder(self.directory, step)
+            try:
+                position = _position(open_together(folder, PURPOSE).manifest.metadata, folder)
+                restore_checkpoint(self.model, folder)
+            except DumpError as error:
+                damage[step] = error
+                continue
+            self._steps, (self._epoch, self._batches) = step, position
+            self.resume_position, self._saved = position, (step, *position)
+            break
+        if steps and self._saved is None:
+            raise damage[steps[-1]]
+        with together(PURPOSE):
+            for step, problem in damage.items() if job.rank() == 0 else ():
+                # Out of the series, where it would count as newer than the saves to come.
+                folder = surviving(step_folder(self.directory, step))
+                folder.rename(self.directory / f"damaged-{step}-{new_id()}")
+                warnings.warn(f"Resuming from step {self._steps}. {problem}", stacklevel=2)
+
+    def _saved_best(self) -> float | None:
+        if not self.monitor:
+            return None
+        try:
+            metadata = open_together(self.directory / BEST, PURPOSE).manifest.metadata
+        except (FileNotFoundError, DumpError):
+            return None
+        value = metadata.get("value")
+        return value if metadata.get("monitor") == self.monitor and type(value) is float else None
+
+    def _save_if_best(self, logs: dict[str, Any]) -> None:
+        assert self.monitor is not None
+        if self.monitor not in logs:
+            # With validation_freq, only some epochs have validation results.
+            if not (self.monitor.startswith("val_") and self.monitor[len("val_") :] in logs):
+                raise ValueError(
+                    f"Checkpoint monitors {self.monitor!r}, but the logs have {sorted(logs)}."
+                )
+            return
+        value, sign = float(logs[self.monitor]), 1 if self.mode == "max" else -1
+        if math.isfinite(value) and (self._best is None or sign * value > sign * self._best):
+            self._write(self.directory / BEST, monitor=self.monitor, value=value)
+            self._best = value
+
+    def _save(self) -> None:
+        position = (self._steps, self._epoch, self._batches)
+        if position == self._saved:
+            return
+        self._write(step_folder(self.directory, self._steps))
+        self._saved = position
+        with together(PURPOSE):
+            if job.rank() == 0:
+                prune_steps(self.directory, self.keep)
+
+    def _write(self, folder: Path, **more: Any) -> None:
+        previous = None
+        if self.incremental and self._saved:
+            previous = step_folder(self.directory, self._saved[0])
+        metadata = {"epoch": int(self._epoch), "batches": int(self._batches), **more}
+        save_checkpoint(self.model, folder, previous=previous, metadata=metadata)
+
+    def _list_steps(self) -> list[int]:
+        with together(PURPOSE):
+            steps = saved_steps(self.directory) if job.rank() == 0 else []
+        return list(meet(PURPOSE, steps)[0])
+
+
+def _position(metadata: dict[str, Any], folder: Path) -> tuple[int, int]:
+    epoch, batches = metadata.get("epoch"), metadata.get("batches")
+    if type(epoch) is not int or type(batches) is not int or min(epoch, batches) < 0:
+        raise ValueError(
+            f"{folder} was not saved by the Checkpoint callback, so it does not say where to "
+            "resume. Load it with kse.restore, and give the callback another directory."
+        )
+    return epoch, batches
