@@ -1,0 +1,162 @@
+"""TorchRec over Gloo, with whole tables on each rank and FBGEMM's fused Adagrad."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torchrec
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
+from torchrec.distributed.types import ShardingPlan
+from torchrec.models.dlrm import DLRM
+
+from benchmarks.contenders.dlrm import BOTTOM_LAYERS, DENSE_FEATURES, TOP_LAYERS, Dlrm
+from benchmarks.contenders.torch_tables import (
+    FBGEMM_SETTINGS,
+    TorchContender,
+    join_columns,
+    join_tables,
+)
+from benchmarks.workloads import EPSILON, INITIAL_ACCUMULATOR, LEARNING_RATE, Bags
+
+dist.init_process_group(
+    "gloo",
+    init_method=Path(os.environ["RENDEZVOUS_FILE"]).as_uri(),
+    rank=int(os.environ["RANK"]),
+    world_size=int(os.environ["WORLD_SIZE"]),
+)
+
+
+class TorchRec(TorchContender):
+    def __init__(self, workload: str) -> None:
+        super().__init__(workload, dist.get_rank(), dist.get_world_size())
+        self.names = [table.name for table in self.tables]
+        self.owners = self._balance()
+        # TorchRec works in the order of the owners, and has nothing to permute if given that.
+        self.order = sorted(range(len(self.tables)), key=self.owners.__getitem__)
+        self.upstream = join_columns([self.part.upstream[index] for index in self.order])
+        collection = torchrec.EmbeddingBagCollection(
+            [
+                torchrec.EmbeddingBagConfig(
+                    table.rows, table.width, name=table.name, feature_names=[table.name]
+                )
+                for table in self.tables
+            ],
+            device=torch.device("meta"),
+        )
+        model, path = self.make_model(collection)
+        sharder = EmbeddingBagCollectionSharder(
+            fused_params={"optimizer": EmbOptimType.EXACT_ADAGRAD, **FBGEMM_SETTINGS}
+        )
+        plan = construct_module_sharding_plan(
+            collection,
+            {
+                name: table_wise(owner, compute_kernel="fused")
+                for name, owner in zip(self.names, self.owners, strict=True)
+            },
+            sharder=sharder,
+            local_size=self.ranks,
+            device_type="cpu",
+        )
+        self.model = DistributedModelParallel(
+            model, device=torch.device("cpu"), plan=ShardingPlan({path: plan}), sharders=[sharder]
+        )
+        self._find_tables(self.model.module.get_submodule(path))
+
+    def make_model(self, collection: Any) -> tuple[torch.nn.Module, str]:
+        """The model to shard, and the collection's path in it."""
+        return collection, ""
+
+    def _balance(self) -> list[int]:
+        """Gives each table, the busiest first, to the rank that has the least work so far."""
+        work = [table.mean_bag * table.width for table in self.tables]
+        loads, owners = [0.0] * self.ranks, [0] * len(work)
+        for index in sorted(range(len(work)), key=lambda index: -work[index]):
+            owners[index] = loads.index(min(loads))
+            loads[owners[index]] += work[index]
+        return owners
+
+    def _find_tables(self, sharded: Any) -> None:
+        weights = sharded.state_dict()
+        state = sharded.fused_optimizer.state_dict()["state"]
+        self.weights, self.accumulators = {}, {}
+        for index, name in enumerate(self.names):
+            if self.owners[index] == self.rank:
+                key = f"embedding_bags.{name}.weight"
+                self.weights[index] = weights[key].local_shards()[0].tensor
+                self.accumulators[index] = state[key][f"{name}.momentum1"].local_shards()[0].tensor
+
+    def convert(self, batch: list[Bags], index_type: torch.dtype) -> Any:
+        ids, offsets = join_tables([batch[index] for index in self.order], index_type)
+        names = [self.names[index] for index in self.order]
+        return torchrec.KeyedJaggedTensor(names, ids, lengths=offsets.diff()).sync()
+
+    def step(self) -> Any:
+        outputs = self.model(next(self.batches)).wait()
+        outputs.values().backward(self.upstream)
+        return outputs
+
+    def outputs_to_numpy(self, outputs: Any) -> list[np.ndarray]:
+        return [outputs[name].detach().numpy() for name in self.names]
+
+    def read_rows(self, table: int, ids: np.ndarray) -> np.ndarray:
+        rows = torch.empty(len(ids), self.tables[table].width)
+        if table in self.weights:
+            rows = torch.from_numpy(super().read_rows(table, ids))
+        dist.broadcast(rows, self.owners[table])
+        return rows.numpy()
+
+    def traffic(self) -> dict[str, int]:
+        # PyTorch counts no bytes, but during steps Gloo is all that writes in this process.
+        counters = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+        return {
+            "collectives": dist.group.WORLD._get_sequence_number_for_group(),
+            "bytes": int(counters["wchar"]),
+        }
+
+
+class TorchRecDlrm(TorchRec, Dlrm):
+    def __init__(self, workload: str) -> None:
+        super().__init__(workload)
+        self.layers = [each for each in self.model.modules() if isinstance(each, torch.nn.Linear)]
+        self.features, self.labels = map(torch.from_numpy, self.dense_features_and_labels())
+        self._reset_optimizer()
+
+    def make_model(self, collection: Any) -> tuple[torch.nn.Module, str]:
+        bottom = [*BOTTOM_LAYERS, self.tables[0].width]
+        model = DLRM(collection, DENSE_FEATURES, bottom, list(TOP_LAYERS), torch.device("cpu"))
+        return model, "sparse_arch.embedding_bag_collection"
+
+    def _reset_optimizer(self) -> None:
+        self.optimizer = torch.optim.Adagrad(
+            [parameter for layer in self.layers for parameter in layer.parameters()],
+            LEARNING_RATE,
+            initial_accumulator_value=INITIAL_ACCUMULATOR,
+            eps=EPSILON,
+            fused=True,
+        )
+
+    def step(self) -> Any:
+        logits = self.model(self.features, next(self.batches))
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, self.labels)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
+
+    def kernel_shapes(self) -> list[tuple[int, int]]:
+        return [(layer.in_features, layer.out_features) for layer in self.layers]
+
+    def write_layers(self, kernels: list[np.ndarray]) -> None:
+        for layer, kernel in zip(self.layers, kernels, strict=True):
+            layer.weight.detach().copy_(torch.from_numpy(kernel.T))
+            layer.bias.detach().zero_()
+        self._reset_optimizer()
+
+    def read_kernels(self) -> list[np.ndarray]:
+        return [layer.weight.detach().numpy().T for layer in self.layers]

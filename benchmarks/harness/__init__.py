@@ -1,0 +1,1 @@
+"""Runs contenders in worker processes, times them in turn, and reports."""

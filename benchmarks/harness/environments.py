@@ -1,0 +1,47 @@
+"""Python environments for the peers, which cannot share one with this project's TensorFlow."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+
+# Each inner list is one `pip install`.
+_INSTALLS = {
+    "torch": [
+        ["torch==2.13.0", "fbgemm-gpu-cpu==1.8.0", "numpy"],
+        # TorchRec's own requirements would replace FBGEMM's CPU build with the CUDA one.
+        ["--no-deps", "torchrec==1.8.0"],
+        ["torch==2.13.0", "tensordict", "torchmetrics", "tqdm", "pyre-extensions", "iopath"],
+    ],
+    "tfra": [
+        [
+            "tensorflow-recommenders-addons==0.8.1",
+            "tensorflow==2.16.2",
+            "tf-keras<2.17",
+            "setuptools<80",
+        ],
+    ],
+}
+
+
+def python_for(environment: str) -> Path:
+    """The interpreter of "project" or of a peer, whose environment is installed on first use."""
+    if environment == "project":
+        return Path(sys.executable)
+    folder = REPOSITORY / "build" / "peers" / environment
+    python = folder / "bin" / "python"
+    stamp, installs = folder / "installed.json", json.dumps(_INSTALLS[environment])
+    if stamp.exists() and stamp.read_text() == installs:
+        return python
+
+    print(f"Installing the {environment} peers in {folder}; this takes a few minutes, once.")
+    shutil.rmtree(folder, ignore_errors=True)
+    subprocess.run([sys.executable, "-m", "venv", str(folder)], check=True)
+    for arguments in _INSTALLS[environment]:
+        pip = [str(python), "-m", "pip", "install", "--quiet", "--no-warn-conflicts"]
+        subprocess.run([*pip, *arguments], check=True)
+    stamp.write_text(installs)
+    return python

@@ -1,0 +1,38 @@
+"""Times a `ShardedEmbedding` for each of 26 tables beside one `EmbeddingCollection` of them."""
+
+from benchmarks import workloads
+from benchmarks.harness.heats import Entry
+from benchmarks.harness.session import Verdict, make_parser, open_session, print_heat
+from benchmarks.harness.workers import Launch
+
+_FACTORIES = {"collection": "ours:Collection", "layers": "ours:SeparateLayers"}
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--ranks", type=int, nargs="+", choices=(1, 2, 4), default=[1, 2])
+    parser.add_argument("--workload", choices=workloads.WORKLOADS, default="one-hot")
+    flags = parser.parse_args()
+    verdicts, heats = [], {}
+    with open_session("separate_layers", flags) as session:
+        options = {
+            "workload": session.share("tables", workloads.named(flags.workload, flags.scale))
+        }
+        for ranks in flags.ranks:
+            launch = Launch(ranks=ranks)
+            heat = heats[ranks] = session.track.run(
+                {name: Entry(factory, launch, options) for name, factory in _FACTORIES.items()}
+            )
+            print_heat(f"{ranks} rank(s)", heat)
+            layers, collection = heat["layers"], heat["collection"]
+            claim = (
+                f"Time of separate layers over a collection, on {ranks} rank(s), with "
+                f"{layers.collectives_per_step:g} collectives per step "
+                f"against {collection.collectives_per_step:g}"
+            )
+            verdicts.append(Verdict(claim, layers.median / collection.median))
+        session.finish(verdicts, heats)
+
+
+if __name__ == "__main__":
+    main()
