@@ -17,7 +17,7 @@ from keras_sharded_emb.cli.horovod_build.compile import Progress, build_environm
 from keras_sharded_emb.cli.horovod_build.recipe import Recipe
 from keras_sharded_emb.cli.processes import Steps, started
 
-RECIPE = Recipe({"tensorflow": "2.22.0"}, "cpython-311", "c++", "GCC 12", None, None, None, {})
+RECIPE = Recipe("2.22.0", "cpython-311", "c++", "GCC 12", None, None, None, {})
 needs_build_tools = pytest.mark.skipif(
     not (shutil.which("c++") and shutil.which("make")), reason="needs make and a C++ compiler"
 )
@@ -114,7 +114,7 @@ def test_a_horovod_that_fails_on_two_ranks_is_never_taken_as_working(environment
             "install-horovod", CXX="/missing/g++", LAUNCH_ERROR="undefined symbol: Compute"
         )
         assert status == 1
-        assert "undefined symbol: Compute" in output
+        assert re.search("undefined symbol: Compute\n.*--force", output)
     assert environment.launches() == 2
 
 

@@ -37,32 +37,18 @@ def install_horovod(arguments: argparse.Namespace) -> int:
         raise CommandError("TensorFlow is not installed. Run `pip install tensorflow` first.")
     cache = cache_folder() / "horovod"
     cache.mkdir(exist_ok=True)
-    transports = None if arguments.force else _working_transports(cache)
-    if transports is None or not _suffices(transports, arguments):
+    problem = installed.horovod_problem()
+    if problem:
+        print(problem, flush=True)
+    # A Horovod for this TensorFlow may be someone's own build, so it is replaced only on request.
+    if problem or arguments.force or not _suffices(_prove(cache), arguments):
         recipe = Recipe.for_this_machine(mpi=arguments.mpi, nccl=arguments.nccl)
         with exclusive(cache / f"{recipe.key()}.lock"):
             steps = Steps(cache / f"{recipe.key()}.log")
             _install(wheel_for(recipe, cache, steps, rebuild=arguments.force), steps)
-        try:
-            transports = _prove(cache)
-        except CommandError as error:
-            raise CommandError(
-                f"Horovod is installed, but failed on two ranks. {error}\n{_cure_for(error)}"
-            ) from None
-    print(f"Horovod {installed.version_of('horovod')} works here, with {', '.join(transports)}.")
+    transports = ", ".join(_prove(cache))
+    print(f"Horovod {installed.version_of('horovod')} works here, with {transports}.")
     return 0
-
-
-def _working_transports(cache: Path) -> list[str] | None:
-    """Returns the transports of the installed Horovod if it works, whoever built it."""
-    problem = installed.horovod_problem()
-    if problem is None:
-        try:
-            return _prove(cache)
-        except CommandError as error:
-            problem = f"The installed Horovod failed on two ranks. {error}"
-    print(problem, flush=True)
-    return None
 
 
 def _suffices(transports: list[str], arguments: argparse.Namespace) -> bool:
@@ -82,13 +68,18 @@ def _prove(cache: Path) -> list[str]:
     """Runs collectives on two ranks, once for each installed library, and names its transports."""
     library = installed.horovod_library()
     if library is None:
-        raise CommandError("Its library for TensorFlow is missing.")
+        raise CommandError("Python does not find the installed Horovod. Check PYTHONPATH.")
     identity = [str(library), library.stat().st_ctime_ns, installed.tensorflow_versions()]
     record = cache / f"{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]}.proved"
     if record.exists() and (transports := record.read_text().split()):
         return transports
     print("Trying it on two ranks", flush=True)
-    transports = run_trial("collectives", ranks=2)[0]["transports"]
+    try:
+        transports = run_trial("collectives", ranks=2)[0]["transports"]
+    except CommandError as error:
+        raise CommandError(
+            f"The installed Horovod failed on two ranks. {error}\n{_cure_for(error)}"
+        ) from None
     record.write_text(" ".join(transports))
     return transports
 
@@ -99,4 +90,4 @@ def _cure_for(error: CommandError) -> str:
             "The compiler is newer than the libstdc++ that Python loads. Put the compiler's "
             "libstdc++ on LD_LIBRARY_PATH, or name the system's compiler in CXX."
         )
-    return "Run `keras-sharded-emb install-horovod --force --no-mpi` to build it anew, Gloo only."
+    return "Add --force to replace it with a new build, and --no-mpi if the trouble is with MPI."

@@ -14,7 +14,7 @@ from keras_sharded_emb.cli.errors import CommandError
 
 Command = Sequence[str | Path]
 
-_ERROR_LINE = re.compile(r"error\b|could not|not found|undefined|killed|no space", re.IGNORECASE)
+_ERROR_LINE = re.compile(r"error[: ]|could not|not found|undefined|killed|no space", re.IGNORECASE)
 _EXCERPT_LINES = 10
 
 

@@ -18,7 +18,7 @@ _BUILD_VARIABLES = ("CXXFLAGS", "LDFLAGS", "HOROVOD_BUILD_ARCH_FLAGS", "HOROVOD_
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    tensorflow: dict[str, str]
+    tensorflow: str
     python: str
     compiler: str
     compiler_version: str
@@ -32,7 +32,8 @@ class Recipe:
         """Looks at the machine, and says at once what a build would lack."""
         compiler, compiler_version = toolchain.compiler()
         return cls(
-            tensorflow=installed.tensorflow_versions(),
+            # tensorflow and tensorflow-cpu of one version can share a wheel.
+            tensorflow=" ".join(sorted(set(installed.tensorflow_versions().values()))),
             python=f"{sysconfig.get_config_var('SOABI')} {' '.join(platform.libc_ver())}",
             compiler=compiler,
             compiler_version=compiler_version,

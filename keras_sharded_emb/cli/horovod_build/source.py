@@ -32,6 +32,12 @@ PATCHES = (
         "from distutils.spawn import find_executable",
         "from shutil import which as find_executable",
     ),
+    # A template assigns to this member, which new compilers refuse even though it is never used.
+    Patch(
+        "third_party/flatbuffers/include/flatbuffers/stl_emulation.h",
+        "const size_type count_;",
+        "size_type count_;",
+    ),
     # CMake runs first, outside pip, so the wheel takes the finished library as data.
     Patch(
         "setup.py",
