@@ -135,8 +135,8 @@ def named(name: str, scale: float = 1.0) -> Workload:
     """One of `WORKLOADS`, with `scale` times its rows and its batch."""
     batch_size, shapes = _SHAPES[name]
     tables = [
-        TableShape(f"table_{index}", scaled(rows, scale), *rest)
-        for index, (rows, *rest) in enumerate(shapes)
+        TableShape(f"table_{index}", scaled(rows, scale), width, shortest, longest, power_law)
+        for index, (rows, width, shortest, longest, power_law) in enumerate(shapes)
     ]
     return generate(tables, scaled(batch_size, scale))
 

@@ -22,18 +22,18 @@ class OurDlrm(Collection, Dlrm):
         self.dense_layers = bottom + top
 
         ids = {name: keras.Input((), dtype="int64", name=name) for name in self.names}
-        dense = keras.Input((DENSE_FEATURES,), name="dense")
+        dense = keras.Input((DENSE_FEATURES,), name="numbers")
         summary = _chain(bottom, dense)
         pooled = self.collection(ids)
         vectors = keras.ops.stack([summary, *(pooled[name] for name in self.names)], axis=1)
         logits = _chain(top, keras.ops.concatenate([summary, _pairwise_dots(vectors)], axis=1))
-        self.model = kse.distribute(keras.Model({**ids, "dense": dense}, logits))
+        self.model = kse.distribute(keras.Model({**ids, "numbers": dense}, logits))
         self.model.compile(adagrad(), keras.losses.BinaryCrossentropy(from_logits=True))
 
         features, labels = self.dense_features_and_labels()
         self.dataset = cycle(
             [
-                ({**dict(zip(self.names, batch, strict=True)), "dense": features}, labels)
+                ({**dict(zip(self.names, batch, strict=True)), "numbers": features}, labels)
                 for batch in self.tensor_batches()
             ]
         )

@@ -53,8 +53,8 @@ class Collection(Ours, TensorFlowContender):
             )
             features[shape.name] = kse.Feature(table, combiner="sum", ids_per_bag=shape.mean_bag)
         self.collection = kse.EmbeddingCollection(features, batch_size=self.whole.batch_size)
-        self.layers = [self.collection]
-        self.storage = [self.collection.tables[name] for name in self.names]
+        self.layers: list[Any] = [self.collection]
+        self.storage: list[Any] = [self.collection.tables[name] for name in self.names]
 
     def make_step(self) -> None:
         self.compiled_step = compile_step(

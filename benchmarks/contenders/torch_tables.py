@@ -16,7 +16,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from benchmarks.contenders.base import TableContender
 from benchmarks.workloads import EPSILON, INITIAL_ACCUMULATOR, LEARNING_RATE, Bags
 
-# Its kernels check the ids themselves on a CPU, so the separate pass is switched off.
+# FBGEMM is spared its separate pass over the ids, though our kernels check theirs.
 FBGEMM_SETTINGS = {
     "learning_rate": LEARNING_RATE,
     "eps": EPSILON,
@@ -25,7 +25,7 @@ FBGEMM_SETTINGS = {
 
 
 class TorchContender(TableContender):
-    """Tries both index types, on one thread and on all cores."""
+    """Tries both index types, on one thread and on the rank's share of the cores."""
 
     # By table index, for the tables that this rank holds.
     weights: dict[int, torch.Tensor]
@@ -36,7 +36,7 @@ class TorchContender(TableContender):
         raise NotImplementedError
 
     def configurations(self) -> list[str]:
-        threads = sorted({1, len(os.sched_getaffinity(0))})
+        threads = sorted({1, max(1, len(os.sched_getaffinity(0)) // self.ranks)})
         return [f"{name} ids, threads={count}" for name in ("int32", "int64") for count in threads]
 
     def configure(self, configuration: str) -> None:

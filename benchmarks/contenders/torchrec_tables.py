@@ -1,4 +1,7 @@
-"""TorchRec over Gloo, with whole tables on each rank and FBGEMM's fused Adagrad."""
+"""TorchRec over Gloo, with whole tables on each rank and FBGEMM's fused Adagrad.
+
+Row-wise and column-wise sharding were slower on small-tables and on bags like multi-hot's.
+"""
 
 import os
 from pathlib import Path

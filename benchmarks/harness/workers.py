@@ -83,6 +83,9 @@ class Worker:
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
+                    # The kernel hangs up a process group with a stopped member when the shell
+                    # that started it exits, so a worker must not share the harness's group.
+                    preexec_fn=os.setpgrp,
                 )
                 for each in environments
             ]
@@ -103,7 +106,9 @@ class Worker:
         self._signal(signal.SIGCONT)
         waiting = {stream: rank for rank, (_, stream) in self._ranks.items()}
         for stream in waiting:
-            stream.send_bytes(json.dumps([method, *arguments]).encode())
+            # A rank that has ended is reported below, when its answer is missing.
+            with contextlib.suppress(ConnectionError):
+                stream.send_bytes(json.dumps([method, *arguments]).encode())
         results = [None] * len(waiting)
         while waiting:
             for stream in select.select(list(waiting), [], [])[0]:
@@ -174,6 +179,7 @@ class Pool:
 def open_pool(logs: Path) -> Iterator[Pool]:
     # Stopped processes never notice that the harness has gone, so it must end them itself.
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
     with contextlib.closing(Pool(logs)) as pool:
         yield pool
