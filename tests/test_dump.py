@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -163,3 +164,20 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (64, resource.getrlimit(resource.RLIM
 assert Dump(sys.argv[1]).tables["t"].read(range(100)).shape == (100, 3)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "d"], check=True)
+
+
+def test_the_reader_in_the_docs_needs_only_numpy(tmp_path):
+    page = (Path(__file__).parents[1] / "docs" / "format.md").read_text()
+    source, namespace = page.split("```python")[1].split("```")[0], {}
+    assert "keras" not in source
+    exec(source, namespace)
+    tables = {"f": ("mod", random_rows(range(9))), "d": ("hash", random_rows(EXTREME_KEYS))}
+    for dtype, tolerance in (("float32", 0), ("int8", 0.02)):
+        write_dump(tmp_path / dtype, tables, dtype=dtype)
+        tables["f"][1][4] += 1
+        tables["d"][1][int(tolerance * 100) + 1] = tables["d"][1].pop(next(iter(tables["d"][1])))
+        write_dump(tmp_path / dtype, tables, dtype=dtype, incremental=True)
+        for name, (_, rows) in tables.items():
+            found = namespace["read_table"](tmp_path / dtype, name)
+            assert found.keys() == rows.keys()
+            np.testing.assert_allclose([found[k] for k in rows], list(rows.values()), 0, tolerance)

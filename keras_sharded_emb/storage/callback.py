@@ -114,8 +114,9 @@ class Checkpoint(keras.callbacks.Callback):
         empty = (self._epoch, self._batches) == self.resume_position
         self._epoch, self._batches = epoch + 1, 0
         # The best goes first: a crash before the other save then repeats it instead of losing it.
-        if self.monitor and (not empty or self.monitor.startswith("val_")):
-            self._save_if_best(logs or {})
+        logs = {k: v for k, v in (logs or {}).items() if not empty or k.startswith("val_")}
+        if self.monitor and (self.monitor in logs or not empty):
+            self._save_if_best(logs)
         if self.every_epochs and self._epoch % self.every_epochs == 0:
             self._save()
 
