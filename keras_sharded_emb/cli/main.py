@@ -13,6 +13,7 @@ _COMMAND_MODULES: tuple[str, ...] = (
     "install_horovod",
     "doctor",
     "files",
+    "plan",
 )
 
 

@@ -4,6 +4,7 @@ Traffic is estimated for uniform ids, the worst case: skewed ids repeat more, an
 travel.
 """
 
+import heapq
 import json
 import math
 from dataclasses import dataclass
@@ -14,11 +15,14 @@ from keras_sharded_emb.tables.partition import Partition
 
 PLACEMENTS = ("rows", "whole", "replicated")
 DEFAULT_BATCH_PER_RANK = 1024
-# A dynamic row's key, and its part of an index that is half full.
-BYTES_PER_KEY = 40
-# Keeping a table whole must save this much traffic, and may unbalance the ranks this much.
+# A dynamic row's key, count and age, and its part of an index that is half full.
+BYTES_PER_KEY = 56
+# A placement that routes more or balances less must cut traffic to this fraction.
 WORTHWHILE_TRAFFIC = 0.8
+# The most work or memory on a rank, over the mean.
 TOLERATED_IMBALANCE = 1.15
+# Without a budget, a rank may hold this much beyond the tolerated imbalance.
+SPARE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ class Demand:
     @property
     def row_bytes(self) -> int:
         return 4 * (self.width + self.state_width) + BYTES_PER_KEY * (self.kind == "hash")
+
+    @property
+    def total_bytes(self) -> int:
+        return self.rows * self.row_bytes
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,8 @@ class Plan:
             if totals[rank + 1 : rank + 2] != [total]:
                 ranks.append([f"{first}-{rank}" if first < rank else str(rank), *total])
                 first = rank + 1
-        heading = f"Estimate for {self.ranks} ranks and a global batch of {self.batch_size:,}"
+        who = "1 rank" if self.ranks == 1 else f"{self.ranks:,} ranks"
+        heading = f"Estimate for {who} and a global batch of {self.batch_size:,}"
         return "\n\n".join([heading, _aligned(tables), _aligned(ranks)])
 
 
@@ -107,40 +116,45 @@ def make_plan(
         _place(demand, "replicated" if demand.placement == "replicated" else "rows", ranks, bags)
         for demand in demands
     ]
+
+    def with_whole(homes: dict[int, int]) -> Plan:
+        moved = {i: _place(demands[i], "whole", ranks, bags, home) for i, home in homes.items()}
+        return Plan(tuple(moved.get(i, table) for i, table in enumerate(placed)), ranks, batch_size)
+
+    asked = [index for index, demand in enumerate(demands) if demand.placement == "whole"]
+    memory = with_whole(_deal(demands, asked, ranks)[0]).memory
+    limit = budget if budget is not None else memory.max() * TOLERATED_IMBALANCE + SPARE_BYTES
     free = [
         index
         for index, demand in enumerate(demands)
         if demand.placement == "auto" and demand.num_shards is None and ranks > 1
     ]
-    even_share = sum(table.memory for table in placed).max()  # type: ignore[union-attr]
-    limit = budget if budget is not None else even_share * TOLERATED_IMBALANCE + (64 << 20)
 
-    def fits(tables: list[Placed]) -> bool:
-        return bool(Plan(tuple(tables), ranks, batch_size).memory.max() <= limit)
-
-    for index in sorted(free, key=lambda index: demands[index].rows * demands[index].row_bytes):
+    for index in sorted(free, key=lambda index: demands[index].total_bytes):
         if demands[index].may_replicate and demands[index].kind != "hash":
-            trial = list(placed)
-            trial[index] = _place(demands[index], "replicated", ranks, bags)
-            if trial[index].traffic.sum() <= placed[index].traffic.sum() and fits(trial):
-                placed = trial
+            copies = _place(demands[index], "replicated", ranks, bags)
+            grown = memory - placed[index].memory + copies.memory
+            # Copies need no routing, so they win when the bytes are close.
+            close = WORTHWHILE_TRAFFIC * copies.traffic.sum() <= placed[index].traffic.sum()
+            if close and grown.max() <= limit:
+                placed[index], memory = copies, grown
                 free.remove(index)
 
-    asked = [index for index, demand in enumerate(demands) if demand.placement == "whole"]
     cheaper = [
         index
         for index in sorted(free, key=lambda index: _work(demands[index]))
-        if _place(demands[index], "whole", ranks, bags).traffic.sum()
+        if demands[index].total_bytes <= limit
+        and _place(demands[index], "whole", ranks, bags).traffic.sum()
         < WORTHWHILE_TRAFFIC * placed[index].traffic.sum()
     ]
-    while True:
-        trial, imbalance = _deal(placed, asked + cheaper, ranks, bags)
-        if not cheaper or (imbalance <= TOLERATED_IMBALANCE and fits(trial)):
+    while cheaper:
+        homes, imbalance = _deal(demands, asked + cheaper, ranks)
+        if imbalance <= TOLERATED_IMBALANCE and with_whole(homes).memory.max() <= limit:
             break
         cheaper.pop()
 
-    plan = Plan(tuple(trial), ranks, batch_size)
-    if budget is not None and not fits(trial):
+    plan = with_whole(_deal(demands, asked + cheaper, ranks)[0])
+    if budget is not None and plan.memory.max() > budget:
         raise MemoryError(
             f"The tables need {format_bytes(plan.memory.max())} on rank {plan.memory.argmax()}, "
             f"but the memory budget is {format_bytes(budget)}. Use more ranks, narrower rows, "
@@ -159,19 +173,17 @@ def _work(demand: Demand) -> float:
     return demand.width * sum(ids for ids, _ in demand.features)
 
 
-def _deal(
-    placed: list[Placed], whole: list[int], ranks: int, bags: float
-) -> tuple[list[Placed], float]:
+def _deal(demands: list[Demand], whole: list[int], ranks: int) -> tuple[dict[int, int], float]:
     """Gives the busiest tables to the idlest ranks. Also returns the most work over the mean."""
-    dealt = list(placed)
-    shared = sum(_work(table.demand) for index, table in enumerate(placed) if index not in whole)
-    work, memory = np.full(ranks, shared / ranks), np.zeros(ranks)
-    for index in sorted(whole, key=lambda i: (-_work(placed[i].demand), -placed[i].demand.rows)):
-        rank = int(np.lexsort((memory, work))[0])
-        dealt[index] = _place(placed[index].demand, "whole", ranks, bags, rank)
-        work[rank] += _work(dealt[index].demand)
-        memory += dealt[index].memory
-    return dealt, float(work.max() / work.mean())
+    works = list(map(_work, demands))
+    loads, homes = [(0.0, 0, rank) for rank in range(ranks)], {}
+    for index in sorted(whole, key=lambda index: (-works[index], -demands[index].total_bytes)):
+        work, memory, homes[index] = loads[0]
+        heapq.heapreplace(
+            loads, (work + works[index], memory + demands[index].total_bytes, homes[index])
+        )
+    shared = sum(works) - sum(works[index] for index in whole)
+    return homes, (shared + max(loads)[0] * ranks) / sum(works)
 
 
 def _place(demand: Demand, placement: str, ranks: int, bags: float, first_rank: int = 0) -> Placed:
@@ -180,29 +192,42 @@ def _place(demand: Demand, placement: str, ranks: int, bags: float, first_rank: 
     rows = 0 if dynamic else demand.rows
     partition = Partition(demand.kind, rows, shards, ranks, first_rank, placement == "replicated")
     if partition.replicated:
-        owned = np.ones(ranks)
-        traffic = owned * 4 * demand.rows * (demand.width + 1) * 2 * (ranks - 1) / ranks
+        # A ring allreduce of the whole gradient, and of a mark for each touched row.
+        sent = 4 * rows * (demand.width + 1) * 2 * (ranks - 1) / ranks
+        memory = np.full(ranks, float(demand.total_bytes))
+        return Placed(demand, placement, partition, memory, np.full(ranks, sent))
+
+    def dealt(count: int) -> np.ndarray:
+        return np.roll(count // ranks + (np.arange(ranks) < count % ranks), first_rank)
+
+    if dynamic:
+        owned = dealt(shards) / shards
+        held = owned * demand.rows
     else:
-        owned = np.array([len(partition.local_shards(rank)) / shards for rank in range(ranks)])
-        traffic = sum(_sent(demand, *feature, owned, bags) for feature in demand.features)
-    held = owned * demand.rows if dynamic else [partition.local_rows(r) for r in range(ranks)]
-    memory = np.array(held, float) * demand.row_bytes
-    return Placed(demand, placement, partition, memory, np.asarray(traffic))
+        held = (dealt(shards) * (rows // shards) + dealt(rows % shards)).astype(float)
+        owned = held / rows
+    traffic = np.sum([_sent(demand, *feature, owned, bags) for feature in demand.features], axis=0)
+    return Placed(demand, placement, partition, held * demand.row_bytes, traffic)
 
 
 def _sent(demand: Demand, ids: float, pooled: bool, owned: np.ndarray, bags: float) -> np.ndarray:
-    """One feature's requests and gradients to the other ranks, and its answers to them."""
-    count = bags * ids
-    distinct = -demand.rows * math.expm1(-count / demand.rows) if demand.rows else count
+    """One feature's requests and gradients to the other ranks, and its answers to them.
+
+    It follows `Route` in kernels/interface.py. `owned` is each rank's part of the ids.
+    """
+    dynamic, count = demand.kind == "hash", bags * ids
+    # A dynamic table's keys may all differ, and one that counts them is sent every repeat.
+    distinct = count if dynamic else -demand.rows * math.expm1(-count / demand.rows)
     parts = bags * (1 - (1 - owned) ** max(ids, 1)) * min(ids, 1)
-    pools = pooled and ids > 1
-    if pools and distinct > parts.sum():
-        keys, answers = count * owned, parts
+    if pooled and distinct > parts.sum():
+        keys, requests = count * owned, parts
     else:
-        keys = answers = distinct * owned
-    key_bytes = 8 if demand.kind == "hash" or demand.rows >= 2**31 else 4
-    outgoing = keys * key_bytes + answers * (4 * pools + 4 * demand.width)
-    return outgoing.sum() - outgoing + (len(owned) - 1) * answers * 4 * demand.width
+        keys = requests = distinct * owned
+    key_bytes = 8 if dynamic or demand.rows >= 2**31 else 4
+    vectors = requests * 4 * demand.width
+    # A pooled feature sends each request's length. A message starts with its parts' sizes.
+    outgoing = keys * key_bytes + requests * 4 * pooled + 4 * (1 + pooled) + vectors
+    return outgoing.sum() - outgoing + (len(owned) - 1) * vectors
 
 
 def _aligned(rows: list[list[str]]) -> str:
