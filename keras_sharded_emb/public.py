@@ -7,8 +7,10 @@ from keras_sharded_emb.kernels import active_kernels
 from keras_sharded_emb.layers.collection import EmbeddingCollection
 from keras_sharded_emb.layers.embedding import DynamicEmbedding, ShardedEmbedding
 from keras_sharded_emb.layers.groups import GroupEmbedding
+from keras_sharded_emb.serving.predictor import Predictor
 from keras_sharded_emb.storage.callback import Checkpoint
 from keras_sharded_emb.storage.checkpoint import restore, save
+from keras_sharded_emb.storage.export import export
 from keras_sharded_emb.storage.pretrained import load_rows, to_keras_embedding
 from keras_sharded_emb.tables.optimizers import RowWiseAdagrad
 from keras_sharded_emb.tables.specs import Feature, Table

@@ -1,0 +1,124 @@
+"""One export, open for serving."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.storage.errors import DumpError
+from keras_sharded_emb.storage.export_format import (
+    PREPROCESS,
+    SERVE,
+    Description,
+    Field,
+    LookupNames,
+    assemble,
+    read_description,
+)
+from keras_sharded_emb.storage.folders import SHARDS, surviving
+from keras_sharded_emb.storage.manifest import quoted
+from keras_sharded_emb.storage.reader import Dump, TableReader
+
+Tensors = dict[str, tf.Tensor]
+
+
+class LoadedExport:
+    """It never changes and never opens a file again, so it outlives its folder."""
+
+    def __init__(self, folder: Path, description: Description) -> None:
+        self.description = description
+        self._tables = _open_tables(folder, description) if description.lookups else {}
+        try:
+            self._model = tf.saved_model.load(str(folder))
+        except Exception as error:
+            raise DumpError(
+                f"The SavedModel in {folder} cannot be loaded: {error}\nExport again, or copy the "
+                "folder again, whole."
+            ) from error
+        found = getattr(self._model, "export_id", None)
+        if found is None or found.numpy().decode() != description.id:
+            raise _mixed(folder, "SavedModel")
+        self._signatures = dict(self._model.signatures)
+        self._served = list(self._signatures[SERVE].structured_input_signature[1])
+
+    def run(self, arrays: dict[str, np.ndarray]) -> Any:
+        tensors = {
+            name: tf.convert_to_tensor(array, tf.string if array.dtype == object else None)
+            for name, array in arrays.items()
+        }
+        if self.description.lookups:
+            requests = self._call(PREPROCESS, tensors)
+            for lookup in self.description.lookups:
+                tensors[lookup.vectors] = _pool(self._tables[lookup.table], lookup, requests)
+        results = self._call(SERVE, {name: tensors[name] for name in self._served})
+        outputs = [_output(field, results) for field in self.description.outputs]
+        return assemble(self.description.output_structure, outputs)
+
+    def _call(self, signature: str, tensors: Tensors) -> Tensors:
+        try:
+            return dict(self._signatures[signature](**tensors))
+        except tf.errors.InvalidArgumentError as error:
+            assertion = re.search(r"assertion failed: \[(.*)\]", error.message)
+            message = re.sub(r"\\(['\"\\])", r"\1", assertion[1]) if assertion else error.message
+            raise ValueError(message) from error
+
+
+def load_export(path: Path) -> LoadedExport:
+    """Starts over if a newer export takes the folder's place meanwhile."""
+    while True:
+        folder = surviving(path)
+        description = read_description(folder)
+        try:
+            loaded = LoadedExport(folder, description)
+        except (DumpError, OSError):
+            if export_id(path) == description.id and surviving(path) == folder:
+                raise
+        else:
+            if export_id(path) == description.id:
+                return loaded
+
+
+def export_id(path: Path) -> str:
+    return read_description(surviving(path)).id
+
+
+def _open_tables(folder: Path, description: Description) -> dict[str, TableReader]:
+    dump = Dump(folder / SHARDS)
+    if dump.manifest.metadata.get("export", description.id) != description.id:
+        raise _mixed(folder, f"{SHARDS} folder")
+    for lookup in description.lookups:
+        if lookup.table not in dump.tables or dump.tables[lookup.table].output_dim != lookup.width:
+            raise DumpError(
+                f"{dump.folder} has no table {quoted(lookup.table)} of width {lookup.width}. "
+                "Export again."
+            )
+    return dump.tables
+
+
+def _mixed(folder: Path, part: str) -> DumpError:
+    return DumpError(
+        f"The {part} in {folder} is from another export than the rest. Copy an export to a new "
+        "folder, whole, before serving it."
+    )
+
+
+def _pool(table: TableReader, lookup: LookupNames, requests: Tensors) -> tf.Tensor:
+    ids, lengths, weights = (
+        np.asarray(requests[name]) for name in (lookup.ids, lookup.row_lengths, lookup.weights)
+    )
+    rows = table.read(ids).astype(np.float32, copy=False)
+    if (weights != 1).any():
+        rows = rows * weights[:, None]
+    if (lengths == 1).all():
+        return tf.convert_to_tensor(rows)
+    bags = np.repeat(np.arange(len(lengths)), lengths)
+    return tf.raw_ops.UnsortedSegmentSum(data=rows, segment_ids=bags, num_segments=len(lengths))
+
+
+def _output(field: Field, results: Tensors) -> Any:
+    if field.kind == "dense":
+        return results[field.values].numpy()
+    lengths = [results[name] for name in field.row_lengths]
+    return tf.RaggedTensor.from_nested_row_lengths(results[field.values], lengths, validate=False)

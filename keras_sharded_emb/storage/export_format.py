@@ -1,0 +1,127 @@
+"""`export.json`, which ties an export's signatures to its tables. docs/serving.md specifies it."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from keras_sharded_emb.storage.errors import DumpError
+from keras_sharded_emb.storage.folders import LITTER, SHARDS, dump_objection
+from keras_sharded_emb.storage.manifest import checksum, quoted
+from keras_sharded_emb.storage.parsing import read_json
+
+FORMAT = "keras_sharded_emb.export"
+VERSION = 1
+DESCRIPTION_NAME = "export.json"
+PREPROCESS, SERVE = "preprocess", "serving_default"
+CONTENTS = (DESCRIPTION_NAME, SHARDS, "saved_model.pb", "fingerprint.pb", "variables", "assets")
+
+
+@dataclass(frozen=True)
+class Field:
+    """An input or output of the model, and the names of its tensors in the signatures.
+
+    Attributes:
+        row_lengths: One name for each ragged axis, outermost first. A sparse field has one.
+        columns: Set for a sparse input of known width whose columns the model reads.
+        packed: The model reads the columns of this sparse input, but they do not travel: each
+            row's values must fill its first columns.
+        is_id: Ids derive from this input, so a float must not be cast to it.
+    """
+
+    name: str
+    kind: str
+    dtype: str
+    shape: list[int | None]
+    values: str
+    row_lengths: list[str]
+    columns: str | None = None
+    packed: bool = False
+    is_id: bool = False
+
+
+@dataclass(frozen=True)
+class LookupNames:
+    """Three outputs of `preprocess`, and the input of `serving_default` that answers them."""
+
+    table: str
+    width: int
+    ids: str
+    row_lengths: str
+    weights: str
+    vectors: str
+
+
+@dataclass(frozen=True)
+class Description:
+    """A structure is a field's number, None, or one of "list", "tuple" and "dict" of structures."""
+
+    id: str
+    self_contained: bool
+    inputs: list[Field]
+    input_structure: Any
+    outputs: list[Field]
+    output_structure: Any
+    lookups: list[LookupNames]
+
+    def write(self, folder: Path) -> None:
+        document = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        text = json.dumps({**document, "checksum": checksum(document)}, indent=1)
+        (folder / DESCRIPTION_NAME).write_text(text + "\n")
+
+
+def read_description(folder: Path) -> Description:
+    path = folder / DESCRIPTION_NAME
+    if not os.path.lexists(path):
+        reason = f"it has no {DESCRIPTION_NAME}" if folder.exists() else "it does not exist"
+        raise FileNotFoundError(
+            f"There is no export at {folder}: {reason}. Give a folder that kse.export wrote."
+        )
+    document = read_json(path)
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise DumpError(f'{path} is not ours: it lacks "format": "{FORMAT}".')
+    if document.get("version") != VERSION:
+        raise DumpError(
+            f"{path} has format version {document.get('version')!r:.40}, but this release reads "
+            f"version {VERSION}. Upgrade keras_sharded_emb."
+        )
+    try:
+        if document.get("checksum") != checksum(document):
+            raise ValueError("its checksum differs")
+        return Description(
+            document["id"],
+            document["self_contained"],
+            [Field(**field) for field in document["inputs"]],
+            document["input_structure"],
+            [Field(**field) for field in document["outputs"]],
+            document["output_structure"],
+            [LookupNames(**lookup) for lookup in document["lookups"]],
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise DumpError(f"{path} is damaged: {error}. Export again, or use another copy.") from None
+
+
+def assemble(structure: Any, leaves: Sequence[Any]) -> Any:
+    """Puts the value of each field at its place in a structure."""
+    if not isinstance(structure, dict):
+        return None if structure is None else leaves[structure]
+    ((kind, content),) = structure.items()
+    if kind == "dict":
+        return {key: assemble(part, leaves) for key, part in content}
+    return (list if kind == "list" else tuple)(assemble(part, leaves) for part in content)
+
+
+def export_objection(folder: Path) -> str | None:
+    """Why a folder with files in it is not simply an export, or None if it is."""
+    for name in sorted(os.listdir(folder)):
+        if name not in CONTENTS and not LITTER.fullmatch(name):
+            return f"it holds {quoted(name)}, which is no part of an export"
+    try:
+        document = read_json(folder / DESCRIPTION_NAME)
+    except DumpError:
+        document = None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        return f"it has no {DESCRIPTION_NAME} that kse.export wrote"
+    return dump_objection(folder / SHARDS, "tables") if (folder / SHARDS).is_dir() else None
