@@ -23,7 +23,7 @@ def cycle(batches: Sequence[Any]) -> tf.data.Dataset:
         dataset = dataset.concatenate(tf.data.Dataset.from_tensors(batch))
     options = tf.data.Options()
     options.autotune.enabled = False
-    return dataset.cache().repeat().with_options(options)
+    return dataset.repeat().with_options(options)
 
 
 def compile_step(
