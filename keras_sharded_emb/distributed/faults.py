@@ -10,6 +10,7 @@ from types import TracebackType
 
 # Long enough for ranks that fail together to print before the launcher stops them.
 GRACE_SECONDS = 1.0
+CUSTOM_LOOP = "a sharded layer or its optimizer"
 
 _timeout = 0.0
 _waits: list[tuple[float, str]] = []
@@ -33,6 +34,8 @@ def end_job_on_exception(rank: int, size: int) -> None:
 
     A normal exit would run Horovod's shutdown, which under MPI waits for every other rank.
     """
+    from keras_sharded_emb.distributed.stalls import watch_custom_loops
+
     print_exception = sys.excepthook
 
     def report(
@@ -40,11 +43,22 @@ def end_job_on_exception(rank: int, size: int) -> None:
     ) -> None:
         try:
             if isinstance(error, RankLostError) or is_shutdown(error):
-                message = error if isinstance(error, RankLostError) else _lost("every step")
+                message = error if isinstance(error, RankLostError) else _lost(CUSTOM_LOOP)
                 print(f"Rank {rank} of {size} stops. {message}", file=sys.stderr)
             else:
                 print(f"Rank {rank} of {size} failed:", file=sys.stderr)
                 print_exception(kind, error, trace)
+        finally:
+            _exit()
+
+    def give_up(purpose: str = CUSTOM_LOOP) -> None:
+        try:
+            print(
+                f"Rank {rank} of {size} waited over {_timeout:g} seconds in {purpose}, so the job "
+                f"ends. Another rank has stalled or skipped it: every rank must call {purpose}. If "
+                "the wait was expected, raise kse.init(timeout=...) or KERAS_SHARDED_EMB_TIMEOUT.",
+                file=sys.stderr,
+            )
         finally:
             _exit()
 
@@ -53,17 +67,15 @@ def end_job_on_exception(rank: int, size: int) -> None:
             time.sleep(0.5)
             for started, purpose in _waits[-1:]:
                 if time.monotonic() - started > _timeout:
-                    print(
-                        f"Rank {rank} of {size} waited over {_timeout:g} seconds in {purpose}, so "
-                        f"the job ends. Another rank has stalled or skipped it: every rank must "
-                        f"call {purpose}. If the wait was expected, raise kse.init(timeout=...) "
-                        "or KERAS_SHARDED_EMB_TIMEOUT.",
-                        file=sys.stderr,
-                    )
-                    _exit()
+                    give_up(purpose)
 
     sys.excepthook = report
-    threading.Thread(target=watch, name="keras_sharded_emb watchdog", daemon=True).start()
+    for target in (watch, lambda: watch_custom_loops(give_up)):
+        threading.Thread(target=target, name="keras_sharded_emb watchdog", daemon=True).start()
+
+
+def is_waiting() -> bool:
+    return bool(_waits)
 
 
 @contextlib.contextmanager

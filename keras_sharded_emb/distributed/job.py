@@ -14,8 +14,14 @@ from keras_sharded_emb.distributed import faults
 
 TIMEOUT_VARIABLE = "KERAS_SHARDED_EMB_TIMEOUT"
 DEFAULT_TIMEOUT_SECONDS = 600.0
-# Where horovodrun, Open MPI, MPICH and MVAPICH say how many ranks they started.
-SIZE_VARIABLES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+# Where horovodrun, Open MPI, MPICH, MVAPICH and srun say how many ranks they started.
+SIZE_VARIABLES = (
+    "HOROVOD_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+)
 # Milliseconds between the rounds of Horovod's thread; docs/performance.md has the trade.
 CYCLE_TIME = "0.5"
 
@@ -49,7 +55,7 @@ def init(*, timeout: float | None = None) -> None:
         faults.set_timeout(_checked_timeout(timeout))
     if _job is not None:
         return
-    launched = next((int(os.environ[name]) for name in SIZE_VARIABLES if name in os.environ), 1)
+    launched = _launched_ranks()
     imported = sys.modules.get("horovod.tensorflow")
     if launched == 1 and not (imported and imported.is_initialized() and imported.size() > 1):
         _job = Job()
@@ -76,6 +82,16 @@ def size() -> int:
     return current().size
 
 
+def _launched_ranks() -> int:
+    for name in SIZE_VARIABLES:
+        given = os.environ.get(name, "").strip()
+        if given.isdecimal() and int(given) > 0:
+            return int(given)
+        if given:
+            raise ValueError(f"{name} is {given!r}. Unset it, or give the number of ranks.")
+    return 1
+
+
 def _checked_timeout(timeout: float | None) -> float:
     given = (
         os.environ.get(TIMEOUT_VARIABLE, DEFAULT_TIMEOUT_SECONDS) if timeout is None else timeout
@@ -94,7 +110,8 @@ def _start_horovod(launched: int) -> Any:
     def refuse(problem: str) -> RuntimeError:
         return RuntimeError(
             f"This job was started on {launched} ranks, but {problem}, so they could not "
-            "synchronise. Run `keras-sharded-emb install-horovod`."
+            "synchronise. Run `keras-sharded-emb install-horovod` on every host. If the processes "
+            "are meant to be independent, set HOROVOD_SIZE=1."
         )
 
     found = importlib.util.find_spec("horovod")
@@ -107,10 +124,9 @@ def _start_horovod(launched: int) -> Any:
         raise refuse(f"Horovod was built for TensorFlow {built_for} and this is {tf.__version__}")
 
     os.environ.setdefault("HOROVOD_CYCLE_TIME", CYCLE_TIME)
-    # Horovod's own check names the missing ranks, and covers custom loops.
-    seconds = math.ceil(faults.timeout())
-    os.environ.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", str(max(1, min(60, seconds // 4))))
-    os.environ.setdefault("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", str(seconds + 1))
+    # Under MPI, Horovod warns of the missing ranks by number. Let it do so before the timeout.
+    warn_after = max(1, min(60, int(faults.timeout()) // 4))
+    os.environ.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", str(warn_after))
     try:
         import horovod.tensorflow as horovod
 
