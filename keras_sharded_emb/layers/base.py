@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
-from keras_sharded_emb.layers.variables import as_weights
+from keras_sharded_emb.layers.variables import as_weights, refuse_unsynchronised_fit
 from keras_sharded_emb.lookup import inputs
 from keras_sharded_emb.lookup.engine import look_up
 from keras_sharded_emb.lookup.interception import Lookup
@@ -98,11 +98,8 @@ class TableLayer(IdLayer):
     def look_up(self, lookups: list[Lookup], training: Any) -> list[tf.Tensor]:
         """The float32 result of each lookup's bags."""
         learning = {shard.store for shard in self._shards if shard.trainable and self.trainable}
-        if training and not learning and job.size() > 1 and not job.current().synchronised:
-            raise RuntimeError(
-                "This model is being trained on several ranks, but nothing would keep them equal. "
-                "Call kse.distribute(model), or in a custom loop use kse.DistributedOptimizer."
-            )
+        if training and not learning and job.size() > 1:
+            refuse_unsynchronised_fit()
         results, served = look_up(lookups, learning, bool(training), self.wire_dtype)
         penalised = {
             store: requests

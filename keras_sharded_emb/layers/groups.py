@@ -114,6 +114,8 @@ class GroupEmbedding(IdLayer):
     def get_config(self) -> dict[str, Any]:
         memberships = self._memberships
         members = np.split(memberships.members.numpy(), memberships.splits.numpy()[1:-1])
+        # Keras marks a layer as shared when it meets it again, too late for an earlier copy.
+        keras.saving.serialize_keras_object(self.embedding)
         return {
             "name": self.name,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),

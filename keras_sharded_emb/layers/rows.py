@@ -1,7 +1,10 @@
 """NumPy access to a table by global id."""
 
+import contextlib
+import functools
 import hashlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +14,19 @@ from keras_sharded_emb.distributed.meeting import gather_arrays, meet, together
 from keras_sharded_emb.kernels.portable.route import owners_of
 from keras_sharded_emb.lookup.inputs import check_id_type
 from keras_sharded_emb.tables.store import Store
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _outside_any_trace(method: Method) -> Method:
+    """Keras may run a parent's `build` inside a trace, which would drop a write."""
+
+    @functools.wraps(method)
+    def at_once(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
+            return method(*args, **kwargs)
+
+    return cast(Method, at_once)
 
 
 class RowAccess:
@@ -23,6 +39,7 @@ class RowAccess:
         """The variables that hold this rank's rows, each `(rows, output_dim)`. Not collective."""
         return list(self.store.shards)
 
+    @_outside_any_trace
     def read_rows(self, ids: Any) -> np.ndarray:
         """Returns rows by id. Every rank must call it, with the same ids, and gets them all.
 
@@ -47,6 +64,7 @@ class RowAccess:
                 rows[owners == rank] = part
         return rows.reshape(*wanted.shape, store.output_dim)
 
+    @_outside_any_trace
     def write_rows(self, ids: Any, values: Any) -> None:
         """Sets rows by id. Every rank must call it, with the same arguments.
 
@@ -97,6 +115,7 @@ class RowAccess:
             return tf.zeros_like(ids) + job.rank()
         return tf.cast(owners_of(ids, store.partition), tf.int64)
 
+    @_outside_any_trace
     def num_rows(self) -> int:
         """Returns the number of rows over all ranks. Every rank must call it."""
         counts = meet("num_rows", self.store.local_rows())

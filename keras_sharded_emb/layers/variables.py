@@ -1,11 +1,15 @@
 """A table's variables as Keras weights, guarded against code that assumes they are replicas."""
 
 import concurrent.futures
+import functools
 import inspect
 import warnings
+from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.tables.store import Store
@@ -34,16 +38,52 @@ class Shard(keras.Variable):
         return False
 
     def assign(self, value: Any) -> Any:
-        frame = inspect.currentframe() if self.store.is_remote else None
-        while frame is not None:
-            if str(frame.f_globals.get("__name__")).startswith("horovod."):
-                raise RuntimeError(
-                    f"Horovod's broadcast would overwrite this rank's rows with another's. "
-                    f"{self.store.label} is sharded: use kse.broadcast_variables(model) or "
-                    "kse.distribute(model) instead."
-                )
-            frame = frame.f_back
+        _refuse_horovod(self.store)
         return super().assign(value)
+
+    def ref(self) -> Any:
+        _refuse_horovod(self.store)
+        return self.value.ref()
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        _refuse_horovod(self.store)
+        return super().__array__(*args, **kwargs)
+
+
+def refuse_unsynchronised_fit() -> None:
+    """For a model whose tables are all frozen, which no optimizer will ever ask about."""
+    for frame in _callers():
+        model = frame.f_locals.get("self") if frame.f_code.co_name == "train_step" else None
+        if isinstance(model, keras.Model) and not hasattr(model, "_runner"):
+            optimizer = getattr(model, "optimizer", None)
+            if optimizer is not None and not hasattr(optimizer, "replicated_variables"):
+                raise RuntimeError(
+                    "This model is being trained on several ranks, but nothing would keep them "
+                    "equal. Call kse.distribute(model), or use kse.DistributedOptimizer."
+                )
+
+
+def _refuse_horovod(store: Store) -> None:
+    """Horovod's broadcast looks like any other assignment, so only its caller gives it away."""
+    for frame in _callers() if store.is_remote else []:
+        if str(frame.f_globals.get("__name__")).startswith("horovod."):
+            raise RuntimeError(
+                "Horovod's broadcast would overwrite this rank's rows with another's. "
+                f"{store.label} is sharded: use kse.broadcast_variables(model) or "
+                "kse.distribute(model) instead."
+            )
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _guarded_assign(variable: tf.Variable, *args: Any, **kwargs: Any) -> Any:
+    _refuse_horovod(variable.sharded_store)
+    return type(variable).assign(variable, *args, **kwargs)
 
 
 def as_weights(store: Store) -> list[Shard]:
@@ -59,6 +99,8 @@ def as_weights(store: Store) -> list[Shard]:
         shards = pool.submit(wrap).result()
     for shard in shards:
         shard.store = shard.value.sharded_store = store
+        if store.is_remote:
+            shard.value.assign = functools.partial(_guarded_assign, shard.value)
     return shards
 
 

@@ -11,6 +11,10 @@ from keras_sharded_emb.tables.specs import quoted
 from keras_sharded_emb.tables.store import Store
 
 
+class BadIdError(tf.errors.InvalidArgumentError, ValueError):
+    """A graph reports a ValueError as an InvalidArgumentError, so eager code raises both."""
+
+
 def refuse_bad_ids(lookups: list[Lookup], faults: tf.Tensor, first_rank: int) -> tf.Tensor:
     """An op that fails on the first of the ranks' `Kernels.find_bad_id`."""
     subjects = [
@@ -23,9 +27,11 @@ def refuse_bad_ids(lookups: list[Lookup], faults: tf.Tensor, first_rank: int) ->
     def fail(found: np.ndarray) -> np.ndarray:
         culprit = int(np.argmax(found[:, 0] >= 0))
         where = f" (on rank {first_rank + culprit})" if job.size() > 1 else ""
-        raise ValueError(
+        raise BadIdError(
+            None,
+            None,
             f"{subjects[found[culprit, 0]]} asked for id {found[culprit, 1]}{where}. "
-            "Raise input_dim, hash the ids, set padding_id, or use DynamicEmbedding."
+            "Raise input_dim, hash the ids, set padding_id, or use DynamicEmbedding.",
         )
 
     return tf.cond(

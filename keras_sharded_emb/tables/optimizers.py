@@ -64,7 +64,7 @@ class RowWiseAdagrad(keras.optimizers.Optimizer):
         value = variable.value if isinstance(variable, keras.Variable) else variable
         accumulator = self._accumulators[self._places[id(value)]]
         square = ops.square(gradient)
-        self.assign_add(accumulator, ops.mean(square, -1, True) if square.shape else square)
+        self.assign_add(accumulator, ops.mean(square, -1, True) if len(square.shape) else square)
         rate = ops.cast(learning_rate, variable.dtype)
         self.assign_sub(variable, rate * gradient / ops.sqrt(accumulator + self.epsilon))
 

@@ -35,7 +35,6 @@ def distribute(model: keras.Model) -> keras.Model:
         raise TypeError(f"model is {model!r}. Give a keras.Model.")
     if is_distributed(model):
         return model
-    job.current().synchronised = True
     named_stores(model)
     loss_weights = _compiled_loss_weights(model) if model.compiled and job.size() > 1 else None
     vars(model)["_runner"] = Runner(model)

@@ -4,23 +4,29 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.collectives import share, sum_over_ranks
-from keras_sharded_emb.kernels.interface import Gradient
+from keras_sharded_emb.kernels.interface import Gradient, Kernels
 from keras_sharded_emb.training.table_trainer import TableTrainer, from_whole_table, to_whole_table
 
 Terms = dict[TableTrainer, list[Gradient]]
 Merged = dict[TableTrainer, Gradient]
 
 
+def by_kernels(tables: Terms) -> dict[Kernels, list[TableTrainer]]:
+    grouped: dict[Kernels, list[TableTrainer]] = {}
+    for trainer in tables:
+        grouped.setdefault(trainer.store.kernels, []).append(trainer)
+    return grouped
+
+
 def merge(tables: Terms) -> Merged:
     merged: Merged = {}
-    for kernels in dict.fromkeys(trainer.store.kernels for trainer in tables):
-        own = [trainer for trainer in tables if trainer.store.kernels is kernels]
-        merged.update(zip(own, kernels.merge([tables[trainer] for trainer in own]), strict=True))
+    for kernels, trainers in by_kernels(tables).items():
+        merged.update(zip(trainers, kernels.merge([tables[key] for key in trainers]), strict=True))
     return merged
 
 
-def scaled(gradient: Gradient, factor: tf.Tensor | float) -> Gradient:
-    return gradient._replace(values=gradient.values * factor)
+def scaled(tables: Merged, factor: tf.Tensor | float) -> Merged:
+    return {key: each._replace(values=each.values * factor) for key, each in tables.items()}
 
 
 def average_replicas(dense: list[tf.Tensor], tables: Terms) -> tuple[list[tf.Tensor], Terms]:
@@ -60,7 +66,7 @@ def clip_each(tables: Merged, norms: dict[TableTrainer, tf.Tensor]) -> Merged:
     for trainer, gradient in tables.items():
         norm, value = trainer.optimizer.clipnorm, trainer.optimizer.clipvalue
         if norm:
-            clipped[trainer] = scaled(gradient, clip_factor(norms[trainer], norm))
+            clipped.update(scaled({trainer: gradient}, clip_factor(norms[trainer], norm)))
         elif value:
             values = tf.clip_by_value(gradient.values, -value, value)
             clipped[trainer] = gradient._replace(values=values)

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.collectives import share, sum_over_ranks
 
 
@@ -34,14 +35,13 @@ class GlobalLoss(keras.losses.Loss):
         if loss.reduction in (None, "none"):
             values = loss(y_true, y_pred, sample_weight)
             return _with_gradient_of(values, tf.math.divide_no_nan(values, _share(values)))
-        total, divisor = _sum_and_divisor(loss, y_true, y_pred, sample_weight)
-        parts = [tf.ensure_shape(tf.cast(part, tf.float64), ()) for part in (total, divisor)]
-        joined_total, joined_divisor = sum_over_ranks(parts, f"kse_loss_{self._position}")
-        if loss.reduction == "sum":
-            joined_divisor = tf.ones_like(joined_divisor)
-        value = tf.math.divide_no_nan(joined_total, joined_divisor)
-        own = tf.math.divide_no_nan(parts[0], joined_divisor * _share(value))
-        return tf.cast(_with_gradient_of(value, own), total.dtype)
+        fractions = _fractions(loss, y_true, y_pred, sample_weight)
+        parts = [tf.ensure_shape(tf.cast(part, tf.float64), ()) for part in sum(fractions, ())]
+        total, divisor, *weighing = sum_over_ranks(parts, f"kse_loss_{self._position}")
+        factor = tf.math.divide_no_nan(*weighing) if weighing else tf.ones_like(total)
+        factor = tf.math.divide_no_nan(factor, divisor)
+        own = parts[0] * tf.math.divide_no_nan(factor, _share(factor))
+        return tf.cast(_with_gradient_of(total * factor, own), fractions[0][0].dtype)
 
     def _resolve(self, y_true: Any, y_pred: Any) -> keras.losses.Loss:
         identifier = self._identifier
@@ -70,17 +70,17 @@ def global_losses(model: keras.Model, loss_weights: Any) -> keras.Model:
     return holder
 
 
-def _sum_and_divisor(
+def _fractions(
     loss: keras.losses.Loss, y_true: Any, y_pred: Any, sample_weight: Any
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """What this rank adds above and below the line, by asking copies of the loss itself."""
-    is_reduced = type(loss).__call__ is not keras.losses.Loss.__call__
+) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """This rank's part above and below the line, of the one or two fractions whose product is the
+    loss. They come from copies of the loss itself, so masks and weights count as in Keras."""
+    is_scalar = False
 
     def ones(y_true: Any, y_pred: Any) -> tf.Tensor:
-        nonlocal is_reduced
+        nonlocal is_scalar
         values = loss.call(y_true, y_pred)
-        is_reduced = is_reduced or not len(values.shape)
-        result = tf.ones_like(values)
+        is_scalar, result = not len(values.shape), tf.ones_like(values)
         if getattr(values, "_keras_mask", None) is not None:
             result._keras_mask = values._keras_mask
         return result
@@ -91,15 +91,28 @@ def _sum_and_divisor(
         vars(changed).update(vars(loss), reduction=reduction, call=call)
         return tf.reduce_sum(changed(y_true, y_pred, weights))
 
-    weights = sample_weight if loss.reduction == "mean_with_sample_weight" else None
-    count = None if is_reduced else variant("sum", ones, weights)
-    if is_reduced:
-        # The loss has reduced itself, so it is taken for a mean over the examples.
+    def summed(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return value, tf.cast(job.rank() == 0, value.dtype)
+
+    def averaged(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.math.multiply_no_nan(value, _share(value)), _share(value)
+
+    if type(loss).__call__ is not keras.losses.Loss.__call__:
         value = tf.reduce_sum(loss(y_true, y_pred, sample_weight))
-        divisor = tf.ones_like(value) if loss.reduction == "sum" else _share(value)
-        return tf.math.multiply_no_nan(value, divisor), divisor
-    divisor = tf.math.divide_no_nan(count, variant(loss.reduction, ones, weights))
-    return variant("sum", loss.call, sample_weight), tf.stop_gradient(divisor)
+        return [summed(value) if loss.reduction == "sum" else averaged(value)]
+    weights = sample_weight if loss.reduction == "mean_with_sample_weight" else None
+    count = variant("sum", ones, weights)
+    if is_scalar:
+        # The function has averaged over the batch itself, and Keras then weighs that one number.
+        mean = averaged(variant("sum", loss.call, None))
+        if sample_weight is None or weights is not None:
+            return [mean]
+        weighing = variant(loss.reduction, ones, sample_weight)
+        return [mean, summed(weighing) if loss.reduction == "sum" else averaged(weighing)]
+    total = variant("sum", loss.call, sample_weight)
+    if loss.reduction == "sum":
+        return [summed(total)]
+    return [(total, tf.math.divide_no_nan(count, variant(loss.reduction, ones, weights)))]
 
 
 def _same_rank(y_true: Any, y_pred: Any) -> tuple[Any, Any]:

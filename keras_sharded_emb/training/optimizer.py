@@ -1,6 +1,6 @@
 """The optimizer wrapper that keeps ranks equal and updates tables row by row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -10,10 +10,10 @@ from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.collectives import sum_over_ranks
 from keras_sharded_emb.layers.variables import store_of
 from keras_sharded_emb.lookup.gradients import terms_of
-from keras_sharded_emb.tables.dynamic import DynamicStore
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.training import gradients
 from keras_sharded_emb.training.gradients import Terms
+from keras_sharded_emb.training.table_step import TableStep, when
 from keras_sharded_emb.training.table_trainer import TableTrainer, build_trainers
 
 LossScaling = keras.optimizers.LossScaleOptimizer
@@ -28,11 +28,11 @@ class _Parts:
         self.trainers: dict[Store, TableTrainer] = {}
         # A scalar with a zero gradient, so that Keras counts steps in a model of tables alone.
         self.stand_in: list[keras.Variable] = []
-        # Dense gradients since the last update, when a global norm needs them.
-        self.accumulated: list[keras.Variable] = []
+        self.table_step: TableStep | None = None
         self.slots: list[keras.Variable] = []
         self.calls: tf.Variable | None = None
         self.is_wrapped = False
+        self.is_broadcast = False
 
 
 @keras.saving.register_keras_serializable("keras_sharded_emb")
@@ -62,7 +62,6 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
         super().__init__(learning_rate=0.0, name=name or optimizer.name)
         self.optimizer = optimizer
         self._parts = _Parts()
-        job.current().synchronised = True
 
     @property
     def core(self) -> keras.optimizers.Optimizer:
@@ -104,7 +103,8 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
             if trainer.optimizer is not self.core
         ]
         rates = [rate for rate in rates if isinstance(rate, keras.Variable)]
-        return [*self.optimizer.variables, *self._parts.accumulated, *rates]
+        step = self._parts.table_step
+        return [*self.optimizer.variables, *(step.accumulated.values() if step else []), *rates]
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -130,11 +130,8 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
                 if stores:
                     parts.stand_in = [keras.Variable("zeros", (), "float32", name="tables")]
                 self.optimizer.build([*parts.dense, *parts.stand_in])
-            if stores and self.core.global_clipnorm and self.core.gradient_accumulation_steps:
-                parts.accumulated = [
-                    keras.Variable("zeros", variable.shape, variable.dtype, trainable=False)
-                    for variable in parts.dense
-                ]
+            if stores:
+                parts.table_step = TableStep(self.optimizer, parts.dense)
             parts.slots = [
                 keras.Variable(shard, name=slot.name, trainable=False)
                 for store, trainer in parts.trainers.items()
@@ -166,12 +163,16 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
         self._check_replicas_once()
         with tf.name_scope("average_gradients"):
             dense, tables = gradients.average_replicas(dense, tables)
-        if tables:
+        dense_variables += self._parts.stand_in
+        dense += [tf.constant(0.0) for _ in self._parts.stand_in]
+        if self._parts.table_step is not None and tables:
             with tf.name_scope("update_tables"):
-                dense = self._step_tables(dense_variables, dense, tables)
-        stand_in = self._parts.stand_in
-        dense = [*dense, *(tf.constant(0.0) for _ in stand_in)][: len(dense_variables + stand_in)]
-        self.optimizer.apply(dense, [*dense_variables, *stand_in])
+                dense = self._parts.table_step(tables, dense_variables, dense)
+        self.optimizer.apply(dense, dense_variables)
+
+    def note_broadcast(self) -> None:
+        """Spares the steps their own check that the replicas are equal."""
+        self._parts.is_broadcast = True
 
     def scale_loss(self, loss: Any) -> Any:
         return self.optimizer.scale_loss(loss)
@@ -229,108 +230,9 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
             tables[self.trainers[store]] = terms_of(store, found)
         return dense_variables, dense, tables
 
-    def _step_tables(
-        self, dense_variables: list[Any], dense: list[tf.Tensor], tables: Terms
-    ) -> list[tf.Tensor]:
-        """Updates the tables, and returns the dense gradients that make Keras agree with them."""
-        core, steps = self.core, self.core.gradient_accumulation_steps
-        scales_loss = isinstance(self.optimizer, LossScaling)
-        by_norm = core.global_clipnorm or any(trainer.optimizer.clipnorm for trainer in tables)
-        by_value = any(trainer.optimizer.clipvalue for trainer in tables)
-        if not (scales_loss or core.loss_scale_factor or steps or by_norm or by_value):
-            self._update(tables)
-            return dense
-
-        scale = tf.cast(self.scale_loss(tf.constant(1.0)), tf.float32)
-        merged = {
-            trainer: gradients.scaled(gradient, 1 / scale)
-            for trainer, gradient in gradients.merge(tables).items()
-        }
-        finite = due = tf.constant(True)
-        if steps:
-            # The first variable counts every call, where `iterations` counts updates.
-            due = tf.equal((core.variables[0].value + 1) % steps, 0)
-            totals = gradients.merge({key: [key.pending_gradient(), merged[key]] for key in merged})
-            merged = {key: gradients.scaled(total, 1 / steps) for key, total in totals.items()}
-        norms = gradients.squared_norms(merged) if by_norm or scales_loss else {}
-        if scales_loss:
-            checks = [tf.reduce_all(tf.math.is_finite(part)) for part in (*dense, *norms.values())]
-            finite = tf.reduce_all(checks)
-        if steps:
-            _when(
-                finite,
-                lambda: [
-                    key.set_pending(totals[key], tf.where(due, 0, tf.size(totals[key].bags.ids)))
-                    for key in totals
-                ],
-            )
-        if core.global_clipnorm:
-            dense, factor = self._clip_dense(dense_variables, dense, norms, scale, finite, due)
-            merged = {key: gradients.scaled(gradient, factor) for key, gradient in merged.items()}
-            norms = {key: norm * tf.cast(factor, tf.float64) ** 2 for key, norm in norms.items()}
-        clipped = gradients.clip_each(merged, norms)
-        _when(finite & due, lambda: self._update({key: [clipped[key]] for key in clipped}))
-        # A NaN makes the loss scaler skip the step, as the tables did.
-        poison = tf.where(finite, 0.0, float("nan"))
-        return [*(gradient + tf.cast(poison, gradient.dtype) for gradient in dense), poison]
-
-    def _clip_dense(
-        self,
-        variables: list[Any],
-        dense: list[tf.Tensor],
-        norms: dict[TableTrainer, tf.Tensor],
-        scale: tf.Tensor,
-        finite: tf.Tensor,
-        due: tf.Tensor,
-    ) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """Clips by the norm of everything, which leaves Keras's own clipping nothing to do."""
-        parts, steps = self._parts, self.core.gradient_accumulation_steps or 1
-        stores = dict(zip(map(id, parts.dense), parts.accumulated, strict=False))
-        scales = [tf.cast(scale, gradient.dtype) for gradient in dense]
-        earlier = [
-            stores[id(variable)].value * by if stores else 0.0
-            for variable, by in zip(variables, scales, strict=True)
-        ]
-        totals = [gradient + before for gradient, before in zip(dense, earlier, strict=True)]
-        squares = [
-            tf.reduce_sum(tf.square(tf.cast(total / (by * steps), tf.float64)))
-            for total, by in zip(totals, scales, strict=True)
-        ]
-        factor = gradients.clip_factor(
-            tf.add_n([*squares, *norms.values()]), self.core.global_clipnorm
-        )
-        clipped = []
-        for variable, gradient, before, total, by in zip(
-            variables, dense, earlier, totals, scales, strict=True
-        ):
-            clipped.append(tf.where(due, total * tf.cast(factor, total.dtype) - before, gradient))
-            if stores:
-                kept = tf.where(due, tf.zeros_like(total), total)
-                stores[id(variable)].assign(tf.where(finite, kept, before) / by)
-        return clipped, factor
-
-    def _update(self, tables: Terms) -> None:
-        done = tf.cast(self.core.iterations, tf.int64)
-        step, rates = tf.cast(done + 1, tf.float32), {}
-        for optimizer in dict.fromkeys(trainer.optimizer for trainer in tables):
-            if optimizer is not self.core:
-                optimizer.iterations.assign(done)
-            rates[optimizer] = tf.cast(tf.convert_to_tensor(optimizer.learning_rate), tf.float32)
-        for kernels in dict.fromkeys(trainer.store.kernels for trainer in tables):
-            own = [trainer for trainer in tables if trainer.store.kernels is kernels]
-            kernels.update([key.update(tables[key], rates[key.optimizer], step) for key in own])
-
-        counting: list[DynamicStore] = []
-        for trainer in tables:
-            if isinstance(trainer.store, DynamicStore) and trainer.store.counts_keys:
-                counting += filter(None, (trainer.store, trainer.store.candidates))
-        sizes = sum_over_ranks([store.keyed.size.read_value() for store in counting], "kse_rows")
-        for store, total_rows in zip(counting, sizes, strict=True):
-            store.end_step(total_rows)
-
     def _check_replicas_once(self) -> None:
         """At the second step, since Horovod's users are used to broadcasting after the first."""
-        if job.size() == 1 or not self._parts.dense:
+        if job.size() == 1 or self._parts.is_broadcast or not self._parts.dense:
             return
 
         def compare() -> None:
@@ -347,15 +249,7 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
             tf.debugging.Assert(tf.equal(total * total, squares * job.size()), [message])
 
         assert self._parts.calls is not None
-        _when(tf.equal(self._parts.calls.assign_add(1), 2), compare)
-
-
-def _when(condition: tf.Tensor, action: Callable[[], Any]) -> None:
-    def act() -> tf.Tensor:
-        action()
-        return tf.constant(True)
-
-    tf.cond(condition, act, lambda: tf.constant(False))
+        when(tf.equal(self._parts.calls.assign_add(1), 2), compare)
 
 
 def _unwrapped(optimizer: Any) -> keras.optimizers.Optimizer:

@@ -37,6 +37,8 @@ def broadcast_variables(model: keras.Layer, *, optimizer: Any = None) -> None:
     ):
         if job.rank() != 0:
             variable.assign(value)
+    if isinstance(optimizer, DistributedOptimizer):
+        optimizer.note_broadcast()
 
 
 def check_same(purpose: str, facts: list[str]) -> None:

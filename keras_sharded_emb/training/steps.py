@@ -10,6 +10,8 @@ from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.collectives import share, sum_over_ranks
 from keras_sharded_emb.layers.discovery import replicated_weights
 
+VARIABLE_ARGUMENTS = ("initial_value", "trainable", "name", "dtype", "shape")
+
 
 class Step:
     """Runs `train_step`, `test_step` or `predict_step`.
@@ -20,7 +22,6 @@ class Step:
     def __init__(self, model: keras.Model, kind: str) -> None:
         self._model, self._kind = model, kind
         self._traces: dict[str, tuple[list[tf.TypeSpec], Callable[..., Any]]] = {}
-        self._made_metrics = False
         self.trace_count = 0
 
     def __call__(self, batch: Any, empty: Any) -> Any:
@@ -54,12 +55,8 @@ class Step:
             return self._run(tf.nest.pack_sequence_as(present, leaves))
 
         self.trace_count += 1
-        while True:
-            function = tf.function(run, specs, autograph=False, jit_compile=self._jit_compile())
-            traced = function.get_concrete_function()
-            # A trace that made metrics could not read their values from before the step.
-            if not self._made_metrics:
-                return traced
+        function = tf.function(run, specs, autograph=False, jit_compile=self._jit_compile())
+        return function.get_concrete_function()
 
     def _jit_compile(self) -> bool:
         return bool(self._model.jit_compile) and job.size() == 1
@@ -67,10 +64,27 @@ class Step:
     def _run(self, batch: Any) -> Any:
         model = self._model
         step = getattr(model, f"{self._kind}_step")
-        if job.size() == 1 or self._kind == "predict":
-            return step(batch)
-        before = {id(variable): variable.value.read_value() for variable in self._shared_state()[0]}
-        logs = step(batch)
+        is_global = job.size() > 1 and self._kind != "predict"
+        shared = self._shared_state()[0] if is_global else []
+        before = {id(variable.value): variable.value.read_value() for variable in shared}
+
+        # Keras makes its metrics during the first step. Made outside the trace, they can be read
+        # before their first update, and TensorFlow has no reason to trace a second time.
+        def create(make: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+            if arguments.get("trainable") or not callable(arguments.get("initial_value")):
+                return make(**arguments)
+            if tf.executing_eagerly():
+                variable = make(**arguments)
+            else:
+                with tf.init_scope():
+                    variable = tf.Variable(**{key: arguments[key] for key in VARIABLE_ARGUMENTS})
+            before[id(variable)] = variable.read_value()
+            return variable
+
+        with tf.variable_creator_scope(create):
+            logs = step(batch)
+        if not is_global:
+            return logs
         with tf.name_scope("global_metrics"):
             return self._make_global(logs, before)
 
@@ -89,9 +103,8 @@ class Step:
 
     def _make_global(self, logs: Any, before: dict[int, tf.Tensor]) -> Any:
         variables, metric_count = self._shared_state()
-        self._made_metrics = any(id(variable) not in before for variable in variables)
         weight = _wide(share())
-        starts = [_wide(before.get(id(variable), 0.0)) for variable in variables]
+        starts = [_wide(before.get(id(variable.value), 0.0)) for variable in variables]
         parts = []
         for place, (variable, start) in enumerate(zip(variables, starts, strict=True)):
             change = _wide(variable.value) - start

@@ -14,9 +14,11 @@ from keras_sharded_emb.tables.store import Store
 
 
 class TableTrainer:
-    """Attributes:
-    optimizer: The table's own, or else the compiled one.
-    pending: The addresses and summed gradients since the last update, under accumulation.
+    """What an optimizer keeps for one table.
+
+    Attributes:
+        optimizer: The table's own, or else the compiled one.
+        pending: The addresses and summed gradients since the last update, under accumulation.
     """
 
     def __init__(self, store: Store, compiled: keras.optimizers.Optimizer) -> None:
@@ -43,7 +45,8 @@ class TableTrainer:
     def pending_gradient(self) -> Gradient:
         return Gradient(Bags(self.pending[0].read_value()), self.pending[1].read_value())
 
-    def set_pending(self, gradient: Gradient, count: Any = None) -> None:
+    def set_pending(self, gradient: Gradient, applied: Any = False) -> None:
+        count = tf.where(applied, 0, tf.size(gradient.bags.ids))
         self.pending[0].assign(gradient.bags.ids[:count], read_value=False)
         self.pending[1].assign(gradient.values[:count], read_value=False)
 
