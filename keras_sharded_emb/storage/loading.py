@@ -59,9 +59,9 @@ class TableLoad:
             store.reset_slots()
         names = self._columns + ([SCALE] if SCALE in saved.columns else [])
         if store.input_dim is None or saved.input_dim is None:
-            for ids, values in self.reader.chunks(names, store.owns):
-                if len(ids):
-                    store.write(ids, self._decoded(values))
+            for keys, values in self.reader.chunks(names, store.owns):
+                if len(keys):
+                    store.write(keys, self._decoded(values))
             return
         for index, segment in enumerate(store.segments()):
             held = segment.ids or range(0)

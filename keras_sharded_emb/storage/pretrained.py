@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -12,7 +12,7 @@ from keras_sharded_emb.storage.arrays import as_array, spans
 from keras_sharded_emb.storage.manifest import ROWS
 from keras_sharded_emb.tables.store import Store
 
-Source = str | os.PathLike[str] | keras.layers.Embedding | np.ndarray
+Source: TypeAlias = str | os.PathLike[str] | keras.layers.Embedding | np.ndarray
 
 
 def load_rows(table: Any, source: Source, *, ids: Any = None) -> None:
