@@ -27,19 +27,20 @@ def simulated_traffic(table, ranks, bags):
     for rank in range(ranks):
         for length, pooled in demand.features:
             ids = random.integers(2**62 if dynamic else demand.rows, size=(bags, length))
-            owners = table.partition.owner(ids)
-            keys = requests = table.partition.owner(np.unique(ids)).tolist()
-            parts = [owner for bag in owners.tolist() for owner in set(bag)]
-            if pooled and len(parts) < len(requests):
-                keys, requests = owners.ravel().tolist(), parts
+            asked = table.partition.owner(ids)[..., None] == np.arange(ranks)
+            ordered = np.sort(ids, None)
+            distinct = ordered[np.diff(ordered, prepend=-1) > 0]
+            keys = requests = np.bincount(table.partition.owner(distinct), minlength=ranks)
+            if pooled and asked.any(1).sum() < len(distinct):
+                keys, requests = asked.sum((0, 1)), asked.any(1).sum(0)
             for owner in set(range(ranks)) - {rank}:
-                vectors = requests.count(owner) * 4 * demand.width
-                sent[rank] += keys.count(owner) * key_bytes + requests.count(owner) * 4 * pooled
-                sent[[rank, owner]] += vectors
+                sent[rank] += keys[owner] * key_bytes + requests[owner] * 4 * pooled
+                # The owner sends vectors, and this rank their gradients.
+                sent[[rank, owner]] += requests[owner] * 4 * demand.width
     return sent
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 7])
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 @pytest.mark.parametrize(
     "layout",
     [
