@@ -5,7 +5,9 @@ import importlib.util
 import json
 import math
 import os
+import socket
 import sys
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,15 +28,13 @@ SIZE_VARIABLES = (
 CYCLE_TIME = "0.5"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Job:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
     horovod: Any = None
-    # Whether this process has made an optimizer that keeps the ranks equal.
-    synchronised: bool = False
 
 
 _job: Job | None = None
@@ -127,6 +127,7 @@ def _start_horovod(launched: int) -> Any:
     # Under MPI, Horovod warns of the missing ranks by number. Let it do so before the timeout.
     warn_after = max(1, min(60, int(faults.timeout()) // 4))
     os.environ.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", str(warn_after))
+    _warn_of_a_loopback_name()
     try:
         import horovod.tensorflow as horovod
 
@@ -136,6 +137,23 @@ def _start_horovod(launched: int) -> Any:
     if horovod.size() == 1:
         raise refuse("Horovod sees only this one (was it built without this MPI?)")
     return horovod
+
+
+def _warn_of_a_loopback_name() -> None:
+    """Gloo also listens where the host's name points, whatever interface was chosen."""
+    launcher = os.environ.get("HOROVOD_GLOO_RENDEZVOUS_ADDR", "127.0.0.1")
+    one_host = os.environ.get("HOROVOD_SIZE") == os.environ.get("HOROVOD_LOCAL_SIZE")
+    if one_host or launcher.startswith("127."):
+        return
+    with contextlib.suppress(OSError):
+        name = socket.gethostname()
+        if (address := socket.gethostbyname(name)).startswith("127."):
+            warnings.warn(
+                f"The name of this host, {name}, resolves to {address}, where other hosts cannot "
+                "reach it, so Gloo will fail to connect. In /etc/hosts, give that name the "
+                "host's network address.",
+                stacklevel=1,
+            )
 
 
 def _share_the_host(job: Job) -> None:
