@@ -1,0 +1,32 @@
+// Runs one check of the kernels' core, without TensorFlow. See tests/test_sanitizers.py.
+#include <string>
+
+#include "pool_checks.h"
+#include "route_checks.h"
+#include "storage_checks.h"
+#include "update_checks.h"
+
+// Mistakes made on purpose, to show that the sanitizers are watching.
+void Overrun() {
+  Matrix table(4, 3, 1);
+  Feature feature(1, 0, 4, 5, false);
+  Floats output(3);
+  ++table.count;
+  kse::Pool({{table.rows(), feature.bags(), output.data()}}, Threads(1));
+}
+
+void Race() {
+  Floats row(3);
+  Threads(2)(2, [&](int64_t id) { kse::Uniform{0, 0, 1}.Fill(id, row.size(), row.data()); });
+}
+
+int main(int count, char** arguments) {
+  const std::map<std::string, void (*)()> checks = {
+      {"pool", CheckPool},       {"spread", CheckSpread},   {"merge", CheckMerge},
+      {"update", CheckUpdate},   {"route", CheckRoute},     {"index", CheckIndex},
+      {"mapping", CheckMapping}, {"uniform", CheckUniform}, {"overrun", Overrun},
+      {"race", Race}};
+  CHECK(count == 2 && checks.count(arguments[1]));
+  checks.at(arguments[1])();
+  std::printf("%s passed\n", arguments[1]);
+}
