@@ -125,11 +125,8 @@ def pretend_two_ranks() -> None:
     import horovod.tensorflow as horovod
 
     horovod.init()
-    place = job.current()
-    place.size = 2
-    place.horovod = types.SimpleNamespace(
-        **{**vars(horovod), "allgather": lambda tensor: tf.concat([tensor, tensor], 0)}
-    )
+    echo = {**vars(horovod), "allgather": lambda tensor: tf.concat([tensor, tensor], 0)}
+    job._job = job.Job(size=2, horovod=types.SimpleNamespace(**echo))
 
 
 def trace(make: Any) -> Any:
