@@ -1,6 +1,7 @@
 """One export, open for serving."""
 
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class LoadedExport:
         self.description = description
         self._tables = _open_tables(folder, description) if description.lookups else {}
         try:
-            self._model = tf.saved_model.load(str(folder))
+            self._model = _load_saved_model(folder)
         except Exception as error:
             raise DumpError(
                 f"The SavedModel in {folder} cannot be loaded: {error}\nExport again, or copy the "
@@ -82,6 +83,16 @@ def load_export(path: Path) -> LoadedExport:
 
 def export_id(path: Path) -> str:
     return read_description(surviving(path)).id
+
+
+def _load_saved_model(folder: Path) -> Any:
+    if not re.search(r"[\[\]*?\\]", str(folder)):
+        return tf.saved_model.load(str(folder))
+    # TensorFlow would take this path for a pattern.
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "export")
+        link.symlink_to(folder)
+        return tf.saved_model.load(str(link))
 
 
 def _open_tables(folder: Path, description: Description) -> dict[str, TableReader]:

@@ -14,8 +14,6 @@ from keras_sharded_emb.storage.signatures_trace import Trace
 from keras_sharded_emb.tables.store import Store
 
 Signatures = dict[str, Any]
-# tf.debugging wraps most of its assertions in a condition.
-CHECKS = ("Assert", "If")
 
 
 def whole_signature(trace: Trace, answer: Answer) -> Signatures:
@@ -31,7 +29,7 @@ def split_signatures(
     graph, stand_ins = trace.function.graph, {tensor.op for tensor in trace.stand_ins}
 
     def behind(*ends: tf.Operation) -> set[tf.Operation]:
-        return ancestors(ends, lambda tensor: tensor.op not in stand_ins)
+        return {*ends} | ancestors({*ends} - stand_ins, lambda tensor: tensor.op not in stand_ins)
 
     lookups, requests, vectors, outputs = [], {}, {}, Names()
     for lookup, stand_in in zip(trace.lookups, trace.stand_ins, strict=True):
@@ -50,10 +48,9 @@ def split_signatures(
         requests.update(zip(names, parts, strict=True))
         vectors[answer] = stand_in
 
-    # Nothing depends on a free-standing assertion, so pruning would drop it.
+    # Pruning drops an assertion that nothing depends on, and Grappler can cut such a dependency.
     ends = [tensor.op for tensor in trace.results.values()]
-    kept = behind(*ends, *(tensor.op for tensor in requests.values()))
-    checks = [op for op in graph.get_operations() if op.type in CHECKS and op not in kept]
+    checks = [op for op in graph.get_operations() if _is_check(op)]
     late = [op for op in checks if not lookups or behind(op) & stand_ins]
     needed = behind(*ends, *late)
     raw = {name: tensor for name, tensor in trace.feeds.items() if tensor.op in needed}
@@ -62,6 +59,12 @@ def split_signatures(
         early = [op for op in checks if op not in late]
         signatures[PREPROCESS] = _cut(trace, trace.feeds, requests, early)
     return signatures, lookups
+
+
+def _is_check(op: tf.Operation) -> bool:
+    # tf.debugging wraps most assertions in a condition, which runs only if its result is used.
+    guard = op.type == "Identity" and op.inputs[0].op.type == "If"
+    return bool(op.type == "Assert" or (guard and not op.outputs[0].consumers()))
 
 
 def _request(bags: Bags) -> list[tf.Tensor]:
