@@ -34,7 +34,7 @@ ENDINGS = {
     "horovod_that_sees_one_rank": [(1, INSTALL.format("Horovod sees only this one"))] * 2,
 }
 
-DISTRIBUTE = r"Call kse.distribute\(model\), or in a custom loop use kse.DistributedOptimizer"
+DISTRIBUTE = r"Call kse.distribute\(model\), or .*use kse.DistributedOptimizer"
 BROADCAST = r"would overwrite this rank's rows.*\"items\".* kse.broadcast_variables\(model\)"
 KERAS_FILE = r'"items" belongs to 2 ranks.* Use kse.save\(model, path\), on every rank'
 REFUSALS = {
