@@ -1,8 +1,8 @@
 """Where each public name is defined. `__init__.py` lists them, and loads this on first use."""
 
 # ruff: noqa: F401
-from keras_sharded_emb.distributed.collectives import traffic
 from keras_sharded_emb.distributed.job import init, rank, size
+from keras_sharded_emb.distributed.ledgers import traffic
 from keras_sharded_emb.kernels import active_kernels
 from keras_sharded_emb.layers.collection import EmbeddingCollection
 from keras_sharded_emb.layers.embedding import DynamicEmbedding, ShardedEmbedding

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from lookup_cases import descend
 from reference import TENS, close, kernel_sets, ragged, tens, using_kernels, whole
-from training_cases import bags_model, output_as_loss, train
+from training_cases import SGD, bags_model, output_as_loss, train
 
 import keras_sharded_emb as kse
 from keras_sharded_emb import kernels
@@ -82,6 +82,10 @@ def case_an_update_spares_tensors_read_earlier():
         earlier = layer.shards[0].value.read_value()
         descend(layer, lambda: layer([1]))
         close([earlier[1], layer.read_rows(1)], [[1], [0]])
+        layer.store.read_segment(0, "rows", 0, 2)
+        later = layer.shards[0].value.read_value()
+        layer.store.write_segment(0, "rows", 2, np.array([[7.0]]))
+        close([later[2], layer.read_rows(2)], [[1], [7]])
 
 
 def case_layers_made_inside_a_symbolic_build():
@@ -146,6 +150,40 @@ def case_a_tape_outside_a_traced_lookup():
     traced = tf.function(layer)
     descend(layer, lambda: traced(ragged([[1, 1], [2]])))
     close(whole(layer)[:, 0], [10, 18, 29, 40, 50, 60])
+
+
+def case_compiling_again_keeps_the_same_optimizers_state():
+    layer, optimizer = tens(), keras.optimizers.Adagrad(1.0, 0.0)
+    model = bags_model(layer, optimizer)
+    for _ in range(2):
+        train(model, [[1]])
+        model.compile(optimizer, output_as_loss, run_eagerly=True)
+    assert int(optimizer.iterations.numpy()) == whole(layer, "accumulator")[1] == 2
+    model.optimizer.clipvalue = 0.5
+    assert optimizer.clipvalue == model.optimizer.clipvalue == 0.5
+
+
+def case_two_models_keep_their_own_state_for_one_table(folder):
+    layer = tens()
+    first, second = (bags_model(layer, keras.optimizers.Adagrad(1.0, 0.0)) for _ in range(2))
+    for model, bag in ((first, [1]), (second, [1, 1, 1]), (first, [1]), (second, [1])):
+        train(model, [bag])
+    kse.save(first, folder / "first")
+    fresh = tens()
+    kse.restore(bags_model(fresh, "adagrad"), folder / "first")
+    close(whole(fresh, "accumulator")[1], [2])
+
+
+def case_inner_models_clones_and_sequentials_without_an_input():
+    inner = keras.Sequential([keras.Input((1,), dtype="int64"), tens()])
+    floats = keras.Input((1,))
+    with pytest.raises(TypeError, match="int64"):
+        kse.distribute(keras.Model(floats, inner(floats)))(np.ones((1, 1)))
+    model = kse.distribute(keras.Sequential([tens(), keras.layers.Identity()]))
+    model.compile(SGD(1.0), output_as_loss, run_eagerly=True)
+    close(model.fit(np.array([[4]]), np.zeros(1), verbose=0).history["loss"], [50])
+    clone = keras.models.clone_model(bags_model(tens(embeddings_initializer="ones")))
+    close(train(clone, [[1, 2]]), 2)
 
 
 def case_row_wise_adagrad_also_trains_dense_weights():

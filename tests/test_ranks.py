@@ -6,7 +6,11 @@ import pytest
 from launch import Launch, case_names
 
 EVERYWHERE = ["lookup_cases", "dynamic_cases", "equivalence_cases"]
-MODULES = {1: [*EVERYWHERE, "single_cases"], 2: [*EVERYWHERE, "training_cases"], 3: EVERYWHERE}
+MODULES = {
+    1: [*EVERYWHERE, "docs_cases", "single_cases"],
+    2: [*EVERYWHERE, "training_cases"],
+    3: EVERYWHERE,
+}
 CASES = [
     (ranks, name)
     for ranks, modules in MODULES.items()

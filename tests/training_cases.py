@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from lookup_cases import descend, sent_by
 from reference import TENS, close, mine, ragged, same_on_all_ranks, tens, using_kernels, whole
 
 import keras_sharded_emb as kse
@@ -386,6 +387,49 @@ def case_what_cannot_work_is_refused_at_compile():
         pytest.warns(UserWarning, match="EmbeddingCollection") if kse.rank() == 0 else np.errstate()
     ):
         kse.distribute(many)
+
+
+def case_recurrent_layers_survive_a_rank_that_runs_out():
+    tokens, recurrent = (
+        keras.Input((None,), dtype="int64", ragged=True),
+        keras.layers.SimpleRNN(1, return_sequences=True),
+    )
+    recurrent.supports_masking = True
+    model = kse.distribute(keras.Model(tokens, recurrent(tens(None)(tokens) / 50)))
+    model.compile(SGD(0.1), "mse")
+    batches = [(ragged([[1, 2, 3], [4]]), np.zeros((2, 3, 1)))] * mine(2, 1)
+    assert np.isfinite(model.fit(iter(batches), verbose=0).history["loss"]).all()
+    assert int(model.optimizer.iterations.numpy()) == 2
+
+
+def case_weights_that_are_data_cost_no_collectives():
+    layer, optimizer = tens(), kse.DistributedOptimizer("sgd")
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 2], kind) for kind in ("int64", "float32")])
+    def step(ids, weights):
+        descend(layer, lambda: layer(ids, weights), optimizer)
+
+    assert sent_by(lambda: step([[0, 1]], [[1.0, 2.0]]))["collectives"] == 3
+
+
+def case_a_second_plain_optimizer_is_caught():
+    class TwoOptimizers(keras.Sequential):
+        def train_step(self, batch):
+            with tf.GradientTape() as tape:
+                loss = self(batch[0])
+            SGD(1.0).apply(tape.gradient(loss, self.weights), self.weights)
+            return {}
+
+    model = kse.distribute(TwoOptimizers([keras.Input((1,)), keras.layers.Dense(1)]))
+    model.compile("sgd", run_eagerly=True)
+    with pytest.raises(RuntimeError, match="kernel differs.*DistributedOptimizer"):
+        model.fit(np.array([[mine(1.0, 3.0)]]), np.zeros(1), verbose=0)
+
+
+def case_groups_count_every_occurrence():
+    rows = kse.DynamicEmbedding(1, admit_after=2)
+    kse.GroupEmbedding(rows, [[7], [8]])(np.array(mine([0, 0], [1])), training=True)
+    assert rows.num_rows() == 1
 
 
 def case_reruns_give_the_same_bits():

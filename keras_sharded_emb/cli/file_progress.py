@@ -8,14 +8,6 @@ TERMINAL_SECONDS = 0.2
 LOG_SECONDS = 10.0
 
 
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
-
-
 class ProgressLine:
     """Silent for short work. A terminal gets one changing line, and a log an occasional one."""
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from keras_sharded_emb.cli.errors import CommandError
-from keras_sharded_emb.cli.file_progress import ProgressLine, format_bytes
+from keras_sharded_emb.cli.file_progress import ProgressLine
+from keras_sharded_emb.tables.plan import format_bytes
 
 Report = dict[str, Any]
 ANY_SOURCE = "a checkpoint, an export, a SOK dump, or an HPS folder or configuration"

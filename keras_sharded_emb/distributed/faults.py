@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import TracebackType
 
 # Long enough for ranks that fail together to print before the launcher stops them.
@@ -29,13 +29,13 @@ def set_timeout(seconds: float) -> None:
     _timeout = seconds
 
 
-def end_job_on_exception(rank: int, size: int) -> None:
+def end_job_on_exception(
+    rank: int, size: int, watch_custom_loops: Callable[[Callable[[], None]], None]
+) -> None:
     """Makes an uncaught exception, or too long a wait, end this process at once.
 
     A normal exit would run Horovod's shutdown, which under MPI waits for every other rank.
     """
-    from keras_sharded_emb.distributed.stalls import watch_custom_loops
-
     print_exception = sys.excepthook
 
     def report(

@@ -62,7 +62,9 @@ def init(*, timeout: float | None = None) -> None:
         return
     horovod = _start_horovod(launched)
     _job = Job(horovod.rank(), horovod.size(), horovod.local_rank(), horovod.local_size(), horovod)
-    faults.end_job_on_exception(_job.rank, _job.size)
+    from keras_sharded_emb.distributed.stalls import watch_custom_loops
+
+    faults.end_job_on_exception(_job.rank, _job.size, watch_custom_loops)
     _share_the_host(_job)
 
 

@@ -12,9 +12,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_sharded_emb.distributed import collectives, faults
+from keras_sharded_emb.distributed import faults
+from keras_sharded_emb.distributed.ledgers import traffic
 
 LOOKS_PER_TIMEOUT = 20
+EAGER_COLLECTIVES = "keras_sharded_emb.distributed.collectives"
 
 
 def watch_custom_loops(give_up: Callable[[], None]) -> None:
@@ -27,11 +29,11 @@ def watch_custom_loops(give_up: Callable[[], None]) -> None:
             continue
         looked = now
         call = None if faults.is_waiting() else _running_call()
-        state = None if call is None else (id(call), collectives.traffic()["collectives"])
+        state = None if call is None else (id(call), traffic()["collectives"])
         if state is None or state != seen:
             seen, since = state, now
         elif now - since > faults.timeout():
-            if call is collectives or _has_collectives(call):
+            if call is EAGER_COLLECTIVES or _has_collectives(call):
                 give_up()
             since = now
 
@@ -41,8 +43,8 @@ def _running_call() -> Any:
     frame: Any = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
-        if module == collectives.__name__:
-            return collectives
+        if module == EAGER_COLLECTIVES:
+            return EAGER_COLLECTIVES
         if module.startswith("tensorflow.") and "self" in frame.f_code.co_varnames:
             owner = frame.f_locals.get("self")
             if isinstance(owner, tf.types.experimental.ConcreteFunction):

@@ -29,8 +29,7 @@ class Presence(keras.Operation):
         self.padding_id = padding_id
 
     def call(self, ids: Any) -> tf.Tensor:
-        mask = inputs.presence(ids, self.padding_id)
-        return tf.ones_like(ids, tf.bool) if mask is None else mask
+        return inputs.presence(ids, self.padding_id)
 
     def compute_output_spec(self, ids: keras.KerasTensor) -> keras.KerasTensor:
         return keras.KerasTensor(ids.shape, "bool")

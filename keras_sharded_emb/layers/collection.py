@@ -132,8 +132,8 @@ class EmbeddingCollection(TableLayer):
                 table[argument] = keras.saving.deserialize_keras_object(table[argument])
             tables[table["name"]] = Table(**table)
         for feature in map(dict, config.pop("features")):
-            name, table = feature.pop("name"), tables[feature.pop("table")]
-            features[name] = Feature(table, **feature)
+            name, table_name = feature.pop("name"), feature.pop("table")
+            features[name] = Feature(tables[table_name], **feature)
         return cls(features, **config)
 
     def _form(self, name: str) -> tuple[int, bool]:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Bags, Gradient
+from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of
 from keras_sharded_emb.layers.base import IdLayer, output_shape
 from keras_sharded_emb.layers.collection import CollectionTable
 from keras_sharded_emb.layers.embedding import OneTable
@@ -34,8 +35,11 @@ class Memberships:
         message = tf.strings.join([f"{owner} has no group ", named, ". Add it to `groups`."])
         with tf.control_dependencies([tf.debugging.Assert(tf.size(unknown) == 0, [message])]):
             starts, ends = (self.splits.sparse_read(places + step) for step in (0, 1))
-        positions = tf.ragged.range(starts, ends)
-        return Bags(self.members.sparse_read(positions.values), positions.row_splits)
+        # As tf.ragged.range, which has no GPU kernel.
+        splits = splits_of(ends - starts)
+        steps = tf.range(splits[-1])
+        positions = steps + tf.gather(starts - splits[:-1], bag_numbers(Bags(steps, splits)))
+        return Bags(self.members.sparse_read(positions), splits)
 
 
 @keras.saving.register_keras_serializable("keras_sharded_emb")
@@ -76,10 +80,10 @@ class GroupEmbedding(IdLayer):
         super().__init__(**kwargs)
         self.combiner = combiner
         self.store = embedding.store
-        self.embedding = getattr(embedding, "collection", embedding)
+        self.embedding: Any = getattr(embedding, "collection", embedding)
         ids, splits, members = _sorted_groups(groups)
         limit = self.store.input_dim
-        bad = np.flatnonzero((members < 0) | (members >= limit)) if limit else []
+        bad: Any = np.flatnonzero((members < 0) | (members >= limit)) if limit else []
         if len(bad):
             group = ids[np.searchsorted(splits, bad[0], "right") - 1]
             raise ValueError(
@@ -95,7 +99,11 @@ class GroupEmbedding(IdLayer):
 
     def call(self, ids: Any, training: Any = None) -> tf.Tensor:
         flat, reshape = flatten(ids, None, False, None, self._label)
-        groups, positions = tf.unique(flat.ids, tf.int64)
+        if self.store.counts_keys and interceptor.get() is None:
+            # Admission and eviction count every occurrence, however the ranks share the batch.
+            groups, positions = flat.ids, tf.range(tf.size(flat.ids, tf.int64))
+        else:
+            groups, positions = tf.unique(flat.ids, tf.int64)
         bags = self._memberships.bags(groups, self._label)
         (pooled,) = self.embedding.look_up(
             [Lookup(None, self.store, bags, self.combiner)], training

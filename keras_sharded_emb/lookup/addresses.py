@@ -52,7 +52,7 @@ def to_addresses(stores: list[Store], requests: list[Bags], creating: set[Store]
             addressed[place] = bags._replace(ids=store.partition.address(bags.ids, tf))
 
     keys = {store: _joined([requests[place].ids for place in places[store]]) for store in places}
-    found = {}
+    found: dict[DynamicStore, tf.Tensor] = {}
     for create in (False, True):
         batch = [s for s in places if (s in creating) == create and (s.is_plain or not create)]
         if batch:

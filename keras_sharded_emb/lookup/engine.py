@@ -129,7 +129,8 @@ def _with_weight_gradients(
     if not places:
         return sums
     weighted = [lookups[place] for place in places]
-    zeros = [tf.zeros_like(sums[place]) for place in places]
+    # Not zeros_like, through which a tape would see the table behind this node, and always call it.
+    zeros = [tf.zeros((tf.shape(sums[place])[0], sums[place].shape[1])) for place in places]
 
     @tf.custom_gradient
     def nothing(*weights: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[Any]]]:

@@ -86,7 +86,7 @@ def _deferred_terms(gradient: tf.IndexedSlices | None) -> list[Gradient] | None:
     # A tape joins the gradients of several calls like this.
     if all(tensor.op.type == "ConcatV2" for tensor in (gradient.values, gradient.indices)):
         values, indices = gradient.values.op.inputs[:-1], gradient.indices.op.inputs[:-1]
-    marks = [getattr(tensor, TERMS, (None, [])) for tensor in values]
+    marks: list[Any] = [getattr(tensor, TERMS, (None, [])) for tensor in values]
     untouched = len(marks) == len(indices) and all(
         mark[0] is tensor for mark, tensor in zip(marks, indices, strict=True)
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Bags
-from keras_sharded_emb.kernels.portable.bags import splits_of
+from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of, tally
 
 Reshape = Callable[[tf.Tensor], tf.Tensor]
 
@@ -18,9 +18,14 @@ class Flat(NamedTuple):
     reshape: Reshape
 
 
+class FloatIdError(TypeError, NotImplementedError):
+    """Also a NotImplementedError, on which a `Sequential` without an `Input` gives up the float32
+    input that it guessed, and calls its layers on the real ids."""
+
+
 def check_id_type(dtype: Any, owner: str) -> None:
     if tf.as_dtype(dtype) not in (tf.int64, tf.int32):
-        raise TypeError(
+        raise FloatIdError(
             f"{owner} got ids of type {tf.as_dtype(dtype).name}. Ids must be int64 or int32 from "
             'the start, since a float cannot hold a large id: use keras.Input(..., dtype="int64") '
             "and integer data."
@@ -56,20 +61,12 @@ def flatten(ids: Any, weights: Any, pooled: bool, padding_id: int | None, owner:
     return Flat(kept._replace(splits=splits), reshape)
 
 
-def presence(ids: Any, padding_id: int | None) -> tf.Tensor | None:
-    """The Keras mask of an unpooled feature; None if every position has an id."""
-
-    def present(values: tf.Tensor) -> tf.Tensor:
-        if padding_id is None:
-            return tf.ones_like(values, tf.bool)
-        return tf.not_equal(tf.cast(values, tf.int64), padding_id)
-
-    if isinstance(ids, tf.RaggedTensor):
-        return ids.with_flat_values(present(ids.flat_values)).to_tensor(False)
-    if isinstance(ids, tf.SparseTensor):
-        marks = tf.scatter_nd(ids.indices, tf.cast(present(ids.values), tf.int32), ids.dense_shape)
-        return tf.ensure_shape(marks > 0, ids.shape)
-    return None if padding_id is None else present(ids)
+def presence(ids: Any, padding_id: int | None) -> tf.Tensor:
+    """The Keras mask of an unpooled feature."""
+    if not isinstance(ids, (tf.RaggedTensor, tf.SparseTensor)) and padding_id is not None:
+        return tf.not_equal(tf.cast(ids, tf.int64), padding_id)
+    bags, reshape = flatten(ids, None, False, padding_id, "A mask")
+    return reshape(tf.ones_like(bags.ids, tf.float32)[:, None])[..., 0] > 0
 
 
 def _from_rows(ids: Any, pooled: bool) -> tuple[tf.Tensor, tf.Tensor | None, Reshape]:
@@ -77,7 +74,7 @@ def _from_rows(ids: Any, pooled: bool) -> tuple[tf.Tensor, tf.Tensor | None, Res
         if pooled and ids.shape.rank == 2:
             return ids.values, tf.cast(ids.row_splits, tf.int64), lambda sums: sums
         values, splits, reshape = _from_rows(ids.values, pooled)
-        return values, splits, lambda rows: ids.with_values(reshape(rows)).to_tensor()
+        return values, splits, lambda rows: _pad(ids, reshape(rows))
     if ids.shape.rank == 1:
         return ids, None, lambda rows: rows
     shape, static, splits = tf.shape(ids, tf.int64), ids.shape, None
@@ -106,13 +103,26 @@ def _from_sparse(
     outer = tf.unstack(ids.dense_shape[:outer_rank], outer_rank)
     strides = tf.math.cumprod(ids.dense_shape[:outer_rank], exclusive=True, reverse=True)
     numbers = tf.reduce_sum(ordered.indices[:, :outer_rank] * strides, 1)
-    lengths = tf.math.unsorted_segment_sum(tf.ones_like(numbers), numbers, tf.reduce_prod(outer))
+    lengths = tally(numbers, tf.reduce_prod(outer))
     return (
         tf.gather(ids.values, ordered.values),
         None if weights is None else tf.gather_nd(weights, ordered.values[:, None]),
         splits_of(lengths),
-        lambda sums: tf.reshape(sums, [*outer, sums.shape[1]]),
+        lambda sums: sums if outer_rank == 1 else tf.reshape(sums, [*outer, sums.shape[1]]),
     )
+
+
+def _pad(ids: tf.RaggedTensor, rows: tf.Tensor) -> tf.Tensor:
+    """`ids.with_values(rows).to_tensor()`, which has no GPU kernel."""
+    splits, shape = tf.cast(ids.row_splits, tf.int64), tf.shape(rows, tf.int64)
+    places = tf.range(shape[0])
+    numbers = tf.cast(bag_numbers(Bags(places, splits)), tf.int64)
+    indices = tf.stack([numbers, places - tf.gather(splits, numbers)], 1)
+    longest = ids.shape[1] or tf.maximum(tf.reduce_max(splits[1:] - splits[:-1]), 0)
+    outer = tf.stack([tf.size(splits, tf.int64) - 1, tf.cast(longest, tf.int64)])
+    padded = tf.scatter_nd(indices, rows, tf.concat([outer, shape[1:]], 0))
+    padded.set_shape([*ids.shape[:2], *rows.shape[1:]])
+    return padded
 
 
 def _scatter(places: tf.Tensor, rows: tf.Tensor, shape: list[Any], static: Any = (None,)) -> Any:
@@ -149,4 +159,5 @@ def _flat_weights(ids: Any, weights: Any, owner: str) -> tf.Tensor:
         )
         checks.append(tf.debugging.Assert(same, [message]))
     with tf.control_dependencies(checks):
-        return tf.reshape(tf.cast(values, tf.float32), (-1,))
+        values = tf.identity(values)
+    return tf.reshape(tf.cast(values, tf.float32), (-1,))

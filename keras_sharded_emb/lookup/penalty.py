@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed.collectives import sum_over_ranks
 from keras_sharded_emb.kernels.interface import Bags, Gradient
+from keras_sharded_emb.kernels.portable.bags import tally
 from keras_sharded_emb.lookup.gradients import with_table_gradients
 from keras_sharded_emb.tables.store import Store
 
@@ -35,9 +36,7 @@ class Penalty:
     def _fresh_rows(self, store: Store, requests: list[Bags]) -> tf.Tensor:
         addresses = tf.concat([bags.ids for bags in requests], 0)
         if store.partition.replicated:
-            marks = tf.math.unsorted_segment_sum(
-                tf.ones_like(addresses), addresses, store.input_dim
-            )
+            marks = tally(addresses, store.partition.rows)
             addresses = tf.where(sum_over_ranks([marks], "kse_touched")[0] > 0)[:, 0]
         # Starting with -1 leaves out the keys that have no row.
         counted = self._counted.get(store, tf.constant([-1], tf.int64))

@@ -67,7 +67,7 @@ def _seeds(tables: list[Table]) -> list[int]:
     """Each table's int64 seed, mixed with its name so that tables with one seed differ."""
     seeds = []
     for table in tables:
-        inherited = getattr(table.embeddings_initializer, "get_config", dict)().get("seed")
+        inherited = table.embeddings_initializer.get_config().get("seed")
         seed = table.seed if table.seed is not None else inherited
         seeds.append(seed if isinstance(seed, int) else None)
     if None in seeds:

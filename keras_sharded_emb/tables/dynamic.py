@@ -79,8 +79,8 @@ class DynamicStore(Store):
         self._count(tf.boolean_mask(addresses, present), tf.boolean_mask(counts, present))
         return tf.gather(addresses, positions)
 
-    def end_step(self, total_rows: tf.Tensor | None) -> None:
-        """Ages the rows and evicts. It is collective; `total_rows` is given if there is a limit."""
+    def end_step(self, total_rows: tf.Tensor) -> None:
+        """Ages the rows and evicts. It is collective; `total_rows` counts all ranks."""
         self.clock.assign_add(1, read_value=False)
         if self.capacity is not None:
             tf.cond(total_rows > self.capacity, self._evict, lambda: tf.constant(False))

@@ -18,8 +18,9 @@ def choose_victims(scores: tf.Tensor, keep: int) -> tf.Tensor:
     ) -> tuple[tf.Tensor, ...]:
         shifted = tf.bitwise.right_shift(scores[:, place // 8], 56 - 8 * (place % 8))
         digits = tf.bitwise.bitwise_xor(tf.bitwise.bitwise_and(shifted, 255), signs[place % 8])
-        local = tf.math.unsorted_segment_sum(tf.cast(tied, tf.int64), digits, 256)
+        local = tf.math.unsorted_segment_sum(tf.cast(tied, tf.float64), digits, 256)
         (histogram,) = sum_over_ranks([tf.ensure_shape(local, (256,))], "kse_eviction")
+        histogram = tf.cast(histogram, tf.int64)
         above = tf.cumsum(histogram, exclusive=True, reverse=True)
         cut = tf.math.count_nonzero(above >= wanted)
         evicted |= tied & (digits < cut)

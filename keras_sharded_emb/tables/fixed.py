@@ -1,11 +1,11 @@
 """Storage for a table whose ids run from 0 to `input_dim - 1`."""
 
 import numpy as np
-import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.kernels.interface import Kernels, Shards, Uniform
-from keras_sharded_emb.kernels.portable.rows import fill_in_chunks, scatter_rows
+from keras_sharded_emb.kernels.portable.rows import fill_in_chunks
+from keras_sharded_emb.tables.buffers import read_run, write_run
 from keras_sharded_emb.tables.partition import Partition
 from keras_sharded_emb.tables.specs import Table
 from keras_sharded_emb.tables.store import Column, Segment, Store
@@ -23,18 +23,14 @@ class FixedStore(Store):
         return [Segment(len(ids), ids) for ids in self._ids]
 
     def read_segment(self, index: int, column: str, start: int, stop: int) -> np.ndarray:
-        shard = self.variables[column][index]
-        stop = min(stop, len(self._ids[index]))
-        return np.asarray(shard.sparse_read(np.arange(start, stop, dtype=np.int64)))
+        return read_run(self.variables[column][index], start, min(stop, len(self._ids[index])))
 
     def segment_keys(self, index: int, start: int, stop: int) -> np.ndarray:
         ids = self._ids[index][start:stop]
         return np.arange(ids.start, ids.stop, ids.step, dtype=np.int64)
 
     def write_segment(self, index: int, column: str, start: int, values: np.ndarray) -> None:
-        offsets = tf.constant(np.arange(start, start + len(values), dtype=np.int64))
-        rows = tf.convert_to_tensor(np.asarray(values, np.float32))
-        scatter_rows([self.variables[column][index]], offsets, rows)
+        write_run(self.variables[column][index], start, values)
 
     def ids_at(self, addresses: np.ndarray) -> np.ndarray:
         return self.partition.ids_at(addresses, job.rank())

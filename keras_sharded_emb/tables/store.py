@@ -85,12 +85,17 @@ class Store:
             del self.variables[name], self._columns[name]
         self._slot_names, self.optimizer_name = [], None
 
-    def build_slots(self, optimizer_name: str, slots: list[Slot]) -> list[Shards]:
-        """Replaces the state of any earlier optimizer."""
+    def set_slots(
+        self, optimizer_name: str, slots: list[Slot], existing: list[Shards] | None = None
+    ) -> list[Shards]:
+        """Makes an optimizer's state, new or `existing`, the one that files hold."""
         self.drop_slots()
-        for slot in slots:
-            width = 1 if slot.per_row else self.output_dim
-            self._add_column(slot.name, Column("float32", width, float(slot.fill)))
+        for place, slot in enumerate(slots):
+            column = Column("float32", 1 if slot.per_row else self.output_dim, float(slot.fill))
+            if existing is None:
+                self._add_column(slot.name, column)
+            else:
+                self.variables[slot.name], self._columns[slot.name] = existing[place], column
             self._slot_names.append(slot.name)
         self.optimizer_name = optimizer_name
         return [self.variables[name] for name in self._slot_names]

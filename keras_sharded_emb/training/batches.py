@@ -47,10 +47,11 @@ def describe(batch: Any) -> Any:
         return {"list" if isinstance(batch, list) else "tuple": list(map(describe, batch))}
     if batch is None:
         return None
-    ragged_rank = getattr(batch, "ragged_rank", 0)
-    inner = batch.flat_values if ragged_rank else batch
+    ragged_rank, inner_shape = getattr(batch, "ragged_rank", 0), batch.shape.as_list()[1:]
+    if ragged_rank:
+        inner_shape = [max(int(size), 1) for size in batch.bounding_shape()[1:]]
     sparse = isinstance(batch, tf.SparseTensor)
-    return {"tensor": [batch.dtype.name, inner.shape.as_list()[1:], ragged_rank, sparse]}
+    return {"tensor": [batch.dtype.name, inner_shape, ragged_rank, sparse]}
 
 
 def outline(description: Any) -> str:
@@ -61,7 +62,7 @@ def outline(description: Any) -> str:
     if kind == "dict":
         return "{" + ", ".join(f"{key!r}: {outline(value)}" for key, value in content) + "}"
     if kind == "tensor":
-        return f"{1 + len(content[1]) + content[2]}-D"
+        return f"{1 + len(content[1])}-D"
     return "(" + ", ".join(map(outline, content)) + ")"
 
 
@@ -77,8 +78,11 @@ def empty_batch(description: Any) -> Any:
     shape = (0, *inner_shape)
     if sparse:
         return tf.SparseTensor(tf.zeros((0, len(shape)), tf.int64), tf.zeros(0, dtype), shape)
-    splits = [tf.zeros(1, tf.int64)] * ragged_rank
-    return tf.RaggedTensor.from_nested_row_splits(tf.zeros(shape, dtype), splits)
+    empty = tf.zeros((0, *inner_shape[ragged_rank:]), dtype)
+    # It keeps a real batch's lengths: an RNN needs a time step, and padded targets must match.
+    for length in reversed(inner_shape[:ragged_rank]):
+        empty = tf.RaggedTensor.from_uniform_row_length(empty, tf.constant(length, tf.int64), 0)
+    return empty
 
 
 def with_class_weights(batch: Any, class_weight: dict[int, float]) -> Any:

@@ -8,8 +8,8 @@ import keras
 
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.training.float_ids import guard_inner_models
 from keras_sharded_emb.training.model import CollectiveModel, adopt_compilation
-from keras_sharded_emb.training.runner import Runner
 
 # Beyond this many layers with a table each, their collectives outweigh their work.
 MANY_SEPARATE_LAYERS = 8
@@ -37,8 +37,9 @@ def distribute(model: keras.Model) -> keras.Model:
         return model
     named_stores(model)
     loss_weights = _compiled_loss_weights(model) if model.compiled and job.size() > 1 else None
-    vars(model)["_runner"] = Runner(model)
-    object.__setattr__(model, "__class__", _collective_class(type(model)))
+    guard_inner_models(model)
+    own_class: type = type(model)
+    object.__setattr__(model, "__class__", _collective_class(own_class))
     if model.compiled:
         adopt_compilation(model, loss_weights)
     _advise_a_collection(model)

@@ -1,5 +1,6 @@
 """Refusing float ids before a functional model casts them to its integer inputs."""
 
+import functools
 from typing import Any
 
 import keras
@@ -7,8 +8,29 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.portable.bags import bag_count
+from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.lookup.inputs import check_id_type
 from keras_sharded_emb.lookup.interception import Lookup, intercepted, interceptor
+
+
+def guard_inner_models(model: keras.Model) -> None:
+    """A model inside the distributed one casts its inputs too."""
+    for inner in model.layers:
+        if isinstance(inner, keras.Model) and named_stores(inner) and "call" not in vars(inner):
+            object.__setattr__(inner, "call", _guarded_call(inner))
+            guard_inner_models(inner)
+
+
+def _guarded_call(model: keras.Model) -> Any:
+    call = model.call
+
+    @functools.wraps(call)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if args:
+            refuse_float_ids(model, args[0])
+        return call(*args, **kwargs)
+
+    return guarded
 
 
 def refuse_float_ids(model: keras.Model, inputs: Any) -> None:

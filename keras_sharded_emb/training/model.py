@@ -1,8 +1,9 @@
 """The methods that `distribute` puts between a model's own class and Keras's."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
@@ -27,7 +28,12 @@ class CollectiveModel(keras.Model):
     """The signatures are Keras's. A user's own overrides still come first, and reach these
     through `super()`."""
 
-    _runner: Runner
+    @property
+    def _runner(self) -> Runner:
+        # Made on first use, since Keras clones a model by calling its class.
+        if "_own_runner" not in vars(self):
+            object.__setattr__(self, "_own_runner", Runner(self))
+        return cast(Runner, vars(self)["_own_runner"])
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -166,6 +172,8 @@ class CollectiveModel(keras.Model):
         callbacks.on_test_begin()
         self.reset_metrics()
         logs = self._runner.final_logs(self._runner.run_pass("test", feed, callbacks, steps))
+        if not feed.taken:
+            warnings.warn("No rank has data to evaluate. A generator gives one pass.", stacklevel=2)
         callbacks.on_test_end(logs)
         return logs if return_dict else _in_order(self, logs)
 
@@ -273,7 +281,7 @@ def _one_step(model: CollectiveModel, kind: str, batch: Any, class_weight: Any =
     feed.open(0)
     turn = feed.next_turn()
     model._runner.prepare(kind, turn.batch)
-    return model._runner.step(kind, turn, feed)
+    return model._runner.step(kind, turn)
 
 
 def _longest(kind: str, source: Source) -> int | None:
@@ -286,7 +294,7 @@ def _is_due(epoch: int, frequency: Any) -> bool:
 
 
 def _in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
-    names = [name for name in model.get_metrics_result() if name in logs]
+    names = [name for name in (model.get_metrics_result() if logs else []) if name in logs]
     values = [logs[name] for name in (*names, *sorted(set(logs) - set(names)))]
     return values[0] if len(values) == 1 else values
 
@@ -302,10 +310,11 @@ def _as_its_own_class(model: CollectiveModel) -> Iterator[None]:
     config, collective = model.get_compile_config(), type(model)
     if config and model.optimizer is not None:
         config["optimizer"] = keras.optimizers.serialize(model.optimizer)
-    vars(model)["get_compile_config"] = lambda: config
-    object.__setattr__(model, "__class__", model._runner.own_class)
+    object.__setattr__(model, "get_compile_config", lambda: config)
+    own = collective.__bases__[0]
+    object.__setattr__(model, "__class__", keras.Model if own is CollectiveModel else own)
     try:
         yield
     finally:
         object.__setattr__(model, "__class__", collective)
-        del vars(model)["get_compile_config"]
+        object.__delattr__(model, "get_compile_config")

@@ -17,10 +17,22 @@ from keras_sharded_emb.training.table_step import TableStep, when
 from keras_sharded_emb.training.table_trainer import TableTrainer, build_trainers
 
 LossScaling = keras.optimizers.LossScaleOptimizer
+# Every Keras optimizer has these. The wrapper drops its own, so that the wrapped one's show.
+SETTINGS = (
+    "weight_decay",
+    "clipnorm",
+    "global_clipnorm",
+    "clipvalue",
+    "use_ema",
+    "ema_momentum",
+    "ema_overwrite_frequency",
+    "gradient_accumulation_steps",
+)
 
 
 class _Parts:
-    """State that Keras must not track, save or wrap on its own."""
+    """State that Keras must not track. It stays with the Keras optimizer, so that compiling again
+    with the same one keeps the tables' state, as it keeps the dense state."""
 
     def __init__(self) -> None:
         self.all_variables: list[Any] = []
@@ -31,7 +43,6 @@ class _Parts:
         self.table_step: TableStep | None = None
         self.slots: list[keras.Variable] = []
         self.calls: tf.Variable | None = None
-        self.is_wrapped = False
         self.is_broadcast = False
 
 
@@ -57,11 +68,16 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
         this rank's own, shaped as their variables.
     """
 
+    built: bool
+
     def __init__(self, optimizer: Any, *, name: str | None = None) -> None:
         optimizer = _unwrapped(keras.optimizers.get(optimizer))
         super().__init__(learning_rate=0.0, name=name or optimizer.name)
         self.optimizer = optimizer
-        self._parts = _Parts()
+        self._is_wrapped = False
+        for setting in SETTINGS:
+            vars(self).pop(setting, None)
+        self._parts: _Parts = vars(self.core).setdefault("_sharded_parts", _Parts())
 
     @property
     def core(self) -> keras.optimizers.Optimizer:
@@ -92,7 +108,7 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
     def loss_scale_factor(self, _: Any) -> None:
         # After construction only a LossScaleOptimizer sets this, as it wraps this optimizer.
         if "_parts" in vars(self):
-            self._parts.is_wrapped = True
+            self._is_wrapped = True
 
     @property
     def replicated_variables(self) -> list[keras.Variable]:
@@ -114,7 +130,19 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
         # Settings such as `momentum` and `dynamic_scale` are the wrapped optimizer's.
         if name.startswith("_") or "optimizer" not in vars(self):
             raise AttributeError(name)
-        return getattr(self.optimizer if hasattr(self.optimizer, name) else self.core, name)
+        return getattr(self.core if hasattr(self.core, name) else self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if not own and "_parts" in vars(self) and name in vars(self.core):
+            setattr(self.core, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def claim_tables(self) -> None:
+        """Makes this optimizer's table state the one that is saved and restored."""
+        for trainer in self.trainers.values():
+            trainer.claim()
 
     def build(self, variables: Sequence[Any]) -> None:
         if self.built:
@@ -123,14 +151,17 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
         parts.all_variables = list(variables)
         parts.dense = [variable for variable in variables if store_of(variable) is None]
         stores = list(dict.fromkeys(filter(None, map(store_of, variables))))
-        parts.trainers = build_trainers(stores, self.core)
+        new = [store for store in stores if store not in parts.trainers]
+        parts.trainers.update(build_trainers(new, self.core))
         with tf.init_scope():
             parts.calls = tf.Variable(0, dtype=tf.int64, trainable=False)
             if not self.optimizer.built:
-                if stores:
+                if stores and not self.core.built:
                     parts.stand_in = [keras.Variable("zeros", (), "float32", name="tables")]
                 self.optimizer.build([*parts.dense, *parts.stand_in])
-            if stores:
+            if stores and (
+                parts.table_step is None or parts.table_step.optimizer is not self.optimizer
+            ):
                 parts.table_step = TableStep(self.optimizer, parts.dense)
             parts.slots = [
                 keras.Variable(shard, name=slot.name, trainable=False)
@@ -147,7 +178,7 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
-        if self._parts.is_wrapped:
+        if self._is_wrapped:
             raise RuntimeError(
                 "A LossScaleOptimizer has wrapped DistributedOptimizer, so one rank could skip a "
                 "step alone. Call kse.distribute(model), or compile with "
@@ -226,6 +257,7 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
                     f"{store.label} was not trainable when this optimizer was built. Compile "
                     "again, with a new optimizer."
                 )
+            self.trainers[store].claim()
             found = [given.get(id(anchor)) for anchor in store.anchors]
             tables[self.trainers[store]] = terms_of(store, found)
         return dense_variables, dense, tables
@@ -240,7 +272,7 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
                 tf.reduce_sum(tf.cast(tf.bitcast(tf.cast(weight, tf.float32), tf.int32), tf.int64))
                 for weight in map(tf.convert_to_tensor, self._parts.dense)
             ]
-            own = tf.add_n(sums) % (1 << 20)
+            own = tf.cast(tf.add_n(sums) % (1 << 14), tf.float64)
             total, squares = sum_over_ranks([own, own * own], "kse_replicas")
             message = (
                 "The ranks' dense weights differ, so they are training different models. Call "

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import zlib
 from typing import Any
 
 import keras
@@ -39,6 +40,22 @@ def broadcast_variables(model: keras.Layer, *, optimizer: Any = None) -> None:
             variable.assign(value)
     if isinstance(optimizer, DistributedOptimizer):
         optimizer.note_broadcast()
+
+
+def check_replicas(model: keras.Model) -> None:
+    """Catches a second, plain optimizer, or a callback that changes weights on one rank."""
+    if job.size() == 1:
+        return
+    weights = [weight for weight in replicated_weights(model) if weight.trainable]
+    first, *others = meet("model.fit", [zlib.crc32(weight.numpy().tobytes()) for weight in weights])
+    for rank, other in enumerate(others, 1):
+        for weight, ours, theirs in zip(weights, first, other, strict=False):
+            if ours != theirs:
+                raise RuntimeError(
+                    f"{weight.path} differs between ranks 0 and {rank}, so their models have "
+                    "parted. Wrap every optimizer of the model in kse.DistributedOptimizer, and "
+                    "change weights on every rank alike."
+                )
 
 
 def check_same(purpose: str, facts: list[str]) -> None:

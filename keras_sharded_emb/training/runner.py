@@ -15,7 +15,8 @@ from keras_sharded_emb.distributed.collectives import share
 from keras_sharded_emb.distributed.meeting import meet
 from keras_sharded_emb.training.feed import Feed, Turn
 from keras_sharded_emb.training.float_ids import refuse_float_ids
-from keras_sharded_emb.training.replicas import broadcast_variables
+from keras_sharded_emb.training.optimizer import DistributedOptimizer
+from keras_sharded_emb.training.replicas import broadcast_variables, check_replicas
 from keras_sharded_emb.training.steps import Step
 
 STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
@@ -32,11 +33,11 @@ class Runner:
 
     def __init__(self, model: keras.Model) -> None:
         self.model = model
-        self.own_class = type(model)
         self.losses: keras.Model | None = None
         self.input_spec: Any = None
         self.steps: dict[str, Step] = {}
         self.is_broadcast = False
+        self._has_compared = False
 
     def prepare(self, kind: str, batch: Any) -> None:
         """Builds the model and its optimizer, and makes the replicas equal."""
@@ -49,15 +50,17 @@ class Runner:
         if kind == "train" and model.optimizer is not None and not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
             self.is_broadcast = False
+        if kind == "train" and isinstance(model.optimizer, DistributedOptimizer):
+            model.optimizer.claim_tables()
         if not self.is_broadcast:
             broadcast_variables(model)
             self.is_broadcast = True
 
-    def step(self, kind: str, turn: Turn, feed: Feed) -> Any:
+    def step(self, kind: str, turn: Turn) -> Any:
         if kind not in self.steps:
             self.steps[kind] = Step(self.model, kind)
         with faults.waiting(PURPOSES[kind]), _sharing(turn.share):
-            return self.steps[kind](turn.batch, feed.empty)
+            return self.steps[kind](turn.batch)
 
     def run_pass(
         self, kind: str, feed: Feed, callbacks: Any, limit: int | None, done: int = 0
@@ -83,7 +86,10 @@ class Runner:
                 self.prepare(kind, turn.batch)
             if not open_call:
                 getattr(callbacks, f"on_{kind}_batch_begin")(done)
-            result = self.step(kind, turn, feed)
+            result = self.step(kind, turn)
+            if kind == "train" and not self._has_compared:
+                self._has_compared = True
+                check_replicas(model)
             yield result
             done += 1
             open_call = (done - first) % per_call != 0
@@ -97,8 +103,10 @@ class Runner:
         logs = None
         for logs in results:  # noqa: B007
             pass
+        if logs is None:
+            return {}
         metrics = self.model.get_metrics_result()
-        return plain(metrics if logs is None or set(logs) == set(metrics) else logs)
+        return plain(metrics if set(logs) == set(metrics) else logs)
 
     def train_epoch(
         self,
@@ -112,10 +120,10 @@ class Runner:
         if not feed.is_open:
             feed.open(epoch)
         logs = self.final_logs(self.run_pass("train", feed, callbacks, steps, done))
-        if steps is not None and not feed.is_open:
+        if not feed.is_open and (steps is not None or not feed.taken):
             warnings.warn(
                 "Your input ran out of data on every rank, so this epoch is short. Repeat the "
-                "dataset, or lower steps_per_epoch.",
+                "dataset, or lower steps_per_epoch. A generator gives only one pass.",
                 stacklevel=4,
             )
         if steps is None or (length is not None and feed.taken >= length):
@@ -135,6 +143,7 @@ class Runner:
                 f"The ranks' learning rates are {', '.join(rates)}, so their models have parted. "
                 "Change the rate on every rank alike."
             )
+        check_replicas(model)
         model.stop_training = any(stops)
         return any(stops)
 

@@ -25,7 +25,8 @@ class ReplicatedState:
         if not model.built:
             raise ValueError("The model has no weights yet. Build it, or call it on a batch.")
         self._model = model
-        self._optimizer = optimizer or getattr(model, "optimizer", None)
+        compiled: Any = getattr(model, "optimizer", None)
+        self._optimizer: Any = optimizer or compiled
         self.has_optimizer = self._optimizer is not None
         stores = named_stores(model)
         if self.has_optimizer and not self._optimizer.built:
@@ -35,6 +36,8 @@ class ReplicatedState:
                     "kse.distribute(model) first."
                 )
             self._optimizer.build(model.trainable_variables)
+        if isinstance(self._optimizer, DistributedOptimizer):
+            self._optimizer.claim_tables()
 
         weights = replicated_weights(model)
         self._variables = {f"weight_{place}": weight for place, weight in enumerate(weights)}

@@ -1,5 +1,6 @@
 """A model's step function, traced a bounded number of times and followed by global metrics."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.collectives import share, sum_over_ranks
 from keras_sharded_emb.layers.discovery import replicated_weights
 
+# A larger weight that is not trainable is taken for a constant.
+LARGEST_STATISTIC = 1 << 20
 VARIABLE_ARGUMENTS = ("initial_value", "trainable", "name", "dtype", "shape")
 
 
@@ -24,7 +27,7 @@ class Step:
         self._traces: dict[str, tuple[list[tf.TypeSpec], Callable[..., Any]]] = {}
         self.trace_count = 0
 
-    def __call__(self, batch: Any, empty: Any) -> Any:
+    def __call__(self, batch: Any) -> Any:
         if self._model.run_eagerly:
             return self._run(batch)
         leaves = tf.nest.flatten(batch)
@@ -33,9 +36,8 @@ class Step:
         specs, function = self._traces.get(form, (None, None))
         if specs is None or not all(map(_fits, specs, tensors)):
             wanted = list(map(tf.type_spec_from_value, tensors))
-            if specs is None and job.size() > 1:
-                blanks = [leaf for leaf in tf.nest.flatten(empty) if leaf is not None]
-                specs = list(map(tf.type_spec_from_value, blanks))
+            if job.size() > 1:
+                wanted = list(map(_with_any_batch_size, wanted))
             if specs is not None and len(specs) == len(wanted):
                 wanted = [
                     new.most_specific_common_supertype([old]) or new
@@ -91,12 +93,15 @@ class Step:
     def _shared_state(self) -> tuple[list[keras.Variable], int]:
         """The metrics' variables, which add up, then moving statistics, which are averaged."""
         metrics = {id(v): v for metric in self._model.metrics for v in metric.variables}
-        # A frozen weight was trainable when it was made. A stateful RNN's state is per example.
+        frozen = set(map(id, _frozen_weights(self._model)))
+        # A stateful RNN's state belongs to the rank's own examples.
         moving = [
             weight
             for weight in (replicated_weights(self._model) if self._kind == "train" else [])
             if not (weight.trainable or weight.value.trainable or id(weight) in metrics)
             and "float" in weight.dtype
+            and id(weight) not in frozen
+            and math.prod(weight.shape) <= LARGEST_STATISTIC
             and weight.name != "rnn_state"
         ]
         return [*metrics.values(), *moving], len(metrics)
@@ -143,7 +148,24 @@ class Step:
 
 
 def _form(leaf: Any) -> Any:
-    return None if leaf is None else (type(leaf).__name__, leaf.dtype.name, leaf.shape.rank)
+    if leaf is None:
+        return None
+    open_axes = [size is None for size in leaf.shape] if isinstance(leaf, tf.RaggedTensor) else ()
+    return repr((type(leaf).__name__, leaf.dtype.name, leaf.shape.rank, open_axes))
+
+
+def _with_any_batch_size(spec: Any) -> tf.TypeSpec:
+    shape = [None, *spec.shape[1:]] if spec.shape.rank else []
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    kind = tf.SparseTensorSpec if isinstance(spec, tf.SparseTensorSpec) else tf.TensorSpec
+    return kind(shape, spec.dtype)
+
+
+def _frozen_weights(layer: keras.Layer) -> list[keras.Variable]:
+    if not layer.trainable:
+        return list(layer.weights)
+    return [weight for inner in getattr(layer, "layers", []) for weight in _frozen_weights(inner)]
 
 
 def _fits(spec: tf.TypeSpec, tensor: Any) -> bool:

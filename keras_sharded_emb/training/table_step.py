@@ -20,7 +20,7 @@ class TableStep:
     """
 
     def __init__(self, optimizer: keras.optimizers.Optimizer, dense_variables: list[Any]) -> None:
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         self._core = core = getattr(optimizer, "inner_optimizer", optimizer)
         self._steps = core.gradient_accumulation_steps or 1
         self.accumulated = {
@@ -33,14 +33,14 @@ class TableStep:
     ) -> list[tf.Tensor]:
         """Returns the dense gradients that make Keras skip or clip as the tables did."""
         core, steps = self._core, self._steps
-        may_skip = self._optimizer is not core
+        may_skip = self.optimizer is not core
         by_norm = core.global_clipnorm or any(trainer.optimizer.clipnorm for trainer in tables)
         by_value = any(trainer.optimizer.clipvalue for trainer in tables)
         if not (may_skip or core.loss_scale_factor or steps > 1 or by_norm or by_value):
             self._update(tables)
             return dense
 
-        scale = tf.cast(self._optimizer.scale_loss(tf.constant(1.0)), tf.float32)
+        scale = tf.cast(self.optimizer.scale_loss(tf.constant(1.0)), tf.float32)
         merged = gradients.scaled(gradients.merge(tables), 1 / scale)
         finite = due = tf.constant(True)
         if steps > 1:
@@ -53,7 +53,7 @@ class TableStep:
             checks = [tf.reduce_all(tf.math.is_finite(part)) for part in (*dense, *norms.values())]
             finite = tf.reduce_all(checks)
         if steps > 1:
-            when(finite, lambda: [key.set_pending(total, due) for key, total in totals.items()])
+            when(finite, lambda: _keep_pending(totals, due))
         if core.global_clipnorm:
             squares = list(norms.values())
             dense, factor = self._clip_dense(variables, dense, squares, scale, finite, due)
@@ -113,9 +113,14 @@ class TableStep:
         for trainer in tables:
             if isinstance(trainer.store, DynamicStore) and trainer.store.counts_keys:
                 counting += filter(None, (trainer.store, trainer.store.candidates))
-        sizes = sum_over_ranks([store.keyed.size.read_value() for store in counting], "kse_rows")
-        for store, total_rows in zip(counting, sizes, strict=True):
+        sizes = [tf.cast(store.keyed.size, tf.float64) for store in counting]
+        for store, total_rows in zip(counting, sum_over_ranks(sizes, "kse_rows"), strict=True):
             store.end_step(total_rows)
+
+
+def _keep_pending(totals: gradients.Merged, applied: tf.Tensor) -> None:
+    for trainer, total in totals.items():
+        trainer.set_pending(total, applied)
 
 
 def when(condition: tf.Tensor, action: Callable[[], Any]) -> None:

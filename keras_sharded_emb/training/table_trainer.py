@@ -35,6 +35,17 @@ class TableTrainer:
                     tf.Variable(tf.zeros((0, width)), shape=(None, width), trainable=False),
                 ]
 
+    def claim(self) -> None:
+        """Takes the table back from another optimizer that has trained it since."""
+        store, slots = self.store, self.rule.slots()
+        ours = zip(slots, self.slots, strict=True)
+        if store.counts_keys and any(store.variables.get(x.name) is not kept for x, kept in ours):
+            raise RuntimeError(
+                f"{store.label} moves its rows as it evicts, and another optimizer has taken over "
+                "their state. Train it with one optimizer, or compile with a new one."
+            )
+        store.set_slots(type(self.optimizer).__name__, slots, self.slots)
+
     def update(self, gradients: list[Gradient], rate: tf.Tensor, step: tf.Tensor) -> Update:
         store = self.store
         if isinstance(store, DynamicStore):
@@ -62,7 +73,7 @@ def build_trainers(
         sizes.append((store.table, store.partition, store.output_dim + state, state))
     check_fit(sizes)
     for store, trainer in trainers.items():
-        trainer.slots = store.build_slots(type(trainer.optimizer).__name__, trainer.rule.slots())
+        trainer.slots = store.set_slots(type(trainer.optimizer).__name__, trainer.rule.slots())
     return trainers
 
 

@@ -17,13 +17,16 @@ def bag_numbers(bags: Bags) -> tf.Tensor:
     if bags.splits is None:
         return tf.range(count)
     # Several times as fast as tf.repeat, which builds a (bags, longest) mask.
-    ends = bags.splits[1:]
-    endings = tf.math.unsorted_segment_sum(tf.ones_like(ends, tf.int32), ends, count + 1)
-    return tf.cumsum(endings[:-1])
+    return tf.cumsum(tally(bags.splits[1:], count + 1)[:-1])
+
+
+def tally(numbers: tf.Tensor, count: tf.Tensor | int) -> tf.Tensor:
+    """How often each number below `count` occurs, in int32, since a GPU cannot sum int64."""
+    return tf.math.unsorted_segment_sum(tf.ones_like(numbers, tf.int32), numbers, count)
 
 
 def splits_of(lengths: tf.Tensor) -> tf.Tensor:
-    return tf.pad(tf.cumsum(tf.cast(lengths, tf.int64)), [[1, 0]])
+    return tf.concat([tf.zeros(1, tf.int64), tf.cumsum(tf.cast(lengths, tf.int64))], 0)
 
 
 def sum_bags(source: tf.Tensor, bags: Bags) -> tf.Tensor:

@@ -29,7 +29,8 @@ class PortableKernels:
         faults = []
         for feature, (values, limit) in enumerate(zip(ids, limits, strict=True)):
             if limit:
-                lowest, highest = tf.reduce_min(values), tf.reduce_max(values)
+                # A GPU has no int64 minimum.
+                lowest, highest = -1 - tf.reduce_max(-1 - values), tf.reduce_max(values)
                 found = tf.where(lowest < 0, lowest, highest)
                 bad = (lowest < 0) | (highest >= limit)
                 faults.append(tf.where(bad, tf.stack([tf.constant(feature, tf.int64), found]), -1))

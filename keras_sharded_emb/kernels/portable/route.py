@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Bags, Route
-from keras_sharded_emb.kernels.portable.bags import bag_count, bag_numbers, splits_of
+from keras_sharded_emb.kernels.portable.bags import bag_count, bag_numbers, splits_of, tally
 from keras_sharded_emb.kernels.portable.random import mix, shift_right
 from keras_sharded_emb.tables.partition import Partition
 
@@ -22,7 +22,7 @@ def route_bags(bags: Bags, partition: Partition, may_merge: bool) -> Route:
         return _ask_for_rows(bags, partition, *tf.unique(bags.ids))
     owners = owners_of(bags.ids, partition)
     count = bag_count(bags)
-    lengths = _tally(owners * count + bag_numbers(bags), partition.ranks * count)
+    lengths = tally(owners * count + bag_numbers(bags), partition.ranks * count)
     lengths = tf.reshape(lengths, (partition.ranks, count))
     if not may_merge:
         return _ask_for_sums(bags, partition, owners, lengths)
@@ -40,7 +40,7 @@ def _ask_for_rows(
     owners = owners_of(distinct, partition)
     order = _group(tf.range(tf.size(distinct)), owners, partition)
     places = tf.cast(tf.math.invert_permutation(order), tf.int64)
-    counts = _tally(owners, partition.ranks)
+    counts = tally(owners, partition.ranks)
     return Route(
         _keys(tf.gather(distinct, order), partition),
         tf.ones_like(order),
@@ -77,7 +77,3 @@ def _keys(ids: tf.Tensor, partition: Partition) -> tf.Tensor:
 
 def _group(values: tf.Tensor, owners: tf.Tensor, partition: Partition) -> tf.Tensor:
     return tf.concat(tf.dynamic_partition(values, owners, partition.ranks), 0)
-
-
-def _tally(numbers: tf.Tensor, count: tf.Tensor | int) -> tf.Tensor:
-    return tf.math.unsorted_segment_sum(tf.ones_like(numbers), numbers, count)

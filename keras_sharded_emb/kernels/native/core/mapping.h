@@ -23,9 +23,10 @@ class Mapping {
 
   // Grows to at least `bytes` and keeps the contents. Linux moves the pages without copying them.
   bool Grow(size_t bytes) {
-    constexpr size_t kHugePage = 2 << 20;
-    const size_t unit = bytes >= 2 * kHugePage ? kHugePage : 64 << 10;
-    const size_t size = (std::max<size_t>(bytes, 1) + unit - 1) / unit * unit;
+    constexpr size_t kHugePage = 2 << 20, kStep = 64 << 10;
+    // Only the start is aligned to a huge page. A last, partly used one would be all resident.
+    const size_t unit = bytes >= kHugePage ? kHugePage : kStep;
+    const size_t size = (std::max<size_t>(bytes, 1) + kStep - 1) / kStep * kStep;
     void* const area = mmap(nullptr, size + unit, PROT_READ | PROT_WRITE,
                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (area == MAP_FAILED) return false;
