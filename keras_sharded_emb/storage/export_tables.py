@@ -26,12 +26,11 @@ class EmbeddedTable:
             self._keys = _variable("keys", (size,), np.array(np.iinfo(np.int64).max))
         start = 0
         for ids, values in reader.chunks():
-            span = slice(start, start + len(ids))
             for name, variable in self._columns.items():
-                variable[span].assign(values[name])
+                _write(variable, start, values[name])
             if table.input_dim is None:
-                self._keys[span].assign(ids)
-            start = span.stop
+                _write(self._keys, start, ids)
+            start += len(ids)
 
     def pool(self, bags: Bags) -> tf.Tensor:
         return tf.ensure_shape(pool_bags(self._gather, bags), (None, self._table.output_dim))
@@ -57,6 +56,14 @@ class EmbeddedTable:
             [tf.debugging.Assert((least >= 0) & (most < limit), [message])]
         ):
             return tf.identity(ids)
+
+
+def _write(variable: tf.Variable, start: int, rows: np.ndarray) -> None:
+    # `variable[start:stop].assign` would first read, and so copy, the whole variable.
+    begin, end, strides = (tf.constant([each], tf.int64) for each in (start, start + len(rows), 1))
+    tf.raw_ops.ResourceStridedSliceAssign(
+        ref=variable.handle, begin=begin, end=end, strides=strides, value=tf.constant(rows)
+    )
 
 
 def _variable(name: str, shape: tuple[int, ...], fill: np.ndarray) -> tf.Variable:

@@ -31,7 +31,8 @@ def split_signatures(
     def behind(*ends: tf.Operation) -> set[tf.Operation]:
         return {*ends} | ancestors({*ends} - stand_ins, lambda tensor: tensor.op not in stand_ins)
 
-    lookups, requests, vectors, outputs = [], {}, {}, Names()
+    requests: Tensors = {}
+    lookups, vectors, outputs = [], {}, Names()
     for lookup, stand_in in zip(trace.lookups, trace.stand_ins, strict=True):
         if stand_in.graph is not graph:
             raise _needs_one_graph(f"{lookup.store.label} is looked up in a condition or a loop")
@@ -42,10 +43,13 @@ def split_signatures(
                 f"{lookup.store.label} gets ids or weights that depend on another lookup's result"
             )
         stem = tables[lookup.store] if lookup.feature is None else lookup.feature
-        names = [outputs.take(stem, f"_{end}") for end in ("ids", "row_lengths", "weights")]
+        ids, lengths, weights = (
+            outputs.take(stem, end) for end in ("_ids", "_row_lengths", "_weights")
+        )
         answer = trace.names.take(stem, "_vectors")
-        lookups.append(LookupNames(tables[lookup.store], lookup.store.output_dim, *names, answer))
-        requests.update(zip(names, parts, strict=True))
+        table, width = tables[lookup.store], lookup.store.output_dim
+        lookups.append(LookupNames(table, width, ids, lengths, weights, answer))
+        requests.update(zip((ids, lengths, weights), parts, strict=True))
         vectors[answer] = stand_in
 
     # Pruning drops an assertion that nothing depends on, and Grappler can cut such a dependency.

@@ -55,7 +55,8 @@ def check_servable(graph: tf.Graph) -> None:
 
 def captured_objects(functions: Iterable[Any]) -> list[Any]:
     """The variables, vocabularies and files that concrete functions use, and nothing else."""
-    objects, handles = {}, set()
+    objects: dict[int, Any] = {}
+    handles: set[int] = set()
     for function in functions:
         objects.update({id(variable.handle): variable for variable in function.variables})
         captured = function.captured_inputs
