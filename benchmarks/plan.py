@@ -100,7 +100,7 @@ class _Trainer:
         self._random = np.random.default_rng(kse.rank())
         # The plan gives a dynamic table's memory at its capacity.
         users = self.collection.tables["users"]
-        capacity = users.store.capacity
+        capacity = users.store.table.capacity or 0
         for start in range(0, capacity, KEYS_PER_WRITE):
             keys = np.arange(start, min(start + KEYS_PER_WRITE, capacity))
             users.write_rows(keys, np.zeros((len(keys), users.output_dim), np.float32))
@@ -114,7 +114,7 @@ class _Trainer:
         for _ in range(STEPS):
             ids = {
                 name: self._random.integers(
-                    feature.table.input_dim or feature.table.capacity,
+                    feature.table.input_dim or feature.table.capacity or 0,
                     size=(BATCH_PER_RANK, int(feature.ids_per_bag)),
                 )
                 for name, feature in self.collection.features.items()
@@ -132,8 +132,9 @@ class _Trainer:
         parts = []
         for table in self.collection.tables.values():
             parts += tf.nest.flatten(table.store.variables)
-            if table.input_dim is None:
-                parts += tf.nest.flatten([table.store.keyed.keys, table.store.keyed.index])
+            keyed = getattr(table.store, "keyed", None)
+            if keyed is not None:
+                parts += tf.nest.flatten([keyed.keys, keyed.index])
         return sum(
             int(np.prod(tf.raw_ops.VariableShape(input=part.handle))) * part.dtype.size
             for part in parts

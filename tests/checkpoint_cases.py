@@ -75,7 +75,7 @@ def case_damage_is_named_before_any_weight_changes(folder):
     ]
     for number, damage in enumerate(damages):
         copy = folder / str(number)
-        on_rank_0(lambda: damage(shutil.copytree(folder / "good", copy) / name))  # noqa: B023
+        on_rank_0(lambda: damage(shutil.copytree(folder / "good", copy) / name))
         with pytest.raises(ValueError, match=name):
             kse.restore(target, copy)
     assert state_of(target) == before

@@ -16,7 +16,9 @@ from keras_sharded_emb.lookup.interception import Lookup, intercepted, intercept
 def guard_inner_models(model: keras.Model) -> None:
     """A model inside the distributed one casts its inputs too."""
     for inner in model.layers:
-        if isinstance(inner, keras.Model) and named_stores(inner) and "call" not in vars(inner):
+        if isinstance(inner, keras.Model) and named_stores(inner):
+            # A Sequential would cast floats to its input's type before `call` sees them.
+            inner.autocast = inner.autocast and "int" not in inner.input_dtype
             object.__setattr__(inner, "call", _guarded_call(inner))
             guard_inner_models(inner)
 

@@ -25,11 +25,10 @@ class ReplicatedState:
         if not model.built:
             raise ValueError("The model has no weights yet. Build it, or call it on a batch.")
         self._model = model
-        compiled: Any = getattr(model, "optimizer", None)
-        self._optimizer: Any = optimizer or compiled
+        self._optimizer: Any = getattr(model, "optimizer", None) if optimizer is None else optimizer
         self.has_optimizer = self._optimizer is not None
         stores = named_stores(model)
-        if self.has_optimizer and not self._optimizer.built:
+        if self._optimizer is not None and not self._optimizer.built:
             if not isinstance(self._optimizer, DistributedOptimizer) and stores:
                 raise ValueError(
                     "The tables' optimizer state belongs to kse.DistributedOptimizer. Call "
@@ -42,7 +41,7 @@ class ReplicatedState:
         weights = replicated_weights(model)
         self._variables = {f"weight_{place}": weight for place, weight in enumerate(weights)}
         self._pending: dict[str, TableTrainer] = {}
-        if self.has_optimizer:
+        if self._optimizer is not None:
             state = getattr(self._optimizer, "replicated_variables", self._optimizer.variables)
             self._variables.update({f"optimizer_{place}": each for place, each in enumerate(state)})
             trainers = getattr(self._optimizer, "trainers", {})
