@@ -24,6 +24,7 @@ from keras_sharded_emb.data import read_criteo, read_parquet
 NUM_INTEGERS = 13
 CATEGORIES = [f"C{number}" for number in range(1, 27)]
 PADDING = -1
+LEARNING_RATE = 0.002
 
 
 def build_model(
@@ -75,12 +76,12 @@ def build_compiled_model(options: argparse.Namespace) -> keras.Model:
         options.rows,
         options.width,
         embeddings_initializer=keras.initializers.RandomUniform(-0.01, 0.01),
-        optimizer=keras.optimizers.Adagrad(0.3),
+        optimizer=keras.optimizers.Adagrad(0.1),
     )
     model = kse.distribute(model)
     # Clicks are rare, so the scores crowd near zero, where 200 thresholds cannot tell them apart.
     metrics = [keras.metrics.AUC(num_thresholds=2000, name="auc"), ExampleCount(name="examples")]
-    model.compile(keras.optimizers.Adam(0.001), "binary_crossentropy", metrics=metrics)
+    model.compile(keras.optimizers.Adam(LEARNING_RATE), "binary_crossentropy", metrics=metrics)
     return model
 
 
@@ -127,7 +128,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--rows", type=int, default=100_000, help="rows in each of the 26 tables")
     parser.add_argument("--width", type=int, default=16)
     parser.add_argument("--batch-size", type=int, default=256, help="over all ranks")
-    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args(arguments)
 
@@ -141,7 +142,10 @@ def train_and_export(options: argparse.Namespace, scratch: Path) -> None:
     clock = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda *_: times.append(time.perf_counter())
     )
-    history = model.fit(train, epochs=options.epochs, shuffle=False, callbacks=[clock]).history
+    decay = keras.callbacks.LearningRateScheduler(
+        lambda epoch: LEARNING_RATE * (1 - epoch / options.epochs)
+    )
+    history = model.fit(train, epochs=options.epochs, shuffle=False, callbacks=[clock, decay])
     scores = model.evaluate(test, verbose=0, return_dict=True)
 
     kse.save(model, options.out / "checkpoint")
@@ -151,12 +155,14 @@ def train_and_export(options: argparse.Namespace, scratch: Path) -> None:
         inputs, _ = next(test.as_numpy_iterator())
         served = kse.Predictor(options.out / "serving").predict(inputs)
         np.testing.assert_allclose(served, trained, rtol=0, atol=1e-5)
+        examples = round(history.history["examples"][-1])
         result = {
             "auc": scores["auc"],
             "ranks": kse.size(),
             "kernels": kse.active_kernels(),
+            "examples": examples,
             # From the last epoch, since the first also traces the model.
-            "examples_per_second": round(history["examples"][-1] / (times[-1] - times[-2])),
+            "examples_per_second": round(examples / (times[-1] - times[-2])),
             "predictor_difference": float(np.abs(served - trained).max()),
         }
         print(json.dumps(result))

@@ -33,12 +33,19 @@ def build_model(embedding: keras.layers.Layer, num_ids: int, units: int) -> kera
     return keras.Model(words, keras.layers.Dense(num_ids)(lstm(embedding(words))))
 
 
+class LossPerWord(keras.metrics.Mean):
+    """Counts each word once. Keras's own masked metrics weigh a batch by its padded size."""
+
+    def update_state(self, targets: Any, logits: Any, sample_weight: Any = None) -> None:
+        losses = keras.ops.sparse_categorical_crossentropy(targets, logits, from_logits=True)
+        super().update_state(keras.ops.ravel(losses), keras.ops.ravel(targets != PADDING))
+
+
 def compile_model(model: keras.Model, learning_rate: float) -> None:
-    cross_entropy = keras.metrics.SparseCategoricalCrossentropy("per_word", from_logits=True)
     model.compile(
         keras.optimizers.SGD(learning_rate),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        weighted_metrics=[cross_entropy],
+        metrics=[LossPerWord(name="per_word")],
     )
 
 

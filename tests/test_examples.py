@@ -52,6 +52,7 @@ def test_dlrm_on_criteo(job):
     report = report_of(job, "real_criteo")
     assert report["auc"] >= 0.66
     assert report["kernels"] in ("native", "portable")
+    assert report["examples"] == 8000
     assert report["examples_per_second"] > 0
     assert report["predictor_difference"] <= 1e-5
 
