@@ -237,6 +237,16 @@ def case_metrics_come_from_joined_state():
     assert model.evaluate(scores, np.array([1, 0]), 1, verbose=0) == pytest.approx([0.325, 0.75])
 
 
+def case_metric_objects_count_each_example_once():
+    for distribute_first in (True, False):
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+        if distribute_first:
+            kse.distribute(model)
+        model.compile("sgd", "mse", metrics=[keras.metrics.TruePositives()])
+        ones = np.ones((mine(4, 3), 1))
+        assert kse.distribute(model).evaluate(ones, ones, 1, verbose=0) == [0, 7]
+
+
 def case_one_rank_stops_all():
     for hook, steps in (("on_train_batch_end", 2), ("on_epoch_end", 8)):
         model = bags_model(tens())

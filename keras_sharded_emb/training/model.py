@@ -51,6 +51,8 @@ class CollectiveModel(keras.Model):
         *args: Any,
         **kwargs: Any,
     ) -> None:
+        given = keras.tree.flatten([args, kwargs])
+        self._runner.given_metrics = [each for each in given if isinstance(each, keras.Metric)]
         self._runner.losses = None
         super().compile(optimizer, loss, loss_weights, *args, **kwargs)
         adopt_compilation(self, loss_weights)

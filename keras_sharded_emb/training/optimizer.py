@@ -76,7 +76,7 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
         self.optimizer = optimizer
         self._is_wrapped = False
         for setting in SETTINGS:
-            vars(self).pop(setting, None)
+            object.__delattr__(self, setting)
         self._parts: _Parts = vars(self.core).setdefault("_sharded_parts", _Parts())
 
     @property

@@ -35,6 +35,7 @@ class Runner:
         self.model = model
         self.losses: keras.Model | None = None
         self.input_spec: Any = None
+        self.given_metrics: list[keras.Metric] = []
         self.steps: dict[str, Step] = {}
         self.is_broadcast = False
         self._has_compared = False
@@ -58,7 +59,7 @@ class Runner:
 
     def step(self, kind: str, turn: Turn) -> Any:
         if kind not in self.steps:
-            self.steps[kind] = Step(self.model, kind)
+            self.steps[kind] = Step(self.model, kind, self.given_metrics)
         with faults.waiting(PURPOSES[kind]), _sharing(turn.share):
             return self.steps[kind](turn.batch)
 

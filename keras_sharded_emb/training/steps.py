@@ -22,8 +22,11 @@ class Step:
     An axis that has had two sizes stays open, so changing shapes cannot retrace for ever.
     """
 
-    def __init__(self, model: keras.Model, kind: str) -> None:
+    def __init__(self, model: keras.Model, kind: str, given: list[keras.Metric]) -> None:
         self._model, self._kind = model, kind
+        # Keras lists a metric given to `compile` only after its first update. A trace that could
+        # not read one beforehand is repeated; knowing them here saves that.
+        self._given, self._missed_state = given, False
         self._traces: dict[str, tuple[list[tf.TypeSpec], Callable[..., Any]]] = {}
         self.trace_count = 0
 
@@ -56,9 +59,12 @@ class Step:
             leaves = [next(given) if is_there else None for is_there in tf.nest.flatten(present)]
             return self._run(tf.nest.pack_sequence_as(present, leaves))
 
-        self.trace_count += 1
-        function = tf.function(run, specs, autograph=False, jit_compile=self._jit_compile())
-        return function.get_concrete_function()
+        while True:
+            self.trace_count += 1
+            function = tf.function(run, specs, autograph=False, jit_compile=self._jit_compile())
+            traced = function.get_concrete_function()
+            if not self._missed_state:
+                return traced
 
     def _jit_compile(self) -> bool:
         return bool(self._model.jit_compile) and job.size() == 1
@@ -68,6 +74,7 @@ class Step:
         step = getattr(model, f"{self._kind}_step")
         is_global = job.size() > 1 and self._kind != "predict"
         shared = self._shared_state()[0] if is_global else []
+        shared += [variable for metric in self._given if is_global for variable in metric.variables]
         before = {id(variable.value): variable.value.read_value() for variable in shared}
 
         # Keras makes its metrics during the first step. Made outside the trace, they can be read
@@ -108,6 +115,7 @@ class Step:
 
     def _make_global(self, logs: Any, before: dict[int, tf.Tensor]) -> Any:
         variables, metric_count = self._shared_state()
+        self._missed_state = any(id(variable.value) not in before for variable in variables)
         weight = _wide(share())
         starts = [_wide(before.get(id(variable.value), 0.0)) for variable in variables]
         parts = []
