@@ -73,7 +73,7 @@ def _chain(layers: list[keras.Layer], values: Any) -> Any:
 
 def _pairwise_dots(vectors: Any) -> Any:
     count = vectors.shape[1]
-    dots = keras.ops.einsum("bid,bjd->bij", vectors, vectors)
+    dots = keras.layers.Dot(axes=2)([vectors, vectors])
     rows, columns = np.triu_indices(count, 1)
     flat = keras.ops.reshape(dots, (-1, count * count))
     return keras.ops.take(flat, rows * count + columns, axis=1)

@@ -19,6 +19,7 @@ DEFAULT_BATCH_PER_RANK = 1024
 BYTES_PER_KEY = 56
 # A placement that routes more or balances less must cut traffic to this fraction.
 WORTHWHILE_TRAFFIC = 0.8
+BYTES_WORTH_AN_EXCHANGE = 256 << 10
 # The most work or memory on a rank, over the mean.
 TOLERATED_IMBALANCE = 1.15
 # Without a budget, a rank may hold this much beyond the tolerated imbalance.
@@ -139,6 +140,15 @@ def make_plan(
             if close and grown.max() <= limit:
                 placed[index], memory = copies, grown
                 free.remove(index)
+
+    # A collection of replicated tables alone needs no exchange, which is worth some more bytes.
+    rest = [index for index, table in enumerate(placed) if table.placement != "replicated"]
+    possible = all(demands[i].may_replicate and demands[i].kind != "hash" for i in rest)
+    if rest == free and possible and len(rest) < len(placed):
+        trial = [_place(demand, "replicated", ranks, bags) for demand in demands]
+        added = sum(trial[i].traffic.max() - placed[i].traffic.max() for i in rest)
+        if added <= BYTES_WORTH_AN_EXCHANGE and sum(each.memory.max() for each in trial) <= limit:
+            placed[:], free = trial, []
 
     cheaper = [
         index

@@ -4,8 +4,8 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.collectives import share, sum_over_ranks
-from keras_sharded_emb.kernels.interface import Gradient, Kernels
-from keras_sharded_emb.training.table_trainer import TableTrainer, from_whole_table, to_whole_table
+from keras_sharded_emb.kernels.interface import Bags, Gradient, Kernels
+from keras_sharded_emb.training.table_trainer import TableTrainer
 
 Terms = dict[TableTrainer, list[Gradient]]
 Merged = dict[TableTrainer, Gradient]
@@ -33,17 +33,40 @@ def average_replicas(dense: list[tf.Tensor], tables: Terms) -> tuple[list[tf.Ten
     """Averages dense gradients and those of replicated tables, in one allreduce."""
     if job.size() == 1:
         return dense, tables
-    copied = merge({key: terms for key, terms in tables.items() if not key.store.is_remote})
+    copied = {key: terms for key, terms in tables.items() if not key.store.is_remote}
     wide = tf.float64 if any(gradient.dtype == tf.float64 for gradient in dense) else tf.float32
     # A rank without examples may have NaN gradients, and its share is zero.
     weight = tf.cast(share(), wide)
     parts = [tf.math.multiply_no_nan(tf.cast(gradient, wide), weight) for gradient in dense]
-    for trainer, gradient in copied.items():
-        parts += [tf.cast(part, wide) for part in to_whole_table(trainer.store, gradient)]
+    whole = _whole_gradients(copied)
+    parts += [tf.cast(part, wide) for pair in whole.values() for part in pair]
     sums = iter(sum_over_ranks(parts, "kse_gradients"))
     dense = [tf.cast(next(sums), gradient.dtype) for gradient in dense]
-    whole = {key: [from_whole_table(tf.cast(next(sums), tf.float32), next(sums))] for key in copied}
-    return dense, {**tables, **whole}
+    tables = dict(tables)
+    for trainer in whole:
+        values, touched = tf.cast(next(sums), tf.float32), tf.reshape(next(sums), (-1,))
+        addresses = tf.where(touched > 0, tf.range(touched.shape[0], dtype=tf.int64), -1)
+        tables[trainer] = [Gradient(Bags(addresses, gaps=True), values)]
+    return dense, tables
+
+
+def _whole_gradients(tables: Terms) -> dict[TableTrainer, list[tf.Tensor]]:
+    """Each replicated table's gradient in its full shape, and a column that marks touched rows."""
+    whole = {}
+    for kernels, trainers in by_kernels(tables).items():
+        terms, counts = [], []
+        for trainer in trainers:
+            for bags, values in tables[trainer]:
+                ones = tf.ones((tf.shape(values)[0], 1))
+                terms += [Gradient(bags, values), Gradient(bags._replace(weights=None), ones)]
+                counts += [trainer.store.partition.rows] * 2
+        spread = iter(kernels.spread(terms, tf.constant(counts), share().read_value()))
+        for trainer in trainers:
+            pairs = [(next(spread), next(spread)) for _ in tables[trainer]]
+            whole[trainer] = [tf.add_n(list(column)) for column in zip(*pairs, strict=True)]
+            for part in whole[trainer]:
+                part.set_shape((trainer.store.partition.rows, None))
+    return whole
 
 
 def squared_norms(tables: Merged) -> dict[TableTrainer, tf.Tensor]:

@@ -5,7 +5,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_sharded_emb.distributed.collectives import share
 from keras_sharded_emb.kernels.interface import Bags, Gradient, Update
 from keras_sharded_emb.tables.dynamic import DynamicStore
 from keras_sharded_emb.tables.memory import check_fit
@@ -75,17 +74,3 @@ def build_trainers(
     for store, trainer in trainers.items():
         trainer.slots = store.set_slots(type(trainer.optimizer).__name__, trainer.rule.slots())
     return trainers
-
-
-def to_whole_table(store: Store, merged: Gradient) -> list[tf.Tensor]:
-    """A replicated table's gradient and touched rows, to be summed over the ranks."""
-    places, rows = merged.bags.ids[:, None], store.partition.rows
-    return [
-        tf.scatter_nd(places, merged.values * share(), (rows, store.output_dim)),
-        tf.scatter_nd(places, tf.ones_like(merged.bags.ids, tf.float32), (rows,)),
-    ]
-
-
-def from_whole_table(values: tf.Tensor, touched: tf.Tensor) -> Gradient:
-    addresses = tf.where(touched > 0)[:, 0]
-    return Gradient(Bags(addresses), tf.gather(values, addresses))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Gradient, Shards, Update
+from keras_sharded_emb.kernels.rules import Adagrad, Rule
 
 VALUES_PER_CHUNK = 1 << 21
 
@@ -54,7 +55,29 @@ def fill_in_chunks(
         scatter_rows([shard], offsets, values(offsets * ids.step + ids.start))
 
 
+def _is_stock_adagrad(rule: Rule) -> bool:
+    """TensorFlow's fused op makes one pass where separate ops make ten, but it has no epsilon under
+    the root. So it serves where epsilon is worth under a millionth of a step, as by default."""
+    return (
+        isinstance(rule, Adagrad)
+        and not (rule.per_row or rule.weight_decay)
+        and rule.epsilon < 2e-6 * rule.initial_accumulator_value
+    )
+
+
 def apply_rule(update: Update, merged: Gradient) -> None:
+    if _is_stock_adagrad(update.rule):
+        parts = split_by_shard(len(update.rows), merged.bags.ids, merged.values)
+        for shard, slot, (offsets, values) in zip(update.rows, update.slots[0], parts, strict=True):
+            tf.raw_ops.ResourceSparseApplyAdagradV2(
+                var=shard.handle,
+                accum=slot.handle,
+                lr=update.rate,
+                epsilon=1e-30,
+                grad=values,
+                indices=offsets,
+            )
+        return
     addresses, columns = merged.bags.ids, [update.rows, *update.slots]
     row, *slots = (gather_rows(column, addresses) for column in columns)
     if update.rule.weight_decay:

@@ -83,7 +83,7 @@ struct Lanes {
   static constexpr int kMost = 4;
 #endif
   static constexpr int kCount = kWidth < kMost ? kWidth : kMost;
-  typedef float Vector __attribute__((vector_size(kCount * 4), aligned(4), may_alias));
+  typedef float Vector __attribute__((vector_size(kCount * 4)));
 };
 
 // Sums weighted rows, in the order given, into `target`.
@@ -91,21 +91,24 @@ template <int kWidth>
 class RowSum {
   using Vector = typename Lanes<kWidth>::Vector;
   static constexpr int kLanes = Lanes<kWidth>::kCount;
+  // Not memcpy, which goes through the stack in narrower pieces and stalls the load after it.
+  struct __attribute__((packed, may_alias)) Unaligned {
+    Vector lanes;
+  };
 
  public:
   RowSum(float* target, int64_t) : target_(target) {}
   void Add(const float* row, float weight) {
-    for (int i = 0; i < kWidth / kLanes; ++i) {
-      Vector part;
-      std::memcpy(&part, row + i * kLanes, sizeof(part));
-      sum_[i] += part * weight;
-    }
+    const auto* parts = reinterpret_cast<const Unaligned*>(row);
+    for (int i = 0; i < kWidth / kLanes; ++i) sum_[i] += parts[i].lanes * weight;
+  }
+  void Resume() {
+    const auto* parts = reinterpret_cast<const Unaligned*>(target_);
+    for (int i = 0; i < kWidth / kLanes; ++i) sum_[i] = parts[i].lanes;
   }
   void Finish() {
-    for (int i = 0; i < kWidth / kLanes; ++i) {
-      const Vector part = sum_[i];
-      std::memcpy(target_ + i * kLanes, &part, sizeof(part));
-    }
+    auto* parts = reinterpret_cast<Unaligned*>(target_);
+    for (int i = 0; i < kWidth / kLanes; ++i) parts[i].lanes = sum_[i];
   }
 
  private:
@@ -131,6 +134,18 @@ class RowSum<0> {
   float* target_;
   int64_t width_;
 };
+
+template <int kWidth>
+void AddToRow(float* target, const float* row, float weight, int64_t width) {
+  if constexpr (kWidth == 0) {
+    AddScaled(target, row, weight, width);
+  } else {
+    RowSum<kWidth> sum(target, width);
+    sum.Resume();
+    sum.Add(row, weight);
+    sum.Finish();
+  }
+}
 
 // Always inlined: a compiler deletes a call that has no effect but to prefetch.
 __attribute__((always_inline)) inline void PrefetchRow(const float* row, int64_t width) {

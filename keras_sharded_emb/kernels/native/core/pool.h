@@ -70,19 +70,22 @@ inline bool Pool(const std::vector<PoolJob>& jobs, const Parallel& parallel) {
 }
 
 // Gives each row of `target` the gradient of the bags that pooled it, times `scale`.
-inline bool Spread(const Bags& bags, const float* gradient, float scale, const Rows& target) {
+inline bool Spread(const Bags bags, const float* gradient, float scale, const Rows& target) {
+  float* const rows = target.shards[0];
+  const uint64_t limit = target.limit;
+  std::fill_n(rows, limit * target.width, 0.0f);
   bool in_range = true;
-  std::fill_n(target.shards[0], target.limit * target.width, 0.0f);
-  WithWidth(target.width, [&](auto known) {
+  WithWidth(target.width, [&, bags, gradient, scale, rows, limit](auto known) {
     const int64_t width = known() ? known() : target.width;
     for (int64_t bag = 0; bag < bags.bag_count; ++bag) {
       for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
-        if (!target.Has(bags.ids[i])) {
+        const uint64_t address = bags.ids[i];
+        if (address >= limit) {
           in_range = false;
           continue;
         }
-        AddScaled(target.shards[0] + bags.ids[i] * width, gradient + bag * width,
-                  bags.Weight(i) * scale, width);
+        AddToRow<known()>(rows + address * width, gradient + bag * width, bags.Weight(i) * scale,
+                          width);
       }
     }
   });

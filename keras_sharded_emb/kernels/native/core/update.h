@@ -23,13 +23,13 @@ struct UpdateJob {
 inline float MeanSquare(const float* values, int64_t width) {
   // Separate lanes let the compiler vectorise without reordering a sum.
   float lanes[8] = {};
-  int64_t i = 0;
-  for (; i + 8 <= width; i += 8) {
+  const int64_t whole = width / 8 * 8;
+  for (int64_t i = 0; i < whole; i += 8) {
     for (int lane = 0; lane < 8; ++lane) lanes[lane] += values[i + lane] * values[i + lane];
   }
   float sum = ((lanes[0] + lanes[4]) + (lanes[1] + lanes[5])) +
               ((lanes[2] + lanes[6]) + (lanes[3] + lanes[7]));
-  for (; i < width; ++i) sum += values[i] * values[i];
+  for (int64_t i = whole; i < width; ++i) sum += values[i] * values[i];
   return sum / width;
 }
 
@@ -115,15 +115,7 @@ void UpdateTask(const UpdateJob& job, const TableGradient& table, const MergeTas
     std::vector<int32_t> touched(limit, 0);
     ForEachTerm(table, task, [&](int64_t address, Term term) {
       touched[address] = 1;
-      float* const target = sums + address * width;
-      if constexpr (kWidth == 0) {
-        AddScaled(target, term.gradient, term.weight, width);
-      } else {
-        RowSum<kWidth> sum(target, width);
-        sum.Add(target, 1.0f);
-        sum.Add(term.gradient, term.weight);
-        sum.Finish();
-      }
+      AddToRow<kWidth>(sums + address * width, term.gradient, term.weight, width);
     });
     for (int64_t address = 0; address < limit; ++address) {
       if (touched[address]) update(job, &address, 1, 1, sums + address * width);
