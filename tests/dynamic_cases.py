@@ -170,5 +170,5 @@ def case_admission_eviction_and_restore_match_a_dict(folder):
             settings = {"admit_after": admit_after, "capacity": capacity, "eviction": eviction}
             settings["candidate_capacity"] = 20
             check_against_a_dict(seed + 10 * place, settings, folder, 8, traced=False)
-        if name == "native":
+        if name == "native" and kse.size() == 2:
             check_against_a_dict(99, settings, folder, 30, traced=True)

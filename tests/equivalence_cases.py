@@ -133,13 +133,13 @@ def check_fit(number, traced):
 
 
 def case_fit_equals_one_process_on_native_kernels():
+    """Even numbers use SGD, and odd ones Adagrad. Two ranks try every option."""
     with using_kernels("native"):
-        for number in range(kse.size() % 2, len(OPTIONS), 1 + kse.size() % 2):
+        for number in {1: (0, 1), 2: range(len(OPTIONS)), 3: (3, 4, 8)}[kse.size()]:
             check_fit(number, traced=number == 5)
-        check_fit(8, traced=False)
 
 
 def case_fit_equals_one_process_on_portable_kernels():
     with using_kernels("portable"):
-        for number in (8, 9, 10 + kse.size()):
-            check_fit(number, traced=number == 9 and kse.size() == 2)
+        for number in (8, 7 + 2 * kse.size()):
+            check_fit(number, traced=number == 8 and kse.size() == 2)

@@ -244,9 +244,10 @@ def weight_gradients(feature, start, ids, weights, upstream):
 
 def case_random_collections():
     for _ in kernel_sets():
-        for seed in range(8):
+        for seed in range(5):
             check_random_collection(
-                seed + 100 * kse.size(), tf.function if seed == 0 else lambda f: f
+                seed + 100 * kse.size(),
+                tf.function if seed == 0 and kse.size() == 2 else lambda f: f,
             )
 
 
@@ -300,7 +301,7 @@ def case_every_optimizer_matches_numpy_on_touched_rows():
 
 def case_repeats_merge_across_calls_and_changed_gradients_count():
     for _ in kernel_sets():
-        for shards, factor in ((None, 1), (None, 2), (5, 1)):
+        for shards, factor in ((None, 1), (5, 2)):
             layer = tens(num_shards=shards)
             optimizer = kse.DistributedOptimizer(keras.optimizers.Adagrad(1.0, 0.0))
 

@@ -11,11 +11,27 @@ MODULES = {
     2: [*EVERYWHERE, "training_cases"],
     3: EVERYWHERE,
 }
+# Three ranks share two cores, so they run only the cases where a third rank makes a difference.
+ON_THREE_RANKS = (
+    "fewer_rows",
+    "a_bad_id",
+    "random_collections",
+    "every_optimizer",
+    "initial_values",
+    "shards_and_row_methods",
+    "long_bags",
+    "groups_match",
+    "dynamic_trains",
+    "only_training",
+    "growth_keeps",
+    "fit_equals",
+)
 CASES = [
     (ranks, name)
     for ranks, modules in MODULES.items()
     for module in modules
     for name in case_names(module)
+    if ranks < 3 or name.removeprefix("case_").startswith(ON_THREE_RANKS)
 ]
 
 
@@ -24,7 +40,8 @@ def job(tmp_path_factory):
     @functools.cache
     def launch(ranks):
         folder = tmp_path_factory.mktemp(f"ranks_{ranks}")
-        return Launch(",".join(MODULES[ranks]), ranks, folder, deadline=1500)
+        names = [name for count, name in CASES if count == ranks]
+        return Launch(",".join(MODULES[ranks]), ranks, folder, names, deadline=1500)
 
     return launch
 

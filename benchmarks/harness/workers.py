@@ -21,7 +21,8 @@ from benchmarks.harness.environments import REPOSITORY, python_for
 PATIENCE_SECONDS = 24 * 3600
 _LEAK_LIMIT_BYTES = 400 * 2**20
 _VARIABLES = {
-    "project": {},
+    # oneDNN's matrix products, which TensorFlow turns on by itself only for newer processors.
+    "project": {"TF_ENABLE_ONEDNN_OPTS": "1"},
     # Huge pages for large tensors, which PyTorch leaves off by default.
     "torch": {"THP_MEM_ALLOC_ENABLE": "1", "GLOO_SOCKET_IFNAME": "lo"},
     "tfra": {"TF_USE_LEGACY_KERAS": "1"},
