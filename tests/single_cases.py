@@ -183,6 +183,7 @@ def case_inner_models_clones_and_sequentials_without_an_input():
     model.compile(SGD(1.0), output_as_loss, run_eagerly=True)
     close(model.fit(np.array([[4]]), np.zeros(1), verbose=0).history["loss"], [50])
     clone = keras.models.clone_model(bags_model(tens(embeddings_initializer="ones")))
+    clone.compile(SGD(1.0), output_as_loss, run_eagerly=True)
     close(train(clone, [[1, 2]]), 2)
 
 
