@@ -15,6 +15,7 @@ from training_cases import SGD, bags_model, output_as_loss, train
 
 import keras_sharded_emb as kse
 from keras_sharded_emb import kernels
+from keras_sharded_emb.kernels.interface import Bags, Gradient
 from keras_sharded_emb.layers.discovery import named_stores
 
 
@@ -185,6 +186,15 @@ def case_inner_models_clones_and_sequentials_without_an_input():
     clone = keras.models.clone_model(bags_model(tens(embeddings_initializer="ones")))
     clone.compile(SGD(1.0), output_as_loss, run_eagerly=True)
     close(train(clone, [[1, 2]]), 2)
+
+
+def case_a_gradient_without_ids_is_zero_whatever_the_memory_held():
+    nothing = Gradient(Bags(tf.zeros(0, tf.int64), tf.zeros(2, tf.int64)), tf.ones((1, 16)))
+    for _ in kernel_sets():
+        for _ in range(20):
+            tf.fill((10, 16), float("nan"))
+            (spread,) = kernels.active().spread([nothing], tf.constant([10]), tf.constant(0.5))
+            close(spread, np.zeros((10, 16)))
 
 
 def case_row_wise_adagrad_also_trains_dense_weights():

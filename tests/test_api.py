@@ -46,7 +46,7 @@ def test_the_public_names_and_signatures_are_pinned():
     assert list(api_lines()) == (ROOT / "tests" / "public_api.txt").read_text().splitlines()
 
 
-@pytest.mark.parametrize(("name", "target"), public_objects())
+@pytest.mark.parametrize(("name", "target"), list(public_objects()))
 def test_docstrings_give_the_arguments_and_say_which_ranks_call(name, target):
     text = " ".join(inspect.getdoc(target).split())
     for parameter in signature_of(target).parameters:
