@@ -14,8 +14,7 @@ import numpy as np
 
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.meeting import meet, together
-from keras_sharded_emb.layers.discovery import named_stores
-from keras_sharded_emb.storage.encoding import check_dtype, total_error
+from keras_sharded_emb.storage.encoding import total_error
 from keras_sharded_emb.storage.errors import DumpError
 from keras_sharded_emb.storage.folders import Objection, Replacement
 from keras_sharded_emb.storage.manifest import Manifest, Table, new_id
@@ -95,31 +94,6 @@ def open_together(path: str | os.PathLike[str], purpose: str) -> Dump:
     if dump is None:
         raise FileNotFoundError(str(absence))
     return dump
-
-
-def write_tables(
-    model: Any,
-    folder: Path,
-    purpose: str,
-    *,
-    dtype: str = "float32",
-    previous: str | os.PathLike[str] | None = None,
-    metadata: Mapping[str, Any] | None = None,
-) -> Manifest:
-    """Writes the rows of a model's tables, without training state, as a dump in `folder`.
-
-    Args:
-        folder: Absent or empty, at or inside the folder that `replace_together` gives.
-        dtype: "float32", "float16" or "int8". Each table of the result has its `error`.
-        previous: A dump or export to build an increment on, if there is a sound one.
-    """
-    with together(purpose):
-        check_dtype(dtype)
-        snapshots = {
-            ("tables", name): Snapshot(name, store, True, dtype)
-            for name, store in named_stores(model).items()
-        }
-    return write_dump(snapshots, folder, purpose, previous=previous, metadata=metadata)
 
 
 def write_dump(

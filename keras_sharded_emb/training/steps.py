@@ -28,7 +28,6 @@ class Step:
         # not read one beforehand is repeated; knowing them here saves that.
         self._given, self._missed_state = given, False
         self._traces: dict[str, tuple[list[tf.TypeSpec], Callable[..., Any]]] = {}
-        self.trace_count = 0
 
     def __call__(self, batch: Any) -> Any:
         if self._model.run_eagerly:
@@ -60,7 +59,6 @@ class Step:
             return self._run(tf.nest.pack_sequence_as(present, leaves))
 
         while True:
-            self.trace_count += 1
             function = tf.function(run, specs, autograph=False, jit_compile=self._jit_compile())
             traced = function.get_concrete_function()
             if not self._missed_state:
