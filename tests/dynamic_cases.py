@@ -3,8 +3,8 @@
 import keras
 import numpy as np
 import tensorflow as tf
-from lookup_cases import descend, sent_by
 from reference import close, kernel_sets, mine, ragged
+from steps import descend, sent_by
 
 import keras_sharded_emb as kse
 

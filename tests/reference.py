@@ -12,6 +12,7 @@ import keras_sharded_emb as kse
 from keras_sharded_emb.distributed.meeting import meet
 
 TENS = np.arange(10.0, 70.0, 10.0)[:, None]
+COMBINERS = ("sum", "mean", "sqrtn")
 
 
 def kernel_sets():

@@ -9,9 +9,8 @@ import numpy as np
 import psutil
 import pytest
 import tensorflow as tf
-from lookup_cases import descend
 from reference import TENS, close, kernel_sets, ragged, tens, using_kernels, whole
-from training_cases import SGD, bags_model, output_as_loss, train
+from steps import SGD, bags_model, descend, output_as_loss, train
 
 import keras_sharded_emb as kse
 from keras_sharded_emb import kernels

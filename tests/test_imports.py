@@ -13,6 +13,7 @@ PACKAGE = "keras_sharded_emb"
 NUMPY_ONLY = ("tables.partition", "tables.plan")
 # A part may import itself and those before it. A module belongs to the longest name it is under.
 ORDER = (
+    "text",
     "cache",
     *NUMPY_ONLY,
     "kernels",

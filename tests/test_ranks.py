@@ -5,10 +5,10 @@ import functools
 import pytest
 from launch import Launch, case_names
 
-EVERYWHERE = ["lookup_cases", "dynamic_cases", "equivalence_cases"]
+EVERYWHERE = ["lookup_cases", "update_cases", "traffic_cases", "dynamic_cases", "equivalence_cases"]
 MODULES = {
     1: [*EVERYWHERE, "docs_cases", "single_cases"],
-    2: [*EVERYWHERE, "training_cases"],
+    2: [*EVERYWHERE, "training_cases", "optimizer_cases", "callback_cases"],
     3: EVERYWHERE,
 }
 # Three ranks share two cores, so they run only the cases where a third rank makes a difference.

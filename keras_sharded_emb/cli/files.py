@@ -128,7 +128,7 @@ def _convert(arguments: argparse.Namespace) -> Report:
 
 
 def _describe(report: Report) -> list[str]:
-    from keras_sharded_emb.storage.manifest import quoted
+    from keras_sharded_emb.text import quoted
 
     if "tables" not in report:
         return [f"{report['path']}: no damage found."]

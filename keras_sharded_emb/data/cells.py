@@ -15,7 +15,7 @@ NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 HASH_DIGITS = 8
 
 
-def quoted(text: str) -> str:
+def excerpt(text: str) -> str:
     """Shows a user's text in a message: short, and with invisible characters spelled out."""
     return repr(text if len(text) <= 60 else text[:60] + "...")
 
@@ -33,7 +33,7 @@ class Cells:
         if not mask.all():
             index = int(np.argmin(mask))
             value = self.text[index].as_py()
-            raise self.error(index, f"is {quoted(value) if value else 'empty'}, {expected}")
+            raise self.error(index, f"is {excerpt(value) if value else 'empty'}, {expected}")
 
     def floats(self, *, allow_empty: bool = False) -> npt.NDArray[np.float32]:
         """Finite numbers. An empty cell is 0 where it is allowed."""

@@ -10,7 +10,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.csv
 
-from keras_sharded_emb.data.cells import HASH_DIGITS, NUMBER, Cells, quoted
+from keras_sharded_emb.data.cells import HASH_DIGITS, NUMBER, Cells, excerpt
 from keras_sharded_emb.data.fields import EMPTY_ROW, Fields, find_separator
 from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, lengths, read_lines
 from keras_sharded_emb.data.rows import Block, block_of_lines
@@ -141,7 +141,7 @@ def _columns_from_header(sample: Lines, header: list[str]) -> list[str]:
     expected = "The columns are label (optional), I1 to I13 and C1 to C26."
     for field in header:
         if field.lower() not in known and field.lower() not in _ROW_NAMES:
-            raise sample.error(0, f"the header has an unknown column {quoted(field)}. {expected}")
+            raise sample.error(0, f"the header has an unknown column {excerpt(field)}. {expected}")
     columns = [known.get(field.lower(), "") for field in header]
     for name in known.values():
         if columns.count(name) > 1:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keras_sharded_emb.data.cells import NUMBER, Cells, quoted
+from keras_sharded_emb.data.cells import NUMBER, Cells, excerpt
 from keras_sharded_emb.data.fields import EMPTY_ROW, Fields, find_separator
 from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, read_lines
 from keras_sharded_emb.data.rows import Block, block_of_lines
@@ -81,7 +81,7 @@ def _find_layout(sample: Lines, columns: Sequence[str | int] | None) -> _Layout:
     if width < 3:
         raise sample.error(
             0,
-            f"{quoted(sample.text[0].as_py())} is neither a header nor a user, an item and a "
+            f"{excerpt(sample.text[0].as_py())} is neither a header nor a user, an item and a "
             'rating separated by commas, tabs, semicolons or "::".',
         )
     has_header = not any(re.fullmatch(NUMBER, field) for field in first)
@@ -100,7 +100,7 @@ def _position(sample: Lines, first: list[str], column: str | int) -> int:
         return first.index(column)
     if isinstance(column, int) and 0 <= column < len(first):
         return column
-    shown = quoted(", ".join(first))
+    shown = excerpt(", ".join(first))
     raise sample.error(0, f"there is no single column {column!r} among {shown}. {_CURE}")
 
 
@@ -108,7 +108,7 @@ def _position_of_role(sample: Lines, header: list[str], role: str) -> int:
     names = [re.sub("[^a-z0-9]", "", field.lower()) for field in header]
     found = [index for index, name in enumerate(names) if _HEADER_NAMES[role].fullmatch(name)]
     if len(found) != 1:
-        shown = quoted(", ".join(header))
+        shown = excerpt(", ".join(header))
         raise sample.error(
             0, f"the header {shown} does not say which column is the {role}. {_CURE}"
         )

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.ledgers import ledger_named, record, zero_from
+from keras_sharded_emb.tables.plan import ring_bytes
 
 
 @functools.cache
@@ -35,7 +36,7 @@ def sum_over_ranks(tensors: list[tf.Tensor], name: str) -> list[tf.Tensor]:
         total = horovod.allreduce(
             tf.stop_gradient(packed), op=horovod.Sum, name=name, ignore_name_scope=True
         )
-        record(ledger, total, sum(sizes) * total.dtype.size * 2 * (ranks - 1) // ranks)
+        record(ledger, total, ring_bytes(sum(sizes) * total.dtype.size, ranks))
         parts = tf.split(tf.stop_gradient(total), [*sizes, 1])
         return [tf.reshape(part, like.shape) for part, like in zip(parts, tensors, strict=False)]
 

@@ -15,8 +15,9 @@ from keras_sharded_emb.lookup.engine import look_up
 from keras_sharded_emb.lookup.interception import Lookup
 from keras_sharded_emb.lookup.penalty import Penalty
 from keras_sharded_emb.tables.build import build_stores
-from keras_sharded_emb.tables.specs import Feature, quoted
+from keras_sharded_emb.tables.specs import Feature
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.text import quoted
 
 WIRE_DTYPES = (None, "float16", "bfloat16")
 

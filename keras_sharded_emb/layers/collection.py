@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from keras_sharded_emb.layers.base import TableLayer, output_shape
 from keras_sharded_emb.layers.rows import RowAccess
-from keras_sharded_emb.tables.specs import OBJECT_ARGUMENTS, Feature, Table, quoted
+from keras_sharded_emb.tables.specs import OBJECT_ARGUMENTS, Feature, Table
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.text import quoted
 
 
 class CollectionTable(RowAccess):

@@ -3,8 +3,8 @@
 import keras
 
 from keras_sharded_emb.layers.variables import store_of
-from keras_sharded_emb.tables.specs import quoted
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.text import quoted
 
 
 def named_stores(model: keras.Layer) -> dict[str, Store]:

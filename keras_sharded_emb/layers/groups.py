@@ -15,7 +15,8 @@ from keras_sharded_emb.layers.collection import CollectionTable
 from keras_sharded_emb.layers.embedding import OneTable
 from keras_sharded_emb.lookup.inputs import flatten
 from keras_sharded_emb.lookup.interception import Lookup, interceptor
-from keras_sharded_emb.tables.specs import COMBINERS, quoted
+from keras_sharded_emb.tables.specs import COMBINERS
+from keras_sharded_emb.text import quoted
 
 
 class Memberships:

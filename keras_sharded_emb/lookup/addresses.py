@@ -7,8 +7,8 @@ from keras_sharded_emb.distributed import job
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.lookup.interception import Lookup
 from keras_sharded_emb.tables.dynamic import DynamicStore
-from keras_sharded_emb.tables.specs import quoted
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.text import quoted
 
 
 class BadIdError(tf.errors.InvalidArgumentError, ValueError):

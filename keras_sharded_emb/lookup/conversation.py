@@ -54,9 +54,9 @@ class Conversation:
             )
             return self._send_vectors(spread, asked, served, "gradients")
 
-    def bytes_sent(self, index: int, with_gradients: bool) -> tf.Tensor:
-        """What this rank sends for one lookup."""
-        vectors = self._served[index] + self._asked[index] * int(with_gradients)
+    def bytes_sent(self, index: int) -> tf.Tensor:
+        """What this rank sends for one lookup in a training step."""
+        vectors = self._served[index] + self._asked[index]
         vector_bytes = self._lookups[index].store.output_dim * (2 if self._wire_dtype else 4)
         words = tf.add_n(self._request_sizes[index])
         total = 4 * tf.cast(words, tf.int64) + vector_bytes * tf.cast(vectors, tf.int64)

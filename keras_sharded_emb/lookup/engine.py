@@ -117,7 +117,7 @@ class _Pass:
             rows = tf.math.count_nonzero(tf.unique(served)[0] >= 0)
             sent = tf.constant(store.allreduce_bytes, tf.int64)
             for place in places if store.is_remote else []:
-                sent += self._conversation.bytes_sent(self._remote.index(place), True)
+                sent += self._conversation.bytes_sent(self._remote.index(place))
             store.counters.assign_add([asked, tf.size(served, tf.int64), rows, sent])
 
 

@@ -19,8 +19,8 @@ from keras_sharded_emb.storage.export_format import (
     read_description,
 )
 from keras_sharded_emb.storage.folders import SHARDS, surviving
-from keras_sharded_emb.storage.manifest import quoted
 from keras_sharded_emb.storage.reader import Dump, TableReader
+from keras_sharded_emb.text import quoted
 
 Tensors = dict[str, tf.Tensor]
 

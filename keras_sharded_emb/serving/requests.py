@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.storage.export_format import Description, Field
-from keras_sharded_emb.storage.manifest import quoted
+from keras_sharded_emb.text import quoted
 
 
 class Rows(NamedTuple):

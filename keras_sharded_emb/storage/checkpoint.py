@@ -19,11 +19,12 @@ from keras_sharded_emb.storage.collective import (
 )
 from keras_sharded_emb.storage.folders import dump_objection
 from keras_sharded_emb.storage.loading import TableLoad
-from keras_sharded_emb.storage.manifest import Manifest, quoted
+from keras_sharded_emb.storage.manifest import Manifest
 from keras_sharded_emb.storage.reader import Dump
 from keras_sharded_emb.storage.snapshot import Snapshot
 from keras_sharded_emb.storage.verification import verify
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.text import quoted
 from keras_sharded_emb.training.state import ReplicatedState
 
 SAVE = "kse.save"

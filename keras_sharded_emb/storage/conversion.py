@@ -12,11 +12,12 @@ from keras_sharded_emb.storage.arrays import allow_open_files
 from keras_sharded_emb.storage.encoding import Encoder, total_error
 from keras_sharded_emb.storage.folders import Replacement, dump_objection
 from keras_sharded_emb.storage.foreign import Chunks
-from keras_sharded_emb.storage.manifest import ROWS, SCALE, Manifest, Table, new_id, quoted
+from keras_sharded_emb.storage.manifest import ROWS, SCALE, Manifest, Table, new_id
 from keras_sharded_emb.storage.sources import Source, SourceTable
 from keras_sharded_emb.storage.verification import Progress, verify
 from keras_sharded_emb.storage.writer import DumpWriter, PieceStream, write_manifest
 from keras_sharded_emb.tables.partition import Partition
+from keras_sharded_emb.text import quoted
 
 
 @dataclass(frozen=True)

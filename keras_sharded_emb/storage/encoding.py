@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from keras_sharded_emb.storage.manifest import ROWS, SCALE, Column, quoted
+from keras_sharded_emb.storage.manifest import ROWS, SCALE, Column
+from keras_sharded_emb.text import quoted
 
 ROW_DTYPES = ("float32", "float16", "int8")
 INT8_LIMIT = 127

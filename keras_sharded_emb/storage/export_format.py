@@ -9,8 +9,9 @@ from typing import Any
 
 from keras_sharded_emb.storage.errors import DumpError
 from keras_sharded_emb.storage.folders import LITTER, SHARDS, dump_objection
-from keras_sharded_emb.storage.manifest import checksum, quoted
+from keras_sharded_emb.storage.manifest import checksum
 from keras_sharded_emb.storage.parsing import read_json
+from keras_sharded_emb.text import quoted
 
 FORMAT = "keras_sharded_emb.export"
 VERSION = 1

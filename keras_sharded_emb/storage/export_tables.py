@@ -5,8 +5,9 @@ import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.kernels.portable.bags import pool_bags
-from keras_sharded_emb.storage.manifest import ROWS, SCALE, quoted
+from keras_sharded_emb.storage.manifest import ROWS, SCALE
 from keras_sharded_emb.storage.reader import TableReader
+from keras_sharded_emb.text import quoted
 
 
 class EmbeddedTable:

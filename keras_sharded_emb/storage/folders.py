@@ -10,8 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from keras_sharded_emb.storage.errors import DumpError
-from keras_sharded_emb.storage.manifest import FORMAT, MANIFEST_NAME, new_id, quoted
+from keras_sharded_emb.storage.manifest import FORMAT, MANIFEST_NAME, new_id
 from keras_sharded_emb.storage.parsing import FILE_NAME, read_json
+from keras_sharded_emb.text import quoted
 
 SHARDS = "shards"
 # What file systems and file browsers leave in any folder.

@@ -10,8 +10,9 @@ import numpy as np
 from keras_sharded_emb.storage.encoding import decode
 from keras_sharded_emb.storage.errors import DumpError
 from keras_sharded_emb.storage.foreign import Chunks, ForeignTable, file_stem, key_array, row_array
-from keras_sharded_emb.storage.manifest import ROWS, Table, quoted
+from keras_sharded_emb.storage.manifest import ROWS, Table
 from keras_sharded_emb.storage.parsing import read_json
+from keras_sharded_emb.text import quoted
 
 CONFIGURATION_NAME = "hps.json"
 KEYS, VECTORS = "key", "emb_vector"

@@ -6,10 +6,11 @@ import numpy as np
 
 from keras_sharded_emb.storage.arrays import spans
 from keras_sharded_emb.storage.encoding import decode
-from keras_sharded_emb.storage.manifest import COUNTS_AND_AGES, ROWS, SCALE, quoted
+from keras_sharded_emb.storage.manifest import COUNTS_AND_AGES, ROWS, SCALE
 from keras_sharded_emb.storage.reader import TableReader
 from keras_sharded_emb.storage.snapshot import Snapshot
 from keras_sharded_emb.storage.sok import SAME_SLOTS
+from keras_sharded_emb.text import quoted
 
 if TYPE_CHECKING:
     from keras_sharded_emb.tables.store import Store

@@ -28,11 +28,6 @@ def new_id() -> str:
     return secrets.token_hex(8)
 
 
-def quoted(name: object) -> str:
-    """A user's text for a message: readable, with control characters escaped."""
-    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name)) + '"'
-
-
 def little_endian(dtype: str) -> np.dtype:
     return np.dtype(dtype).newbyteorder("<")
 

@@ -10,7 +10,8 @@ from typing import Any
 from keras_sharded_emb.storage import manifest as spec
 from keras_sharded_emb.storage.arrays import open_regular
 from keras_sharded_emb.storage.errors import DumpError
-from keras_sharded_emb.storage.manifest import Column, File, Manifest, Piece, Table, quoted
+from keras_sharded_emb.storage.manifest import Column, File, Manifest, Piece, Table
+from keras_sharded_emb.text import quoted
 
 MAX_JSON_BYTES = 64 << 20
 MAX_WIDTH = 1 << 20

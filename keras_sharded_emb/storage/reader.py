@@ -19,9 +19,10 @@ from keras_sharded_emb.storage.arrays import (
 from keras_sharded_emb.storage.encoding import decode
 from keras_sharded_emb.storage.errors import DumpError
 from keras_sharded_emb.storage.folders import find_dump
-from keras_sharded_emb.storage.manifest import ROWS, SCALE, File, Piece, Table, quoted
+from keras_sharded_emb.storage.manifest import ROWS, SCALE, File, Piece, Table
 from keras_sharded_emb.storage.parsing import read_manifest
 from keras_sharded_emb.storage.verification import check_file
+from keras_sharded_emb.text import quoted
 
 Select = Callable[[np.ndarray], np.ndarray]
 ABSENT = -1

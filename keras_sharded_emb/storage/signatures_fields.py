@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_sharded_emb.storage.export_format import Field
-from keras_sharded_emb.storage.manifest import quoted
+from keras_sharded_emb.text import quoted
 
 Tensors = dict[str, tf.Tensor]
 Keys = tuple[Any, ...]

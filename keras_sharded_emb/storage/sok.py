@@ -9,7 +9,8 @@ from keras_sharded_emb.storage.arrays import open_regular
 from keras_sharded_emb.storage.encoding import decode
 from keras_sharded_emb.storage.errors import DumpError
 from keras_sharded_emb.storage.foreign import Chunks, ForeignTable, file_stem, key_array, row_array
-from keras_sharded_emb.storage.manifest import COUNTS_AND_AGES, ROWS, Table, little_endian, quoted
+from keras_sharded_emb.storage.manifest import COUNTS_AND_AGES, ROWS, Table, little_endian
+from keras_sharded_emb.text import quoted
 
 HEADER_BYTES = 296
 KEY, WEIGHT, SLOT = range(3)

@@ -10,10 +10,11 @@ from keras_sharded_emb.storage import hps, sok
 from keras_sharded_emb.storage.errors import DumpError
 from keras_sharded_emb.storage.folders import find_dump
 from keras_sharded_emb.storage.foreign import Chunks, ForeignTable
-from keras_sharded_emb.storage.manifest import HEADER_BYTES, MANIFEST_NAME, Table, quoted
+from keras_sharded_emb.storage.manifest import HEADER_BYTES, MANIFEST_NAME, Table
 from keras_sharded_emb.storage.parsing import read_manifest
 from keras_sharded_emb.storage.reader import Dump, TableReader
 from keras_sharded_emb.storage.verification import Progress, find_problems
+from keras_sharded_emb.text import quoted
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ travel.
 """
 
 import heapq
-import json
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from keras_sharded_emb.tables.partition import Partition
+from keras_sharded_emb.text import quoted
 
 PLACEMENTS = ("rows", "whole", "replicated")
 DEFAULT_BATCH_PER_RANK = 1024
@@ -89,7 +89,7 @@ class Plan:
             demand, where = table.demand, table.placement
             if where == "whole":
                 where += f" on rank {table.partition.first_rank}"
-            name = json.dumps(demand.name, ensure_ascii=False)[1:-1]
+            name = quoted(demand.name)[1:-1]
             rows = "dynamic" if demand.kind == "hash" else f"{demand.rows:,}"
             costs = [format_bytes(cost.max()) for cost in (table.memory, table.traffic)]
             tables.append([name, rows, str(demand.width), where, *costs])
@@ -173,6 +173,16 @@ def make_plan(
     return plan
 
 
+def ring_bytes(size: int, ranks: int) -> int:
+    """What each rank sends in a ring allreduce of `size` bytes."""
+    return size * 2 * (ranks - 1) // ranks
+
+
+def replica_bytes(rows: int, width: int, ranks: int) -> int:
+    """What a step sends for a replicated table: its gradient, and a mark for each touched row."""
+    return ring_bytes(4 * rows * (width + 1), ranks)
+
+
 def format_bytes(count: float) -> str:
     power = min(int(math.log2(max(count, 1))) // 10, 5)
     unit = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")[power]
@@ -202,8 +212,7 @@ def _place(demand: Demand, placement: str, ranks: int, bags: float, first_rank: 
     rows = 0 if dynamic else demand.rows
     partition = Partition(demand.kind, rows, shards, ranks, first_rank, placement == "replicated")
     if partition.replicated:
-        # A ring allreduce of the whole gradient, and of a mark for each touched row.
-        sent = 4 * rows * (demand.width + 1) * 2 * (ranks - 1) / ranks
+        sent = float(replica_bytes(rows, demand.width, ranks))
         memory = np.full(ranks, float(demand.total_bytes))
         return Placed(demand, placement, partition, memory, np.full(ranks, sent))
 

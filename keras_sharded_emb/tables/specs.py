@@ -1,6 +1,5 @@
 """What a table and a feature are, apart from where they live."""
 
-import json
 import numbers
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
@@ -10,6 +9,7 @@ import keras
 from keras_sharded_emb.tables.initializers import RowInitializer, by_row
 from keras_sharded_emb.tables.optimizers import check_own_optimizer
 from keras_sharded_emb.tables.plan import PLACEMENTS
+from keras_sharded_emb.text import quoted
 
 COMBINERS = ("sum", "mean", "sqrtn", None)
 # A penalty must be a sum over rows, since each rank sees only its own.
@@ -165,11 +165,6 @@ class Feature:
         if not (isinstance(self.ids_per_bag, numbers.Real) and float(self.ids_per_bag) > 0):
             raise ValueError(f"ids_per_bag is {self.ids_per_bag!r}. Use a positive number.")
         self.ids_per_bag = float(self.ids_per_bag)
-
-
-def quoted(text: str) -> str:
-    """Users' text for a message: on one line, with its accents."""
-    return json.dumps(text, ensure_ascii=False)
 
 
 def _integer(label: str, argument: str, value: Any, least: int) -> int:

@@ -11,6 +11,7 @@ from keras_sharded_emb.kernels.interface import Kernels, Shards
 from keras_sharded_emb.kernels.portable.rows import gather_or_fill, gather_rows, scatter_rows
 from keras_sharded_emb.kernels.rules import Slot
 from keras_sharded_emb.tables.partition import Partition
+from keras_sharded_emb.tables.plan import replica_bytes
 from keras_sharded_emb.tables.specs import Table
 
 
@@ -68,9 +69,8 @@ class Store:
 
     @property
     def allreduce_bytes(self) -> int:
-        """What a step sends for a replicated table: its gradient, and which rows are touched."""
         ranks = self.partition.ranks if self.partition.replicated else 1
-        return 4 * self.partition.rows * (self.output_dim + 1) * 2 * (ranks - 1) // ranks
+        return replica_bytes(self.partition.rows, self.output_dim, ranks)
 
     def columns(self) -> dict[str, Column]:
         return dict(self._columns)

@@ -11,7 +11,7 @@ import numpy as np
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.meeting import broadcast_arrays, meet
 from keras_sharded_emb.layers.discovery import named_stores, replicated_weights
-from keras_sharded_emb.tables.specs import quoted
+from keras_sharded_emb.text import quoted
 from keras_sharded_emb.training.optimizer import DistributedOptimizer
 
 
