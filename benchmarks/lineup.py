@@ -27,6 +27,7 @@ class Contestant:
 
 _OURS = Entry("ours:Collection")
 _FBGEMM = Entry("torch_tables:Fbgemm", Launch("torch"))
+_TORCHREC = Entry("torchrec_tables:TorchRec", Launch("torch", 2))
 CONTENDERS = {
     "ours": Contestant("Ours", _OURS),
     "fbgemm": Contestant("FBGEMM", _FBGEMM, _NOT_WIDE),
@@ -40,8 +41,11 @@ CONTENDERS = {
     "ours-dynamic": Contestant("Ours, dynamic", _OURS.using(dynamic=True), _ONE_HOT),
     "tfra": Contestant("TFRA hash table", Entry("tfra:Tfra", Launch("tfra")), _ONE_HOT),
     "ours-2-ranks": Contestant("Ours, 2 ranks", Entry(_OURS.factory, Launch(ranks=2))),
-    "torchrec": Contestant(
-        "TorchRec, 2 ranks", Entry("torchrec_tables:TorchRec", Launch("torch", 2)), _NOT_WIDE
+    "torchrec": Contestant("TorchRec, 2 ranks", _TORCHREC, _NOT_WIDE),
+    "torchrec-replicated": Contestant(
+        "TorchRec, 2 ranks, small tables replicated",
+        _TORCHREC.using(replicate=True),
+        ("small-tables", "mixed"),
     ),
     "ours-dlrm": Contestant(
         "Ours, DLRM fit, 2 ranks", Entry("our_dlrm:OurDlrm", Launch(ranks=2)), _ONE_HOT
@@ -61,7 +65,7 @@ _HEATS = [
     ("ours", "keras"),
     ("ours-portable", "keras"),
     ("ours-row-wise", "fbgemm-row-wise", "floor"),
-    ("ours-2-ranks", "torchrec"),
+    ("ours-2-ranks", "torchrec", "torchrec-replicated"),
     ("ours-dlrm", "torchrec-dlrm"),
 ]
 
@@ -91,9 +95,13 @@ PAIRS = [
 
 
 def speedups(results: Results, ours: str, peer: str) -> dict[str, float]:
-    """The peer's median time over ours, on each workload where the two shared a heat."""
+    """The peer's median time over ours, on each workload where the two shared a heat.
+
+    A peer that also ran with replicated tables counts with the faster of its two times.
+    """
     return {
-        workload: heat[peer].median / heat[ours].median
+        workload: min(heat[peer].median, heat.get(f"{peer}-replicated", heat[peer]).median)
+        / heat[ours].median
         for workload, heats in results.items()
         for heat in heats
         if ours in heat and peer in heat

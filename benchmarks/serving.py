@@ -31,6 +31,17 @@ inputs = {name: tf.constant(array) for name, array in np.load(sys.argv[2]).items
 (output,) = model.signatures["serving_default"](**inputs).values()
 np.save(sys.argv[3], output)
 """
+_FIRST_ANSWER = """
+import json, sys, time
+moments = [time.perf_counter()]
+import numpy as np
+from keras_sharded_emb import Predictor
+moments.append(time.perf_counter())
+predictor = Predictor(sys.argv[1])
+moments.append(time.perf_counter())
+predictor.predict(dict(np.load(sys.argv[2])))
+print(json.dumps(np.diff([*moments, time.perf_counter()]).tolist()))
+"""
 
 Batch = dict[str, np.ndarray]
 
@@ -58,15 +69,21 @@ def serve_by_tensorflow_alone(export: Path, batch: Batch) -> np.ndarray:
     return np.load(output)
 
 
+def time_start(export: Path, batch: Batch) -> dict[str, float]:
+    """In a new process, as a server starts."""
+    inputs = export.with_name("inputs.npz")
+    np.savez(inputs, allow_pickle=False, **batch)
+    seconds = subprocess.check_output([sys.executable, "-c", _FIRST_ANSWER, export, inputs])
+    names = ("import_seconds", "open_seconds", "first_answer_seconds")
+    return dict(zip(names, json.loads(seconds), strict=True))
+
+
 def measure(
     path: Path, batch: Batch, expected: np.ndarray, rows: int, requests: int
 ) -> dict[str, float]:
     """Each request has new ids. The files are in the page cache, as they were just written."""
-    start = time.perf_counter()
-    predictor = kse.Predictor(path)
-    figures = {"start_seconds": time.perf_counter() - start}
+    predictor, figures = kse.Predictor(path), time_start(path, batch)
     figures["difference"] = float(np.abs(predictor.predict(batch) - expected).max())
-    figures["first_answer_seconds"] = time.perf_counter() - start
     random = np.random.default_rng(1)
     for size in _BATCH_SIZES:
         milliseconds = []

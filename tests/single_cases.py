@@ -1,6 +1,7 @@
 """What matters in one process: arguments, Keras's own files, and the fallback kernels."""
 
 import os
+import sys
 import warnings
 from unittest import mock
 
@@ -230,3 +231,30 @@ def case_portable_kernels_run_under_op_determinism():
             layer.write_rows(range(6), TENS)
             train(bags_model(layer), [[0, 1], [1]])
             close(layer.read_rows([0, 1]), [[9.75], [19.25]])
+
+
+def case_the_memory_budget_covers_the_compiled_optimizer():
+    def build(budget, optimizer):
+        features = {"x": kse.Feature(kse.Table("t", 1024, 8))}
+        layer = kse.EmbeddingCollection(features, memory_budget=budget)
+        kse.DistributedOptimizer(optimizer).build(layer.trainable_variables)
+
+    build(64 << 10, "adagrad")
+    with pytest.raises(MemoryError, match="need 64.0 KiB .* budget is 63.0 KiB"):
+        build(63 << 10, "adagrad")
+    with pytest.raises(MemoryError, match="state, the tables need 96.0 KiB .* budget is 64.0 KiB"):
+        build(64 << 10, "adam")
+
+
+def case_a_fixed_table_refuses_dynamic_arguments():
+    given = {"admit_after": 2, "candidate_capacity": 9, "capacity": 9, "eviction": "frequency"}
+    for name, value in given.items():
+        with pytest.raises(ValueError, match=f"cannot take {name}"):
+            kse.Table("t", 6, 1, **{name: value})
+
+
+def case_statistics_ask_for_tensorboard_at_once():
+    with mock.patch.dict(sys.modules, tensorboard=None):
+        kse.TableStatistics()
+        with pytest.raises(ImportError, match="pip install tensorboard"):
+            kse.TableStatistics("logs")

@@ -80,6 +80,18 @@ def test_a_mismatch_changes_nothing(saved, tmp_path, changes, tables, message):
     assert state_of(model) == before
 
 
+def test_another_dense_optimizer_of_the_same_shapes_is_refused(tmp_path):
+    def compiled(optimizer):
+        table = kse.ShardedEmbedding(6, 2, optimizer="sgd")
+        model = kse.distribute(plain_model(lambda ids: keras.layers.Dense(1)(table(ids))))
+        model.compile(optimizer, "mse")
+        return model
+
+    kse.save(compiled(keras.optimizers.SGD(momentum=0.9)), tmp_path)
+    with pytest.raises(ValueError, match='optimizer "SGD", but now has "Adagrad"'):
+        kse.restore(compiled("adagrad"), tmp_path)
+
+
 def test_other_tables_and_absent_paths_are_named(saved, tmp_path):
     model = plain_model(kse.ShardedEmbedding(6, 2, name="films"))
     with pytest.raises(ValueError, match='"films".*"users".*tables='):

@@ -18,11 +18,11 @@ class CrashError(Exception):
     pass
 
 
-def fit(*callbacks, epochs=2, **options):
+def fit(*callbacks, epochs=2, seed=0, **options):
     """Three batches an epoch."""
     model = kse.distribute(plain_model(kse.ShardedEmbedding(6, 1, seed=0)))
     model.compile(keras.optimizers.Adam(0.1), "mse", metrics=["mae"])
-    keras.utils.set_random_seed(0)
+    keras.utils.set_random_seed(seed)
     model.fit(IDS, LABELS, 2, epochs, verbose=0, callbacks=list(callbacks), **options)
     return state_of(model)
 
@@ -62,7 +62,7 @@ def test_a_rerun_ends_with_the_same_bits(tmp_path, uninterrupted, every, crash, 
         fit(kse.Checkpoint(tmp_path, **options), crash_after(crash))
     signal.raise_signal(signal.SIGTERM)
     assert len(sigterms) == 1
-    assert fit(kse.Checkpoint(tmp_path, **options), crash_after(4)) == uninterrupted
+    assert fit(kse.Checkpoint(tmp_path, **options), crash_after(4), seed=1) == uninterrupted
     assert steps_in(tmp_path) == list(range(every, 7, every))
     assert Dump(tmp_path / "best").manifest.metadata["value"] > 0
     assert fit(kse.Checkpoint(tmp_path, **options), crash_after(1)) == uninterrupted
@@ -99,6 +99,36 @@ def test_sigterm_after_the_last_step_still_ends_the_script(tmp_path, sigterms):
     with pytest.raises(SystemExit, match="143"):
         fit(kse.Checkpoint(tmp_path, every_steps=100), late, epochs=1)
     assert steps_in(tmp_path) == [3] and len(sigterms) == 1
+
+
+def test_sigterm_does_not_wait_for_validation(tmp_path, uninterrupted):
+    seen = []
+
+    class Interrupt(keras.callbacks.Callback):
+        def on_test_batch_end(self, batch, logs=None):
+            seen.append(batch)
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit, match="143"):
+        fit(kse.Checkpoint(tmp_path), Interrupt(), validation_data=(IDS, LABELS))
+    assert seen == [0] and steps_in(tmp_path) == [3]
+    assert fit(kse.Checkpoint(tmp_path)) == uninterrupted
+
+
+def test_the_last_save_has_the_weights_that_fit_returns(tmp_path, uninterrupted):
+    worst = keras.callbacks.EarlyStopping("loss", mode="max", patience=9, restore_best_weights=True)
+    returned = fit(kse.Checkpoint(tmp_path, incremental=True), worst)
+    assert returned != uninterrupted
+    assert fit(kse.Checkpoint(tmp_path)) == returned
+
+
+def test_statistics_count_the_steps_since_resuming(tmp_path):
+    with pytest.raises(CrashError):
+        fit(kse.Checkpoint(tmp_path, every_steps=2), crash_after(2))
+    found = []
+    note = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: found.append(dict(logs)))
+    fit(kse.Checkpoint(tmp_path), kse.TableStatistics(), note, epochs=1)
+    assert {value for name, value in found[0].items() if name.endswith("/ids")} == {2}
 
 
 def test_mistakes_are_refused(tmp_path):

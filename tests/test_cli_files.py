@@ -1,8 +1,10 @@
 """inspect, verify, reshard and convert, as a user runs them."""
 
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,6 +53,15 @@ def test_verify_names_every_damaged_file_and_convert_does_not_hide_it(run, tmp_p
     status, report = run("verify", "saved", "--json")
     assert (status, report["ok"]) == (1, False)
     assert altered.name in report["problems"][0] and missing.name in report["problems"][1]
+
+
+@pytest.mark.parametrize("lost", ["export.json", "saved_model.pb", "variables", "shards"])
+def test_verify_misses_no_part_of_an_export(run, lost):
+    shutil.copytree(Path(__file__).parent / "fixtures" / "export_v1", "export")
+    assert run("verify", "export")[0] == 0
+    Path("export", lost).rename("elsewhere")
+    status, text = run("verify", "export")
+    assert status == 1 and lost in text
 
 
 @pytest.mark.parametrize("destination", ["saved", "other"])

@@ -14,7 +14,11 @@ import torchrec
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
+from torchrec.distributed.sharding_plan import (
+    construct_module_sharding_plan,
+    data_parallel,
+    table_wise,
+)
 from torchrec.distributed.types import ShardingPlan
 from torchrec.models.dlrm import DLRM
 
@@ -35,13 +39,30 @@ dist.init_process_group(
 )
 
 
+def _adagrad(parameters: list[Any]) -> Any:
+    return torch.optim.Adagrad(
+        parameters,
+        LEARNING_RATE,
+        initial_accumulator_value=INITIAL_ACCUMULATOR,
+        eps=EPSILON,
+        fused=True,
+    )
+
+
 class TorchRec(TorchContender):
-    def __init__(self, workload: str) -> None:
+    def __init__(self, workload: str, replicate: bool = False) -> None:
+        """With `replicate`, a table that has no more rows than a batch has ids is on every rank."""
         super().__init__(workload, dist.get_rank(), dist.get_world_size())
+        self.copied = [
+            index
+            for index, table in enumerate(self.tables)
+            if replicate and table.rows <= table.mean_bag * self.whole.batch_size
+        ]
         self.names = [table.name for table in self.tables]
         self.owners = self._balance()
         # TorchRec works in the order of the owners, and has nothing to permute if given that.
-        self.order = sorted(range(len(self.tables)), key=self.owners.__getitem__)
+        whole = sorted(self.owners, key=lambda index: (self.owners[index], index))
+        self.order = [*self.copied, *whole] if 0 in self.copied else [*whole, *self.copied]
         self.upstream = join_columns([self.part.upstream[index] for index in self.order])
         collection = torchrec.EmbeddingBagCollection(
             [
@@ -59,8 +80,10 @@ class TorchRec(TorchContender):
         plan = construct_module_sharding_plan(
             collection,
             {
-                name: table_wise(owner, compute_kernel="fused")
-                for name, owner in zip(self.names, self.owners, strict=True)
+                name: table_wise(self.owners[index], compute_kernel="fused")
+                if index in self.owners
+                else data_parallel()
+                for index, name in enumerate(self.names)
             },
             sharder=sharder,
             local_size=self.ranks,
@@ -75,11 +98,13 @@ class TorchRec(TorchContender):
         """The model to shard, and the collection's path in it."""
         return collection, ""
 
-    def _balance(self) -> list[int]:
+    def _balance(self) -> dict[int, int]:
         """Gives each table, the busiest first, to the rank that has the least work so far."""
         work = [table.mean_bag * table.width for table in self.tables]
-        loads, owners = [0.0] * self.ranks, [0] * len(work)
-        for index in sorted(range(len(work)), key=lambda index: -work[index]):
+        loads, owners = [0.0] * self.ranks, {}
+        for index in sorted(
+            set(range(len(work))) - set(self.copied), key=lambda index: -work[index]
+        ):
             owners[index] = loads.index(min(loads))
             loads[owners[index]] += work[index]
         return owners
@@ -88,9 +113,15 @@ class TorchRec(TorchContender):
         weights = sharded.state_dict()
         state = sharded.fused_optimizer.state_dict()["state"]
         self.weights, self.accumulators = {}, {}
+        # TorchRec has no fused update for replicated tables.
+        copies = {name: each for name, each in sharded.named_parameters() if each.requires_grad}
+        self.copies_optimizer = _adagrad(list(copies.values())) if self.copied else None
         for index, name in enumerate(self.names):
-            if self.owners[index] == self.rank:
-                key = f"embedding_bags.{name}.weight"
+            key = f"embedding_bags.{name}.weight"
+            if self.copies_optimizer and index in self.copied:
+                self.weights[index] = copies[key]
+                self.accumulators[index] = self.copies_optimizer.state[copies[key]]["sum"]
+            elif self.owners[index] == self.rank:
                 self.weights[index] = weights[key].local_shards()[0].tensor
                 self.accumulators[index] = state[key][f"{name}.momentum1"].local_shards()[0].tensor
 
@@ -102,6 +133,9 @@ class TorchRec(TorchContender):
     def step(self) -> Any:
         outputs = self.model(next(self.batches)).wait()
         outputs.values().backward(self.upstream)
+        if self.copies_optimizer:
+            self.copies_optimizer.step()
+            self.copies_optimizer.zero_grad()
         return outputs
 
     def outputs_to_numpy(self, outputs: Any) -> list[np.ndarray]:
@@ -111,7 +145,7 @@ class TorchRec(TorchContender):
         rows = torch.empty(len(ids), self.tables[table].width)
         if table in self.weights:
             rows = torch.from_numpy(super().read_rows(table, ids))
-        dist.broadcast(rows, self.owners[table])
+        dist.broadcast(rows, self.owners.get(table, 0))
         return rows.numpy()
 
     def traffic(self) -> dict[str, int]:
@@ -136,13 +170,7 @@ class TorchRecDlrm(TorchRec, Dlrm):
         return model, "sparse_arch.embedding_bag_collection"
 
     def _reset_optimizer(self) -> None:
-        self.optimizer = torch.optim.Adagrad(
-            [parameter for layer in self.layers for parameter in layer.parameters()],
-            LEARNING_RATE,
-            initial_accumulator_value=INITIAL_ACCUMULATOR,
-            eps=EPSILON,
-            fused=True,
-        )
+        self.optimizer = _adagrad([each for layer in self.layers for each in layer.parameters()])
 
     def step(self) -> Any:
         logits = self.model(self.features, next(self.batches))

@@ -13,6 +13,7 @@ from benchmarks.workloads import BATCHES
 _TURN_SECONDS = 0.3
 _SLOW_STEP_SECONDS = 0.5
 _ROUNDS_WHEN_SLOW = 3
+_TRIALS = 3
 _MOVEMENT_TOLERANCE = 0.02
 
 
@@ -60,10 +61,13 @@ class _Runner:
         self.worker.call("build", self.entry.factory, self.entry.options)
 
     def tune(self) -> None:
-        for configuration in self.worker.call("configurations")[0]:
+        configurations = self.worker.call("configurations")[0]
+        # In turns, so that a slow moment of the machine cannot rule a setting out.
+        for configuration in configurations * _TRIALS:
             self.worker.call("configure", configuration)
             self.step_seconds = self._time(2)[-1]
-            self.tried[configuration] = float(np.median(self._time(max(2, self._steps())))) * 1e3
+            median = float(np.median(self._time(max(2, self._steps())))) * 1e3
+            self.tried[configuration] = min(median, self.tried.get(configuration, median))
         if self.tried:
             self.configuration = min(self.tried, key=self.tried.__getitem__)
             self.worker.call("configure", self.configuration)

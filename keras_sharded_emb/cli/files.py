@@ -10,6 +10,7 @@ from typing import Any
 from keras_sharded_emb.cli.errors import CommandError
 from keras_sharded_emb.cli.file_progress import ProgressLine
 from keras_sharded_emb.tables.plan import format_bytes
+from keras_sharded_emb.text import aligned, quoted, show
 
 Report = dict[str, Any]
 ANY_SOURCE = "a checkpoint, an export, a SOK dump, or an HPS folder or configuration"
@@ -85,9 +86,7 @@ def _run(work: Callable[[argparse.Namespace], Report], arguments: argparse.Names
     elif problems:
         print("\n".join(problems), file=sys.stderr)
     else:
-        text = "\n".join([*_describe(report), *report["notes"]])
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        show("\n".join([*_describe(report), *report["notes"]]))
     return 1 if problems else 0
 
 
@@ -128,8 +127,6 @@ def _convert(arguments: argparse.Namespace) -> Report:
 
 
 def _describe(report: Report) -> list[str]:
-    from keras_sharded_emb.text import quoted
-
     if "tables" not in report:
         return [f"{report['path']}: no damage found."]
     title = f"{report['path']}: {FORMAT_NAMES[report['format']]}, {format_bytes(report['bytes'])}"
@@ -158,6 +155,4 @@ def _describe(report: Report) -> list[str]:
         )
         if error := table["error"]:
             errors.append(f"Error in {name}: at most {error['max']:.3g}, RMS {error['rms']:.3g}.")
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return [title, *lines, *errors]
+    return [title, aligned(rows), *errors]

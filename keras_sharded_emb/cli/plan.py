@@ -3,16 +3,14 @@
 import argparse
 import json
 import re
-import sys
 from collections import Counter
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keras_sharded_emb.cli.errors import CommandError
-
-if TYPE_CHECKING:
-    from keras_sharded_emb.tables.plan import Demand, Plan
+from keras_sharded_emb.tables.plan import PLACEMENTS, Demand, Plan, make_plan
+from keras_sharded_emb.text import show
 
 # An optimizer's state: its values for each weight, and for each row.
 STATE = {
@@ -69,15 +67,11 @@ def _run(arguments: argparse.Namespace) -> int:
             raise CommandError(str(error)) from None
         print(json.dumps({"ok": False, "problems": [str(error)]}, indent=2))
         return 1
-    text = json.dumps(_report(plan), indent=2) if arguments.json else str(plan)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    show(json.dumps(_report(plan), indent=2) if arguments.json else str(plan))
     return 0
 
 
-def _plan(arguments: argparse.Namespace) -> "Plan":
-    from keras_sharded_emb.tables.plan import make_plan
-
+def _plan(arguments: argparse.Namespace) -> Plan:
     ranks = _number(arguments.ranks, "--ranks", MOST_RANKS)
     batch_size, budget = arguments.batch_size, arguments.memory_budget
     batch_size = None if batch_size is None else _number(batch_size, "--batch-size")
@@ -94,7 +88,7 @@ def _plan(arguments: argparse.Namespace) -> "Plan":
     return make_plan(demands, ranks, batch_size, budget)
 
 
-def _report(plan: "Plan") -> dict[str, Any]:
+def _report(plan: Plan) -> dict[str, Any]:
     def costs(part: Any) -> dict[str, list[int]]:
         return {
             "memory_bytes": list(map(round, part.memory.tolist())),
@@ -133,9 +127,7 @@ def _read_tables(path: Path) -> list[Any]:
     return tables
 
 
-def _demand(table: Any, place: int, optimizer: str) -> "Demand":
-    from keras_sharded_emb.tables.plan import PLACEMENTS, Demand
-
+def _demand(table: Any, place: int, optimizer: str) -> Demand:
     given = _fields(table, f"Table {place}", (*TABLE_KEYS, *LAYOUT_KEYS))
     name = given.get("name")
     if not (isinstance(name, str) and name):

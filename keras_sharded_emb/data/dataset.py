@@ -1,6 +1,7 @@
 """Hands Arrow batches to `tf.data`. This is the only reader module that imports TensorFlow."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,19 @@ def to_dataset(rows: Rows) -> tf.data.Dataset:
     """A dataset of dicts: lists are ragged tensors, and fixed-length lists are matrices."""
 
     def arrays() -> Iterator[dict[str, Any]]:
-        for batch in rows:
+        for batch in _on_one_thread(iter(rows)):
             yield {name: _to_numpy(batch.column(name)) for name in rows.schema.names}
 
     signature = {field.name: _specs(field.type) for field in rows.schema}
     dataset = tf.data.Dataset.from_generator(arrays, output_signature=signature)
     return dataset.map(_join_ragged).prefetch(2)
+
+
+def _on_one_thread(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """TensorFlow calls from any thread of its pool, and each would keep a heap of its own."""
+    with ThreadPoolExecutor(1) as thread:
+        while (batch := thread.submit(next, batches, None).result()) is not None:
+            yield batch
 
 
 def _to_numpy(column: pa.Array) -> Any:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.layers.base import TableLayer, output_shape
 from keras_sharded_emb.layers.rows import RowAccess
-from keras_sharded_emb.tables.specs import OBJECT_ARGUMENTS, Feature, Table
+from keras_sharded_emb.tables.specs import Feature, Table, with_objects
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
 
@@ -80,6 +80,7 @@ class EmbeddingCollection(TableLayer):
         self.built = True
 
     def call(self, ids: Any, weights: Any = None, training: Any = None) -> dict[str, tf.Tensor]:
+        """The class has the shapes. Only with `training` do dynamic tables create rows."""
         names = self._names(ids, weights)
         calls: list[Any] = []
         for name in names:
@@ -128,9 +129,7 @@ class EmbeddingCollection(TableLayer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "EmbeddingCollection":
         config, tables, features = dict(config), {}, {}
-        for table in map(dict, config.pop("tables")):
-            for argument in OBJECT_ARGUMENTS:
-                table[argument] = keras.saving.deserialize_keras_object(table[argument])
+        for table in map(with_objects, config.pop("tables")):
             tables[table["name"]] = Table(**table)
         for feature in map(dict, config.pop("features")):
             name, table_name = feature.pop("name"), feature.pop("table")

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.layers.base import TableLayer, output_shape
 from keras_sharded_emb.layers.rows import RowAccess
-from keras_sharded_emb.tables.specs import OBJECT_ARGUMENTS, Feature, Table
+from keras_sharded_emb.tables.specs import Feature, Table, with_objects
 
 
 class OneTable(RowAccess, TableLayer):
@@ -38,6 +38,7 @@ class OneTable(RowAccess, TableLayer):
         return list(self._shards if fixed else self.store.shards)
 
     def call(self, ids: Any, weights: Any = None, training: Any = None) -> tf.Tensor:
+        """The class has the shapes. Only with `training` does a dynamic table create rows."""
         return self._embed([(None, self._feature, self.store, ids, weights)], training)[0]
 
     def compute_output_spec(
@@ -70,10 +71,7 @@ class OneTable(RowAccess, TableLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "OneTable":
-        config = dict(config)
-        for argument in OBJECT_ARGUMENTS:
-            if isinstance(config.get(argument), dict):
-                config[argument] = keras.saving.deserialize_keras_object(config[argument])
+        config = with_objects(config)
         layer_name = config.pop("name", None)
         # An unnamed table stays unnamed, though its layer keeps the automatic name.
         config["name"] = config.pop("table_name", layer_name)

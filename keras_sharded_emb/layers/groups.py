@@ -99,6 +99,7 @@ class GroupEmbedding(IdLayer):
         return f"GroupEmbedding {quoted(self.name)}"
 
     def call(self, ids: Any, training: Any = None) -> tf.Tensor:
+        """The class has the shapes. Only with `training` does a dynamic table create rows."""
         flat, reshape = flatten(ids, None, False, None, self._label)
         if self.store.counts_keys and interceptor.get() is None:
             # Admission and eviction count every occurrence, however the ranks share the batch.

@@ -16,11 +16,12 @@ from keras_sharded_emb.storage.export_format import (
     Field,
     LookupNames,
     assemble,
+    check_shards,
+    mixed_export,
     read_description,
 )
 from keras_sharded_emb.storage.folders import SHARDS, surviving
 from keras_sharded_emb.storage.reader import Dump, TableReader
-from keras_sharded_emb.text import quoted
 
 Tensors = dict[str, tf.Tensor]
 
@@ -40,7 +41,7 @@ class LoadedExport:
             ) from error
         found = getattr(self._model, "export_id", None)
         if found is None or found.numpy().decode() != description.id:
-            raise _mixed(folder, "SavedModel")
+            raise mixed_export(folder, "SavedModel")
         self._signatures = dict(self._model.signatures)
         self._served = list(self._signatures[SERVE].structured_input_signature[1])
 
@@ -97,22 +98,8 @@ def _load_saved_model(folder: Path) -> Any:
 
 def _open_tables(folder: Path, description: Description) -> dict[str, TableReader]:
     dump = Dump(folder / SHARDS)
-    if dump.manifest.metadata.get("export", description.id) != description.id:
-        raise _mixed(folder, f"{SHARDS} folder")
-    for lookup in description.lookups:
-        if lookup.table not in dump.tables or dump.tables[lookup.table].output_dim != lookup.width:
-            raise DumpError(
-                f"{dump.folder} has no table {quoted(lookup.table)} of width {lookup.width}. "
-                "Export again."
-            )
+    check_shards(folder, description, dump.manifest)
     return dump.tables
-
-
-def _mixed(folder: Path, part: str) -> DumpError:
-    return DumpError(
-        f"The {part} in {folder} is from another export than the rest. Copy an export to a new "
-        "folder, whole, before serving it."
-    )
 
 
 def _pool(table: TableReader, lookup: LookupNames, requests: Tensors) -> tf.Tensor:

@@ -36,7 +36,7 @@ class Checkpoint(keras.callbacks.Callback):
     ```
 
     It also saves when `fit` ends, and on SIGTERM, after which every rank exits with status 143.
-    Give it to `fit` on every rank.
+    Give it to `fit` on every rank. The model needs `kse.distribute`, also in one process.
 
     Args:
         directory: Shared by all ranks. Each save is a folder `step-<batches trained>` in it.
@@ -76,9 +76,10 @@ class Checkpoint(keras.callbacks.Callback):
         self.every_steps = every_steps
         self.every_epochs = every_epochs or (None if every_steps else 1)
         self.keep, self.monitor, self.mode, self.incremental = keep, monitor, mode, incremental
-        # The fit loop reads these two.
+        # The fit loop reads the first two, and sets the third if the weights change as it ends.
         self.resume_position: tuple[int, int] | None = None
         self.wants_attention = False
+        self.is_outdated = False
         self._steps = self._epoch = self._batches = 0
         self._saved: tuple[int, int, int] | None = None
         self._best: float | None = None
@@ -155,13 +156,17 @@ class Checkpoint(keras.callbacks.Callback):
         for step in reversed(steps):
             folder = step_folder(self.directory, step)
             try:
-                position = _position(open_together(folder, PURPOSE).manifest.metadata, folder)
+                metadata = open_together(folder, PURPOSE).manifest.metadata
+                position = _position(metadata, folder)
                 restore_checkpoint(self.model, folder)
             except DumpError as error:
                 damage[step] = error
                 continue
             self._steps, (self._epoch, self._batches) = step, position
             self.resume_position, self._saved = position, (step, *position)
+            seeds = metadata.get("shuffle_seeds")
+            if isinstance(seeds, list) and len(seeds) == job.size():
+                self.model._runner.shuffle_seed = seeds[job.rank()]
             break
         if steps and self._saved is None:
             raise damage[steps[-1]]
@@ -198,10 +203,10 @@ class Checkpoint(keras.callbacks.Callback):
 
     def _save(self) -> None:
         position = (self._steps, self._epoch, self._batches)
-        if position == self._saved:
+        if position == self._saved and not self.is_outdated:
             return
         self._write(step_folder(self.directory, self._steps))
-        self._saved = position
+        self._saved, self.is_outdated = position, False
         with together(PURPOSE):
             if job.rank() == 0:
                 prune_steps(self.directory, self.keep)
@@ -211,6 +216,7 @@ class Checkpoint(keras.callbacks.Callback):
         if self.incremental and self._saved:
             previous = step_folder(self.directory, self._saved[0])
         metadata = {"epoch": int(self._epoch), "batches": int(self._batches), **more}
+        metadata["shuffle_seeds"] = meet(PURPOSE, self.model._runner.shuffle_seed)
         save_checkpoint(self.model, folder, previous=previous, metadata=metadata)
 
     def _list_steps(self) -> list[int]:

@@ -22,6 +22,7 @@ from keras_sharded_emb.storage.loading import TableLoad
 from keras_sharded_emb.storage.manifest import Manifest
 from keras_sharded_emb.storage.reader import Dump
 from keras_sharded_emb.storage.snapshot import Snapshot
+from keras_sharded_emb.storage.sok import SAME_SLOTS
 from keras_sharded_emb.storage.verification import verify
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
@@ -29,6 +30,7 @@ from keras_sharded_emb.training.state import ReplicatedState
 
 SAVE = "kse.save"
 RESTORE = "kse.restore"
+OPTIMIZER_CURE = "Use the saved optimizer, or restore before compile to load the weights alone."
 
 
 def save(
@@ -95,7 +97,7 @@ def save_checkpoint(
                 snapshots["tables", name] = Snapshot(name, store, False, None)
                 if store.candidates is not None:
                     snapshots["candidates", name] = Snapshot(name, store.candidates, False, None)
-        metadata = {"step": state.step, **(metadata or {})}
+        metadata = {"step": state.step, "optimizer": state.optimizer_name, **(metadata or {})}
         return write_dump(
             snapshots, folder, SAVE, previous=previous, arrays=arrays, metadata=metadata
         )
@@ -126,6 +128,7 @@ def restore_checkpoint(
         loads = _plan(stores, dump, names, whole=tables is None)
         arrays = dump.read_arrays() if tables is None else None
         if arrays is not None:
+            _check_optimizer(dump.manifest.metadata.get("optimizer"), state.optimizer_name)
             state.check(arrays)
     with together(RESTORE):
         for name in names:
@@ -176,10 +179,7 @@ def _plan(
     for name, saved in names.items():
         load = TableLoad(name, stores[name], dump.tables[saved])
         if load.optimizer_mismatch and whole:
-            raise ValueError(
-                f"{load.optimizer_mismatch} Use the saved optimizer, or restore before compile "
-                "to load the weights alone."
-            )
+            raise ValueError(f"{load.optimizer_mismatch} {OPTIMIZER_CURE}")
         if load.optimizer_mismatch and job.rank() == 0:
             warnings.warn(f"{load.optimizer_mismatch} Its state starts afresh.", stacklevel=4)
         loads.append(load)
@@ -187,6 +187,15 @@ def _plan(
         if candidates is not None and saved in dump.candidates:
             loads.append(TableLoad(name, candidates, dump.candidates[saved]))
     return loads
+
+
+def _check_optimizer(saved: Any, live: str | None) -> None:
+    """Shapes alone would let SGD's momenta pass for Adagrad's accumulators."""
+    if saved and live and SAME_SLOTS.get(str(saved), saved) != SAME_SLOTS.get(live, live):
+        raise ValueError(
+            f"The model was saved with the optimizer {quoted(saved)}, but now has {quoted(live)}. "
+            + OPTIMIZER_CURE
+        )
 
 
 def _listed(names: Mapping[str, object]) -> str:

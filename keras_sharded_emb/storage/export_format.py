@@ -9,7 +9,7 @@ from typing import Any
 
 from keras_sharded_emb.storage.errors import DumpError
 from keras_sharded_emb.storage.folders import LITTER, SHARDS, dump_objection
-from keras_sharded_emb.storage.manifest import checksum
+from keras_sharded_emb.storage.manifest import Manifest, checksum
 from keras_sharded_emb.storage.parsing import read_json
 from keras_sharded_emb.text import quoted
 
@@ -17,7 +17,9 @@ FORMAT = "keras_sharded_emb.export"
 VERSION = 1
 DESCRIPTION_NAME = "export.json"
 PREPROCESS, SERVE = "preprocess", "serving_default"
-CONTENTS = (DESCRIPTION_NAME, SHARDS, "saved_model.pb", "fingerprint.pb", "variables", "assets")
+GRAPH_NAME = "saved_model.pb"
+VARIABLE_NAMES = ("variables/variables.index", "variables/variables.data-*")
+CONTENTS = (DESCRIPTION_NAME, SHARDS, GRAPH_NAME, "fingerprint.pb", "variables", "assets")
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,39 @@ def read_description(folder: Path) -> Description:
         )
     except (KeyError, TypeError, ValueError) as error:
         raise DumpError(f"{path} is damaged: {error}. Export again, or use another copy.") from None
+
+
+def is_export(folder: Path) -> bool:
+    """Whether it is one, or what is left of one."""
+    remains = (folder / SHARDS).is_dir() and (folder / GRAPH_NAME).exists()
+    return remains or os.path.lexists(folder / DESCRIPTION_NAME)
+
+
+def check_export(folder: Path) -> Description:
+    """Raises DumpError unless the description is sound and TensorFlow's files are there."""
+    for name in (DESCRIPTION_NAME, GRAPH_NAME, *VARIABLE_NAMES):
+        if not any(path.is_file() and path.stat().st_size for path in folder.glob(name)):
+            raise DumpError(f"{folder / name} is missing or empty. Copy the export again, whole.")
+    return read_description(folder)
+
+
+def check_shards(folder: Path, description: Description, manifest: Manifest) -> None:
+    if manifest.metadata.get("export", description.id) != description.id:
+        raise mixed_export(folder, f"{SHARDS} folder")
+    for lookup in description.lookups:
+        table = manifest.tables.get(lookup.table)
+        if table is None or table.output_dim != lookup.width:
+            raise DumpError(
+                f"{folder / SHARDS} has no table {quoted(lookup.table)} of width {lookup.width}. "
+                "Export again."
+            )
+
+
+def mixed_export(folder: Path, part: str) -> DumpError:
+    return DumpError(
+        f"The {part} in {folder} is from another export than the rest. Copy an export to a new "
+        "folder, whole, before serving it."
+    )
 
 
 def assemble(structure: Any, leaves: Sequence[Any]) -> Any:

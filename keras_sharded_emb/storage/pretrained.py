@@ -50,6 +50,9 @@ def to_keras_embedding(table: Any, *, ids: Any = None, **kwargs: Any) -> keras.l
         table: A `ShardedEmbedding`, a `DynamicEmbedding`, or `collection.tables[name]`.
         ids: The ids to copy, in the order of the new rows. A dynamic table needs them.
         **kwargs: For `keras.layers.Embedding`, such as `name`.
+
+    Shapes:
+        The result is built, with weights `(len(ids) or input_dim, output_dim)`.
     """
     with together("kse.to_keras_embedding"):
         store = _store_of(table)

@@ -8,13 +8,16 @@ from typing import Any
 
 from keras_sharded_emb.storage import hps, sok
 from keras_sharded_emb.storage.errors import DumpError
-from keras_sharded_emb.storage.folders import find_dump
+from keras_sharded_emb.storage.export_format import check_export, check_shards, is_export
+from keras_sharded_emb.storage.folders import SHARDS, find_dump, surviving
 from keras_sharded_emb.storage.foreign import Chunks, ForeignTable
 from keras_sharded_emb.storage.manifest import HEADER_BYTES, MANIFEST_NAME, Table
 from keras_sharded_emb.storage.parsing import read_manifest
 from keras_sharded_emb.storage.reader import Dump, TableReader
 from keras_sharded_emb.storage.verification import Progress, find_problems
 from keras_sharded_emb.text import quoted
+
+EXPORT_NOTE = "The SavedModel's files are there. Only TensorFlow can check their contents."
 
 
 @dataclass(frozen=True)
@@ -92,11 +95,10 @@ def verify_source(
 ) -> tuple[list[str], list[str]]:
     """The problems in a folder, and notes. `progress` is first given the bytes to read."""
     try:
+        if is_export(surviving(path)):
+            return _verify_export(surviving(path), progress), [EXPORT_NOTE]
         if _is_dump(path):
-            folder = find_dump(path)
-            manifest = read_manifest(folder)
-            advance = progress(sum(file.data_bytes for file in manifest.files()))
-            return find_problems(folder, manifest, progress=advance), []
+            return _verify_dump(find_dump(path), progress), []
         kind, tables, notes = _read_foreign(path, root, False)
         advance = progress(8 * sum(len(table.keys) for table in tables))
         for table in tables:
@@ -105,6 +107,21 @@ def verify_source(
     except DumpError as error:
         return [str(error)], []
     return [], [*notes, f"{kind.upper()} files have no checksums: sizes and keys were checked."]
+
+
+def _verify_export(folder: Path, progress: Callable[[int], Progress]) -> list[str]:
+    description = check_export(folder)
+    if not description.lookups:
+        return []
+    shards = find_dump(folder / SHARDS)
+    check_shards(folder, description, read_manifest(shards))
+    return _verify_dump(shards, progress)
+
+
+def _verify_dump(folder: Path, progress: Callable[[int], Progress]) -> list[str]:
+    manifest = read_manifest(folder)
+    advance = progress(sum(file.data_bytes for file in manifest.files()))
+    return find_problems(folder, manifest, progress=advance)
 
 
 def _is_dump(path: Path) -> bool:
@@ -122,6 +139,11 @@ def _read_foreign(
 ) -> tuple[str, list[ForeignTable], list[str]]:
     if path.is_dir() and (names := sok.table_names(path)):
         return "sok", [sok.read_table(path, name, rows_only=rows_only) for name in names], []
+    if is_export(path):
+        raise ValueError(
+            f"The export {path} has no {SHARDS} folder. A self-contained one keeps its tables "
+            "inside the SavedModel: use a checkpoint or a default export."
+        )
     if path.name == MANIFEST_NAME:
         raise ValueError(f"{path} is a manifest. Give its folder instead.")
     tables, notes = hps.read_tables(path, root)

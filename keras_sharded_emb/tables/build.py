@@ -31,6 +31,7 @@ def build_stores(
     for table, partition, seed in zip(tables, partitions, _seeds(tables), strict=True):
         kind = DynamicStore if table.input_dim is None else FixedStore
         stores[table] = kind(table, partition, chosen, seed)
+        stores[table].plan = plan
     return plan, stores
 
 

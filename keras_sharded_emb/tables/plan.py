@@ -6,12 +6,12 @@ travel.
 
 import heapq
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from keras_sharded_emb.tables.partition import Partition
-from keras_sharded_emb.text import quoted
+from keras_sharded_emb.text import aligned, quoted
 
 PLACEMENTS = ("rows", "whole", "replicated")
 DEFAULT_BATCH_PER_RANK = 1024
@@ -67,13 +67,14 @@ class Placed:
     traffic: np.ndarray
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     """Prints as a table. `memory` and `traffic` have each rank's bytes."""
 
     tables: tuple[Placed, ...]
     ranks: int
     batch_size: int
+    budget: int | None = None
 
     @property
     def memory(self) -> np.ndarray:
@@ -82,6 +83,21 @@ class Plan:
     @property
     def traffic(self) -> np.ndarray:
         return np.sum([table.traffic for table in self.tables], axis=0)
+
+    def check_budget(self, state_widths: dict[str, int]) -> None:
+        """Raises MemoryError unless the tables fit, with this optimizer state for those named."""
+        memory = np.zeros(self.ranks)
+        for table in self.tables:
+            width = state_widths.get(table.demand.name, table.demand.state_width)
+            row_bytes = replace(table.demand, state_width=width).row_bytes
+            memory += table.memory * (row_bytes / table.demand.row_bytes)
+        if self.budget is not None and memory.max() > self.budget:
+            state = "With their optimizer's state, the" if state_widths else "The"
+            raise MemoryError(
+                f"{state} tables need {format_bytes(memory.max())} on rank {memory.argmax()}, "
+                f"but the memory budget is {format_bytes(self.budget)}. Use more ranks, narrower "
+                f'rows, RowWiseAdagrad or placement="rows", or raise the budget.\n\n{self}'
+            )
 
     def __str__(self) -> str:
         tables = [["Table", "Rows", "Width", "Placement", "Memory/rank", "Sent/rank/step"]]
@@ -104,7 +120,7 @@ class Plan:
                 first = rank + 1
         who = "1 rank" if self.ranks == 1 else f"{self.ranks:,} ranks"
         heading = f"Estimate for {who} and a global batch of {self.batch_size:,}"
-        return "\n\n".join([heading, _aligned(tables), _aligned(ranks)])
+        return "\n\n".join([heading, aligned(tables), aligned(ranks)])
 
 
 def make_plan(
@@ -163,13 +179,8 @@ def make_plan(
             break
         cheaper.pop()
 
-    plan = with_whole(_deal(demands, asked + cheaper, ranks)[0])
-    if budget is not None and plan.memory.max() > budget:
-        raise MemoryError(
-            f"The tables need {format_bytes(plan.memory.max())} on rank {plan.memory.argmax()}, "
-            f"but the memory budget is {format_bytes(budget)}. Use more ranks, narrower rows, "
-            f'RowWiseAdagrad or placement="rows", or raise the budget.\n\n{plan}'
-        )
+    plan = replace(with_whole(_deal(demands, asked + cheaper, ranks)[0]), budget=budget)
+    plan.check_budget({})
     return plan
 
 
@@ -247,11 +258,3 @@ def _sent(demand: Demand, ids: float, pooled: bool, owned: np.ndarray, bags: flo
     # A pooled feature sends each request's length. A message starts with its parts' sizes.
     outgoing = keys * key_bytes + requests * 4 * pooled + 4 * (1 + pooled) + vectors
     return outgoing.sum() - outgoing + (len(owned) - 1) * vectors
-
-
-def _aligned(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in rows
-    )

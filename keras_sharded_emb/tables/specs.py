@@ -121,7 +121,8 @@ class Table:
             }
             cure = "A dynamic table spreads its keys by a hash; give input_dim for a fixed one."
         else:
-            unfit = {"admit_after": self.admit_after != 1, "capacity": self.capacity is not None}
+            dynamic_only = ("admit_after", "candidate_capacity", "capacity", "eviction")
+            unfit = {name: getattr(self, name) != getattr(Table, name) for name in dynamic_only}
             cure = "Only a dynamic table (input_dim=None) admits and evicts rows."
         for argument, given in unfit.items():
             if given:
@@ -165,6 +166,15 @@ class Feature:
         if not (isinstance(self.ids_per_bag, numbers.Real) and float(self.ids_per_bag) > 0):
             raise ValueError(f"ids_per_bag is {self.ids_per_bag!r}. Use a positive number.")
         self.ids_per_bag = float(self.ids_per_bag)
+
+
+def with_objects(config: dict[str, Any]) -> dict[str, Any]:
+    """A table's config, with its initializer, regularizer and optimizer as objects again."""
+    stored = [name for name in OBJECT_ARGUMENTS if isinstance(config.get(name), dict)]
+    return {
+        **config,
+        **{name: keras.saving.deserialize_keras_object(config[name]) for name in stored},
+    }
 
 
 def _integer(label: str, argument: str, value: Any, least: int) -> int:

@@ -11,7 +11,7 @@ from keras_sharded_emb.kernels.interface import Kernels, Shards
 from keras_sharded_emb.kernels.portable.rows import gather_or_fill, gather_rows, scatter_rows
 from keras_sharded_emb.kernels.rules import Slot
 from keras_sharded_emb.tables.partition import Partition
-from keras_sharded_emb.tables.plan import replica_bytes
+from keras_sharded_emb.tables.plan import Plan, replica_bytes
 from keras_sharded_emb.tables.specs import Table
 
 
@@ -39,9 +39,11 @@ class Store:
             empty one, or its tape would never run the backward exchange.
         counters: Statistics that lookups add to, while a callback wants them.
         features: How its layer looks it up, for the ranks to compare.
+        plan: Its layer's, which may have a memory budget.
     """
 
     candidates: "Store | None" = None
+    plan: Plan | None = None
     counts_keys = False
 
     def __init__(self, table: Table, partition: Partition, kernels: Kernels) -> None:

@@ -61,6 +61,17 @@ def check_callbacks(model: keras.Model, callbacks: Any) -> list[str]:
     return shared
 
 
+def end_training(model: keras.Model, callbacks: keras.callbacks.CallbackList, logs: Any) -> None:
+    """Checkpoints go last, so that they hold the weights that `fit` returns."""
+    savers = [each for each in callbacks.callbacks if hasattr(each, "is_outdated")]
+    restores = any(getattr(each, "restore_best_weights", False) for each in callbacks.callbacks)
+    averages = getattr(model.optimizer, "use_ema", False)
+    for saver in savers:
+        saver.is_outdated = logs is not None and (restores or averages)
+    callbacks.callbacks.sort(key=savers.__contains__)
+    callbacks.on_train_end(logs)
+
+
 def _flat(callbacks: Any) -> list[keras.callbacks.Callback]:
     if isinstance(callbacks, stock.CallbackList):
         return list(callbacks.callbacks)

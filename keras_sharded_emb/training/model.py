@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
@@ -14,7 +15,7 @@ from keras_sharded_emb.layers.base import check_keras_files
 from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.tables.optimizers import rule_for
 from keras_sharded_emb.training.batches import join_outputs
-from keras_sharded_emb.training.callbacks import callback_list, check_callbacks
+from keras_sharded_emb.training.callbacks import callback_list, check_callbacks, end_training
 from keras_sharded_emb.training.feed import Feed
 from keras_sharded_emb.training.float_ids import refuse_float_ids
 from keras_sharded_emb.training.losses import global_losses
@@ -104,7 +105,9 @@ class CollectiveModel(keras.Model):
             _require_compiled(self, "fit")
             if validation_split and validation_data is None:
                 data, validation_data = split_off(data, validation_split)
-            source = open_source(data, batch_size, steps, bool(shuffle))
+            runner.shuffle_seed = int(np.random.randint(2**31)) if shuffle else 0
+            seed = (lambda: runner.shuffle_seed) if shuffle else None
+            source = open_source(data, batch_size, steps, seed)
             shared_callbacks = check_callbacks(self, callbacks)
         arguments = {
             "epochs": epochs,
@@ -153,7 +156,7 @@ class CollectiveModel(keras.Model):
                 break
         if self.optimizer is not None and epochs > 0:
             self.optimizer.finalize_variable_values(self.trainable_weights)
-        callbacks.on_train_end(logs)
+        end_training(self, callbacks, logs)
         return self.history
 
     def evaluate(
@@ -266,7 +269,7 @@ def _start(
     verbose: Any,
 ) -> tuple[Feed, keras.callbacks.CallbackList]:
     with together(PURPOSES[kind]):
-        source = open_source(data, batch_size, steps, shuffle=False)
+        source = open_source(data, batch_size, steps)
     check_same(PURPOSES[kind], [f"steps={steps}"])
     length, feed = _longest(kind, source), Feed(PURPOSES[kind], source)
     feed.open(0)

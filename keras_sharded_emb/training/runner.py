@@ -29,6 +29,7 @@ class Runner:
     Attributes:
         losses: See `losses.global_losses`; None in one process.
         input_spec: The inputs of the last call, for the export of a subclassed model.
+        shuffle_seed: Orders this rank's arrays in the current `fit`.
     """
 
     def __init__(self, model: keras.Model) -> None:
@@ -37,6 +38,7 @@ class Runner:
         self.input_spec: Any = None
         self.given_metrics: list[keras.Metric] = []
         self.steps: dict[str, Step] = {}
+        self.shuffle_seed = 0
         self.is_broadcast = False
         self._has_compared = False
 
@@ -73,7 +75,7 @@ class Runner:
         result, open_call = None, False
         while limit is None or done < limit:
             stop = done > first and not open_call and getattr(model, STOP_FLAGS[kind])
-            attention = kind == "train" and any(each.wants_attention for each in watchers)
+            attention = any(each.wants_attention for each in watchers)
             turn = feed.next_turn(stop, attention and not open_call)
             for watcher in watchers if turn.attention else []:
                 watcher.on_attention()

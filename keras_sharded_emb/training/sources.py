@@ -22,16 +22,18 @@ class Source(NamedTuple):
 
 
 def open_source(
-    data: tuple[Any, Any, Any], batch_size: int | None, steps: int | None, shuffle: bool
+    data: tuple[Any, Any, Any],
+    batch_size: int | None,
+    steps: int | None,
+    seed: Callable[[], int] | None = None,
 ) -> Source:
+    """`seed` shuffles. It is asked at each pass, since a resumed job brings back its own."""
     x = data[0]
-    # Seeded by epoch, so that a resumed job sees the order that it would have seen.
-    seed = int(np.random.randint(2**31)) if shuffle else None
 
     def order(count: int, epoch: int) -> np.ndarray:
         if seed is None:
             return np.arange(count)
-        return np.random.default_rng([seed, epoch]).permutation(count)
+        return np.random.default_rng([seed(), epoch]).permutation(count)
 
     if _is_arrays(x):
         return _from_arrays(data, batch_size, steps, order)

@@ -55,6 +55,11 @@ class ReplicatedState:
     def step(self) -> int:
         return int(tf.convert_to_tensor(self._optimizer.iterations)) if self.has_optimizer else 0
 
+    @property
+    def optimizer_name(self) -> str | None:
+        core = getattr(self._optimizer, "core", self._optimizer)
+        return type(getattr(core, "inner_optimizer", core)).__name__ if self.has_optimizer else None
+
     def collect(self) -> dict[str, np.ndarray]:
         """It is collective, and gives every rank the same arrays."""
         broadcast_variables(self._model, optimizer=self._optimizer)

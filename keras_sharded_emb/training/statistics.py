@@ -1,5 +1,6 @@
 """A callback that shows where a step's ids and bytes go."""
 
+import importlib.util
 import os
 from typing import Any
 
@@ -20,11 +21,14 @@ class TableStatistics(keras.callbacks.Callback):
     `tables/NAME/rank_R/...`. Every rank must pass it to `fit`, ahead of loggers that should see it.
 
     Args:
-        log_dir: A folder where rank 0 also writes them for TensorBoard.
+        log_dir: A folder where rank 0 also writes them for TensorBoard. It needs the
+            `tensorboard` package.
     """
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
+        if log_dir is not None and importlib.util.find_spec("tensorboard") is None:
+            raise ImportError("log_dir needs TensorBoard. Run `pip install tensorboard`.")
         self._log_dir = log_dir
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -38,8 +42,11 @@ class TableStatistics(keras.callbacks.Callback):
         for store in self._stores.values():
             store.counters.assign(tf.zeros(4, tf.int64))  # type: ignore[union-attr]
 
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._first = batch
+
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._steps = batch + 1
+        self._steps += batch + 1 - self._first
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         own = [np.asarray(store.counters).tolist() for store in self._stores.values()]

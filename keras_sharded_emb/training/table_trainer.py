@@ -9,6 +9,7 @@ from keras_sharded_emb.kernels.interface import Bags, Gradient, Update
 from keras_sharded_emb.tables.dynamic import DynamicStore
 from keras_sharded_emb.tables.memory import check_fit
 from keras_sharded_emb.tables.optimizers import rule_for
+from keras_sharded_emb.tables.plan import Plan
 from keras_sharded_emb.tables.store import Store
 
 
@@ -66,10 +67,15 @@ def build_trainers(
 ) -> dict[Store, TableTrainer]:
     trainers = {store: TableTrainer(store, compiled) for store in stores}
     sizes = []
+    states: dict[Plan, dict[str, int]] = {}
     for store, trainer in trainers.items():
         store.drop_slots()
         state = sum(1 if slot.per_row else store.output_dim for slot in trainer.rule.slots())
         sizes.append((store.table, store.partition, store.output_dim + state, state))
+        if store.plan is not None and store.table.name is not None:
+            states.setdefault(store.plan, {})[store.table.name] = state
+    for plan, widths in states.items():
+        plan.check_budget(widths)
     check_fit(sizes)
     for store, trainer in trainers.items():
         trainer.slots = store.set_slots(type(trainer.optimizer).__name__, trainer.rule.slots())
