@@ -1,5 +1,7 @@
 """What lookups send. Each case holds on any number of ranks."""
 
+import os
+
 import numpy as np
 import tensorflow as tf
 from reference import close, kernel_sets, whole
@@ -44,3 +46,9 @@ def case_a_narrow_wire_halves_the_vectors():
         sizes = [sent_by(lambda: descend(x, lambda: x(ids)))["bytes"] for x in (narrow, wide)]
         assert sizes[0] <= 0.52 * sizes[1]
         close(whole(narrow), whole(wide), tolerance * kse.size())
+
+
+def case_only_horovods_threads_give_way():
+    policies = {os.sched_getscheduler(int(task)) for task in os.listdir("/proc/self/task")}
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
+    assert (os.SCHED_BATCH in policies) == (kse.size() > 1)

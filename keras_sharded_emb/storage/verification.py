@@ -1,7 +1,6 @@
 """Checks a dump's files against its manifest."""
 
 import os
-import zlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,14 +9,15 @@ import numpy as np
 
 from keras_sharded_emb.storage import manifest as spec
 from keras_sharded_emb.storage.arrays import open_regular, spans
+from keras_sharded_emb.storage.checksums import crc32
 from keras_sharded_emb.storage.errors import DumpError
 from keras_sharded_emb.storage.manifest import File, Manifest
 
 Progress = Callable[[int], None]
 
-# Small enough that the checksum reads what the copy has just left in the processor's cache.
-READ_BYTES = 256 << 10
-THREADS = 4
+# Large enough to keep a disk busy, and small enough to stay in the processor's cache.
+READ_BYTES = 4 << 20
+THREADS = 2
 CURE = "Copy it again, or use an earlier save."
 
 
@@ -105,7 +105,7 @@ def _crc32(path: Path, start: int, stop: int) -> int:
     with open_regular(path) as stream:
         stream.seek(spec.HEADER_BYTES + start)
         while start < stop and (count := os.readv(stream.fileno(), [buffer[: stop - start]])):
-            value = zlib.crc32(buffer[:count], value)
+            value = crc32(buffer[:count], value)
             start += count
     return value
 

@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import shutil
-import zlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_sharded_emb.storage import manifest as spec
+from keras_sharded_emb.storage.checksums import crc32
 from keras_sharded_emb.storage.manifest import Column, File, Manifest, Piece, little_endian
 from keras_sharded_emb.storage.parsing import parse_manifest
 
@@ -147,7 +147,7 @@ class _ArrayStream:
             if not filled:
                 self._checksums.append(0)
             part, data = data[: spec.BLOCK_BYTES - filled], data[spec.BLOCK_BYTES - filled :]
-            self._checksums[-1] = zlib.crc32(part, self._checksums[-1])
+            self._checksums[-1] = crc32(part, self._checksums[-1])
             self._written += len(part)
 
     def finish(self, shape: tuple[int, ...]) -> File:

@@ -22,7 +22,7 @@ using Doubles = std::vector<double>;
 using Ids = std::vector<int64_t>;
 
 // Every width with code of its own, and odd ones on both sides of a vector's length.
-constexpr int64_t kWidths[] = {1, 3, 8, 16, 17, 32, 45, 64, 128};
+constexpr int64_t kWidths[] = {1, 3, 4, 8, 16, 17, 32, 45, 64, 128};
 
 inline std::mt19937_64 generator(0);
 // The most tasks that one call has had, to show that a check reached the threads.

@@ -63,6 +63,7 @@ template <typename Body>
 void WithWidth(int64_t width, Body&& body) {
   switch (width) {
     case 1: return body(std::integral_constant<int, 1>());
+    case 4: return body(std::integral_constant<int, 4>());
     case 8: return body(std::integral_constant<int, 8>());
     case 16: return body(std::integral_constant<int, 16>());
     case 32: return body(std::integral_constant<int, 32>());
