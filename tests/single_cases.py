@@ -85,7 +85,7 @@ def case_an_update_spares_tensors_read_earlier():
         close([earlier[1], layer.read_rows(1)], [[1], [0]])
         layer.store.read_segment(0, "rows", 0, 2)
         later = layer.shards[0].value.read_value()
-        layer.store.write_segment(0, "rows", 2, np.array([[7.0]]))
+        layer.store.write_segment(0, "rows", 3, lambda _, rows: rows.fill(7))
         close([later[2], layer.read_rows(2)], [[1], [7]])
 
 

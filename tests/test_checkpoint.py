@@ -37,6 +37,14 @@ def test_in_one_process(tmp_path, case):
     case(tmp_path)
 
 
+def test_rows_are_restored_where_a_shard_has_no_memory_to_share(saved, monkeypatch):
+    monkeypatch.setattr("keras_sharded_emb.tables.buffers._writable", lambda _: None)
+    monkeypatch.setattr("keras_sharded_emb.tables.buffers.VALUES_PER_CHUNK", 2)
+    model, _ = build(seed=1)
+    kse.restore(model, saved[0])
+    assert state_of(model) == saved[1]
+
+
 def test_an_uncompiled_model_gets_the_weights(saved):
     model, _ = build(None, seed=1)
     kse.restore(model, saved[0])

@@ -1,10 +1,10 @@
 """Moves a saved table into one rank's store: first the checks, then the rows."""
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from keras_sharded_emb.storage.arrays import spans
 from keras_sharded_emb.storage.encoding import decode
 from keras_sharded_emb.storage.manifest import COUNTS_AND_AGES, ROWS, SCALE
 from keras_sharded_emb.storage.reader import TableReader
@@ -67,10 +67,17 @@ class TableLoad:
         for index, segment in enumerate(store.segments()):
             held = segment.ids or range(0)
             ids = range(held.start, min(held.stop, saved.input_dim), held.step)
-            for start, stop in spans(len(ids), saved.row_bytes):
-                values = self.reader.read_range(ids[start:stop], names)
-                for name, column in self._decoded(values).items():
-                    store.write_segment(index, name, start, column)
+            for name in self._columns:
+                store.write_segment(index, name, len(ids), partial(self._fill, ids, name))
+
+    def _fill(self, ids: range, name: str, start: int, target: np.ndarray) -> None:
+        ids, saved = ids[start : start + len(target)], self.reader.table.columns
+        names = [name, SCALE] if name == ROWS and SCALE in saved else [name]
+        if names == [name] and saved[name].dtype == target.dtype:
+            self.reader.read_into(ids, {name: target})
+        else:
+            values = self.reader.read_range(ids, names)
+            target[:] = decode(values) if name == ROWS else values[name]
 
     def _decoded(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         columns = self._store.columns()

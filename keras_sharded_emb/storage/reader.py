@@ -133,21 +133,24 @@ class TableReader:
 
     def read_range(self, ids: range, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Stored columns for evenly spaced ids of a fixed table. They may be read-only."""
-        overlaps = [(piece, *cut) for piece in self.table.pieces if (cut := _overlap(ids, piece))]
-        direct = len(overlaps) == 1 and overlaps[0][2].step == 1 and not self._keyed
-        values = {}
-        for name in names:
-            if direct:
-                piece, _, rows = overlaps[0]
-                array = self._array(piece.columns[name])
-                values[name] = array.window(rows.start, rows.stop, populate=True)
-                continue
-            values[name] = self._allocate(len(ids), name)
-            for piece, targets, rows in overlaps:
-                self._copy(piece.columns[name], rows, as_records(values[name])[targets])
+        overlaps = self._overlaps(ids)
+        if len(overlaps) == 1 and overlaps[0][2].step == 1 and not self._keyed:
+            piece, _, rows = overlaps[0]
+            arrays = {name: self._array(piece.columns[name]) for name in names}
+            return {
+                name: arrays[name].window(rows.start, rows.stop, populate=True) for name in names
+            }
+        values = {name: self._allocate(len(ids), name) for name in names}
+        self.read_into(ids, values)
+        return values
+
+    def read_into(self, ids: range, values: dict[str, np.ndarray]) -> None:
+        """As `read_range`, into the caller's arrays of the stored types."""
+        for piece, targets, rows in self._overlaps(ids):
+            for name, column in values.items():
+                self._copy(piece.columns[name], rows, as_records(column)[targets])
         for index in reversed(self._keyed):
             self._overlay(self._pieces[index], ids, values)
-        return values
 
     def keys(self, select: Select | None = None) -> Iterator[sorting.Keyed]:
         """The keys in a dynamic table, ascending, and their places."""
@@ -201,6 +204,9 @@ class TableReader:
                 rows = self._array(self._pieces[index].columns[name]).take(positions)
                 as_records(values[name])[chosen] = as_records(rows)
         return values
+
+    def _overlaps(self, ids: range) -> list[tuple[Piece, slice, range]]:
+        return [(piece, *cut) for piece in self.table.pieces if (cut := _overlap(ids, piece))]
 
     def _copy(self, file: File, rows: range, target: np.ndarray) -> None:
         stride = target.itemsize * rows.step

@@ -5,11 +5,15 @@ Going through TensorFlow ops would copy each chunk twice, and checkpoints would 
 
 import ctypes
 import threading
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.kernels.portable.rows import scatter_rows
+from keras_sharded_emb.kernels.portable.rows import VALUES_PER_CHUNK, scatter_rows
+
+# Writes into the array the rows from a position on.
+Fill = Callable[[int, np.ndarray], None]
 
 # While a view is alive, a sparse op on its shard would copy the whole shard first.
 _one_view_at_a_time = threading.Lock()
@@ -22,26 +26,32 @@ def read_run(shard: tf.Variable, start: int, stop: int) -> np.ndarray:
         return _view(shard)[start:stop].copy()
 
 
-def write_run(shard: tf.Variable, start: int, values: np.ndarray) -> None:
-    stop = start + len(values)
-    if "CPU" in shard.device and start < stop:
-        with _one_view_at_a_time:
-            # Writing no rows makes TensorFlow part the buffer from any tensor read earlier.
-            scatter_rows([shard], tf.zeros(0, tf.int64), tf.zeros((0, shard.shape[1])))
-            if _overwrite(shard, start, values):
-                return
-    offsets = tf.constant(np.arange(start, stop, dtype=np.int64))
-    scatter_rows([shard], offsets, tf.convert_to_tensor(np.asarray(values, np.float32)))
+def write_rows(shard: tf.Variable, count: int, fill: Fill) -> None:
+    """Sets the first `count` rows, a chunk at a time."""
+    width = shard.shape[1]
+    step = VALUES_PER_CHUNK // width + 1
+    with _one_view_at_a_time:
+        memory = _writable(shard) if count and "CPU" in shard.device else None
+        for start in range(0, count, step):
+            stop = min(start + step, count)
+            if memory is not None:
+                fill(start, memory[start:stop])
+                continue
+            rows = np.empty((stop - start, width), np.float32)
+            fill(start, rows)
+            scatter_rows([shard], tf.range(start, stop, dtype=tf.int64), tf.constant(rows))
 
 
-def _overwrite(shard: tf.Variable, start: int, values: np.ndarray) -> bool:
+def _writable(shard: tf.Variable) -> np.ndarray | None:
+    """The shard's own memory. Only the shard keeps it alive."""
+    # Writing no rows makes TensorFlow part the buffer from any tensor read earlier.
+    scatter_rows([shard], tf.zeros(0, tf.int64), tf.zeros((0, shard.shape[1])))
     view = _view(shard)
     if _view(shard).ctypes.data != view.ctypes.data:
         # This TensorFlow hands out copies, where a write would be lost.
-        return False
+        return None
     memory = (ctypes.c_char * view.nbytes).from_address(view.ctypes.data)
-    np.ndarray(view.shape, view.dtype, memoryview(memory))[start : start + len(values)] = values
-    return True
+    return np.ndarray(view.shape, view.dtype, memoryview(memory))
 
 
 def _view(shard: tf.Variable) -> np.ndarray:

@@ -5,7 +5,7 @@ import numpy as np
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.kernels.interface import Kernels, Shards, Uniform
 from keras_sharded_emb.kernels.portable.rows import fill_in_chunks
-from keras_sharded_emb.tables.buffers import read_run, write_run
+from keras_sharded_emb.tables.buffers import Fill, read_run, write_rows
 from keras_sharded_emb.tables.partition import Partition
 from keras_sharded_emb.tables.specs import Table
 from keras_sharded_emb.tables.store import Column, Segment, Store
@@ -29,8 +29,8 @@ class FixedStore(Store):
         ids = self._ids[index][start:stop]
         return np.arange(ids.start, ids.stop, ids.step, dtype=np.int64)
 
-    def write_segment(self, index: int, column: str, start: int, values: np.ndarray) -> None:
-        write_run(self.variables[column][index], start, values)
+    def write_segment(self, index: int, column: str, count: int, fill: Fill) -> None:
+        write_rows(self.variables[column][index], count, fill)
 
     def ids_at(self, addresses: np.ndarray) -> np.ndarray:
         return self.partition.ids_at(addresses, job.rank())

@@ -10,6 +10,7 @@ from keras_sharded_emb.distributed import job
 from keras_sharded_emb.kernels.interface import Kernels, Shards
 from keras_sharded_emb.kernels.portable.rows import gather_or_fill, gather_rows, scatter_rows
 from keras_sharded_emb.kernels.rules import Slot
+from keras_sharded_emb.tables.buffers import Fill
 from keras_sharded_emb.tables.partition import Partition
 from keras_sharded_emb.tables.plan import Plan, replica_bytes
 from keras_sharded_emb.tables.specs import Table
@@ -140,7 +141,7 @@ class Store:
     def segment_keys(self, index: int, start: int, stop: int) -> np.ndarray:
         raise NotImplementedError
 
-    def write_segment(self, index: int, column: str, start: int, values: np.ndarray) -> None:
+    def write_segment(self, index: int, column: str, count: int, fill: Fill) -> None:
         raise NotImplementedError
 
     def clear(self) -> None:
