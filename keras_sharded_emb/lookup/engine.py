@@ -80,11 +80,13 @@ class _Pass:
             faults, first_rank = self._conversation.faults, 0
             for place, bags in zip(self._remote, self._conversation.requests, strict=True):
                 requests[place] = bags
+        # Only the ids wait for the check, so that later ops can serve the backward pass too.
         with tf.control_dependencies([refuse_bad_ids(lookups, faults, first_rank)]):
-            with tf.name_scope("find_rows"):
-                self.served = to_addresses(stores, requests, creating)
-            with tf.name_scope("pool"):
-                self.sums = kernels.pool([store.variables["rows"] for store in stores], self.served)
+            checked = [bags._replace(ids=tf.identity(bags.ids)) for bags in requests]
+        with tf.name_scope("find_rows"):
+            self.served = to_addresses(stores, checked, creating)
+        with tf.name_scope("pool"):
+            self.sums = kernels.pool([store.variables["rows"] for store in stores], self.served)
         if self._remote:
             answers = self._conversation.answer([self.sums[place] for place in self._remote])
             for place, sums in zip(self._remote, answers, strict=True):

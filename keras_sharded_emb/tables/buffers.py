@@ -4,6 +4,7 @@ Going through TensorFlow ops would copy each chunk twice, and checkpoints would 
 """
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable
 
@@ -11,6 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.portable.rows import VALUES_PER_CHUNK, scatter_rows
+
+HUGE_PAGE_BYTES = 2 << 20
+# MADV_COLLAPSE, which Python does not name.
+COLLAPSE = 25
 
 # Writes into the array the rows from a position on.
 Fill = Callable[[int, np.ndarray], None]
@@ -40,6 +45,19 @@ def write_rows(shard: tf.Variable, count: int, fill: Fill) -> None:
             rows = np.empty((stop - start, width), np.float32)
             fill(start, rows)
             scatter_rows([shard], tf.range(start, stop, dtype=tf.int64), tf.constant(rows))
+
+
+def use_huge_pages(shard: tf.Variable) -> None:
+    """Scattered rows otherwise cost a walk of the page table each. Linux 6.1 can do this."""
+    size = 4 * shard.shape.num_elements()
+    if sys.platform != "linux" or "CPU" not in shard.device or size < 4 * HUGE_PAGE_BYTES:
+        return
+    with _one_view_at_a_time:
+        start = _view(shard).ctypes.data
+    skipped = -start % HUGE_PAGE_BYTES
+    length = (size - skipped) // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
+    # A refusal costs only speed.
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start + skipped), ctypes.c_size_t(length), COLLAPSE)
 
 
 def _writable(shard: tf.Variable) -> np.ndarray | None:

@@ -5,7 +5,7 @@ import numpy as np
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.kernels.interface import Kernels, Shards, Uniform
 from keras_sharded_emb.kernels.portable.rows import fill_in_chunks
-from keras_sharded_emb.tables.buffers import Fill, read_run, write_rows
+from keras_sharded_emb.tables.buffers import Fill, read_run, use_huge_pages, write_rows
 from keras_sharded_emb.tables.partition import Partition
 from keras_sharded_emb.tables.specs import Table
 from keras_sharded_emb.tables.store import Column, Segment, Store
@@ -48,4 +48,6 @@ class FixedStore(Store):
                 fill_in_chunks(
                     shards[-1], ids, lambda ids: initializer.rows(ids, column.width, self._seed)
                 )
+            if self.kernels.name == "portable":
+                use_huge_pages(shards[-1])
         return shards

@@ -57,15 +57,18 @@ def pool_bags(gather: Callable[[tf.Tensor], tf.Tensor], bags: Bags) -> tf.Tensor
 def spread_bags(gradient: Gradient, count: tf.Tensor) -> tf.Tensor:
     """The gradient of `sum_bags` for a source of `count` rows."""
     bags, values = gradient
-    if bags.splits is not None:
-        if bags.weights is None:
-            return tf.raw_ops.SparseSegmentSumGrad(
-                grad=values, indices=bags.ids, segment_ids=bag_numbers(bags), output_dim0=count
-            )
-        values = tf.gather(values, bag_numbers(bags))
-    if bags.weights is not None:
-        values *= bags.weights[:, None]
-    return tf.math.unsorted_segment_sum(values, bags.ids, count)
+    if bags.splits is None:
+        weighted = values if bags.weights is None else values * bags.weights[:, None]
+        return tf.math.unsorted_segment_sum(weighted, bags.ids, count)
+    # Quicker than SparseSegmentSumGrad, which also leaves its output unset when there are no ids.
+    spread = tf.raw_ops.SparseTensorDenseMatMul(
+        a_indices=tf.stack([tf.cast(bags.ids, tf.int32), bag_numbers(bags)], 1),
+        a_values=tf.ones_like(bags.ids, tf.float32) if bags.weights is None else bags.weights,
+        a_shape=tf.cast(tf.stack([count, bag_count(bags)]), tf.int64),
+        b=values,
+    )
+    spread.set_shape((None, values.shape[1]))
+    return spread
 
 
 def merge_gradients(gradients: list[Gradient]) -> Gradient:

@@ -57,12 +57,8 @@ class PortableKernels:
     def spread(
         self, gradients: list[Gradient], counts: tf.Tensor, scale: tf.Tensor
     ) -> list[tf.Tensor]:
-        # Without any ids, TensorFlow's SparseSegmentSumGrad leaves its output uninitialised.
         return [
-            tf.math.multiply_no_nan(
-                bags.spread_bags(gradient, count),
-                scale * tf.cast(tf.size(gradient.bags.ids) > 0, tf.float32),
-            )
+            tf.math.multiply_no_nan(bags.spread_bags(gradient, count), scale)
             for gradient, count in zip(gradients, tf.unstack(counts, len(gradients)), strict=True)
         ]
 

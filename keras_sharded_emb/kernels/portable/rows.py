@@ -56,8 +56,8 @@ def fill_in_chunks(
 
 
 def _is_stock_adagrad(rule: Rule) -> bool:
-    """TensorFlow's fused op makes one pass where separate ops make ten, but it has no epsilon under
-    the root. So it serves where epsilon is worth under a millionth of a step, as by default."""
+    """TensorFlow's fused op has no epsilon under the root. So it serves where epsilon is worth
+    under a millionth of a step, as by default."""
     return (
         isinstance(rule, Adagrad)
         and not (rule.per_row or rule.weight_decay)
@@ -66,7 +66,8 @@ def _is_stock_adagrad(rule: Rule) -> bool:
 
 
 def apply_rule(update: Update, merged: Gradient) -> None:
-    if _is_stock_adagrad(update.rule):
+    # On wider rows the fused op is slower than a gather and a scatter.
+    if update.rows[0].shape[1] == 1 and _is_stock_adagrad(update.rule):
         parts = split_by_shard(len(update.rows), merged.bags.ids, merged.values)
         for shard, slot, (offsets, values) in zip(update.rows, update.slots[0], parts, strict=True):
             tf.raw_ops.ResourceSparseApplyAdagradV2(
