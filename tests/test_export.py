@@ -313,7 +313,10 @@ def test_nested_bags_and_a_masked_sequence_under_mixed_precision(tmp_path):
     layers = [
         keras.Input((None, None), dtype="int64", ragged=True),
         kse.ShardedEmbedding(9, 2, dtype="mixed_float16"),
-        keras.layers.Lambda(lambda x: keras.ops.sum(x, 2), mask=lambda _, m: keras.ops.any(m, 2)),
+        # Without a cast, which loses a symbolic mask in Keras 3.12.
+        keras.layers.Lambda(
+            lambda x: keras.ops.sum(x, 2), mask=lambda _, m: keras.ops.any(m, 2), autocast=False
+        ),
         keras.layers.LSTM(2),
     ]
     model, batch = keras.Sequential(layers), [[[1, 2], [3]], [[8]], [[0], [4], [5, 6, 7]]]

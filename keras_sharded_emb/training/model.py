@@ -299,7 +299,12 @@ def _is_due(epoch: int, frequency: Any) -> bool:
 
 
 def _in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
-    names = [name for name in (model.get_metrics_result() if logs else []) if name in logs]
+    # Not from get_metrics_result, which older versions of Keras sort by name.
+    names: list[str] = []
+    for metric in model.metrics if logs else []:
+        result = metric.result()
+        names += result if isinstance(result, dict) else [metric.name]
+    names = [name for name in dict.fromkeys(names) if name in logs]
     values = [logs[name] for name in (*names, *sorted(set(logs) - set(names)))]
     return values[0] if len(values) == 1 else values
 
