@@ -72,6 +72,17 @@ def early_exit(folder):
     fit_until(folder, lambda: sys.exit(0))
 
 
+def unanswered(folder):
+    """As if Horovod had dropped a collective while it shut down, which a test cannot time."""
+    from keras_sharded_emb.distributed import faults
+
+    faults.SHUTDOWN_SECONDS = 1
+    if kse.rank() == 0:
+        note_fault(folder)
+        with faults.waiting("kse.save"):
+            time.sleep(60)
+
+
 def stall(folder):
     fit_until(folder, lambda: time.sleep(3600), before=lambda: kse.init(timeout=3))
 

@@ -24,6 +24,7 @@ ENDINGS = {
     "broken_pipeline": [(1, "On rank 1: .*string: seven"), (1, "Rank 1 of 2 failed:.*seven")],
     "killed": [(1, LOST.format(0, "model.fit")), (-9, "")],
     "early_exit": [(1, LOST.format(0, "model.fit")), (0, "")],
+    "unanswered": [(1, LOST.format(0, "kse.save")), (0, "")],
     "save_alone": [(1, "every rank must call kse.save: do not put it under `if rank"), (0, "")],
     "save_alone_and_go_on": [(1, WRONG_CALLS)] * 2,
     "stall_in_eager_loop": [(1, WAITED.format(4, IN_LOOP)), (1, LOST.format(1, IN_LOOP))],

@@ -8,8 +8,13 @@ import time
 from collections.abc import Callable, Iterator
 from types import TracebackType
 
+from keras_sharded_emb.distributed.threads import seconds_since_shutdown
+
 # Long enough for ranks that fail together to print before the launcher stops them.
 GRACE_SECONDS = 1.0
+# Horovod never answers a collective that arrives just as it shuts down. This is how long a wait
+# may outlast a shutdown, since a step can have local work after its last collective.
+SHUTDOWN_SECONDS = 15.0
 CUSTOM_LOOP = "a sharded layer or its optimizer"
 
 _timeout = 0.0
@@ -27,6 +32,11 @@ def timeout() -> float:
 def set_timeout(seconds: float) -> None:
     global _timeout
     _timeout = seconds
+
+
+def is_overdue(started: float) -> bool:
+    waited = time.monotonic() - started
+    return waited > _timeout or min(waited, seconds_since_shutdown()) > SHUTDOWN_SECONDS
 
 
 def end_job_on_exception(
@@ -53,6 +63,9 @@ def end_job_on_exception(
 
     def give_up(purpose: str = CUSTOM_LOOP) -> None:
         try:
+            if seconds_since_shutdown() > SHUTDOWN_SECONDS:
+                print(f"Rank {rank} of {size} stops. {_lost(purpose)}", file=sys.stderr)
+                return
             print(
                 f"Rank {rank} of {size} waited over {_timeout:g} seconds in {purpose}, so the job "
                 f"ends. Another rank has stalled or skipped it: every rank must call {purpose}. If "
@@ -66,7 +79,7 @@ def end_job_on_exception(
         while True:
             time.sleep(0.5)
             for started, purpose in _waits[-1:]:
-                if time.monotonic() - started > _timeout:
+                if is_overdue(started):
                     give_up(purpose)
 
     sys.excepthook = report

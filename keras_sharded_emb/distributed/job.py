@@ -8,12 +8,11 @@ import os
 import socket
 import sys
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from keras_sharded_emb.distributed import faults
+from keras_sharded_emb.distributed import faults, threads
 
 TIMEOUT_VARIABLE = "KERAS_SHARDED_EMB_TIMEOUT"
 DEFAULT_TIMEOUT_SECONDS = 600.0
@@ -134,32 +133,13 @@ def _start_horovod(launched: int) -> Any:
     try:
         import horovod.tensorflow as horovod
 
-        with _threads_that_do_not_preempt():
+        with threads.starting_horovod():
             horovod.init()
     except Exception as error:
         raise refuse(f"Horovod does not start ({error})") from error
     if horovod.size() == 1:
         raise refuse("Horovod sees only this one (was it built without this MPI?)")
     return horovod
-
-
-@contextlib.contextmanager
-def _threads_that_do_not_preempt() -> Iterator[None]:
-    """Threads started inside get their fair share of a core, but take none from a running thread.
-
-    Otherwise Gloo's polling thread preempts the one that holds a connection's lock, and spins on
-    that lock for its whole time slice.
-    """
-    changed = False
-    with contextlib.suppress(AttributeError, OSError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            changed = True
-    try:
-        yield
-    finally:
-        if changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _warn_of_a_loopback_name() -> None:

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed import faults
 from keras_sharded_emb.distributed.ledgers import traffic
+from keras_sharded_emb.distributed.threads import seconds_since_shutdown
 
 LOOKS_PER_TIMEOUT = 20
 EAGER_COLLECTIVES = "keras_sharded_emb.distributed.collectives"
@@ -25,14 +26,14 @@ def watch_custom_loops(give_up: Callable[[], None]) -> None:
     while True:
         time.sleep(0.5)
         now = time.monotonic()
-        if now - looked < faults.timeout() / LOOKS_PER_TIMEOUT:
+        if now - looked < faults.timeout() / LOOKS_PER_TIMEOUT and not seconds_since_shutdown():
             continue
         looked = now
         call = None if faults.is_waiting() else _running_call()
         state = None if call is None else (id(call), traffic()["collectives"])
         if state is None or state != seen:
             seen, since = state, now
-        elif now - since > faults.timeout():
+        elif faults.is_overdue(since):
             if call is EAGER_COLLECTIVES or _has_collectives(call):
                 give_up()
             since = now
