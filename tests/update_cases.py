@@ -196,6 +196,12 @@ def case_groups_match_numpy():
     table = tens(None)
     for form in ([[0], [4, 5]], ragged([[0], [4, 5]])):
         close(kse.GroupEmbedding(table, form)([1, 0]), [[55], [10]])
+    for first in (-1, 2**40):
+        consecutive = kse.GroupEmbedding(table, {first: [0], first + 1: [4, 5]})
+        close(consecutive(np.array([first + 1, first])), [[55], [10]])
+        for unknown in (first - 1, first + 2, -(2**63)):
+            with pytest.raises(tf.errors.InvalidArgumentError, match=f"no group {unknown}"):
+                consecutive(np.array([first, unknown]))
     with pytest.raises(tf.errors.InvalidArgumentError, match="no group 6"):
         layer(np.array([5, 6]))
     with pytest.raises(ValueError, match="group 1 has the member 6"):

@@ -27,10 +27,15 @@ class Memberships:
             self.ids, self.splits, self.members = (
                 tf.Variable(array, trainable=False) for array in (ids, splits, members)
             )
+        self._first, self._last = int(ids[0]), int(ids[-1])
+        self._consecutive = self._last - self._first == len(ids) - 1
 
     def bags(self, groups: tf.Tensor, owner: str) -> Bags:
         known = self.ids.read_value()
-        places = tf.minimum(tf.searchsorted(known, groups), tf.size(known) - 1)
+        if self._consecutive:
+            places = tf.clip_by_value(groups, self._first, self._last) - self._first
+        else:
+            places = tf.minimum(tf.searchsorted(known, groups), tf.size(known) - 1)
         unknown = tf.boolean_mask(groups, tf.not_equal(tf.gather(known, places), groups))[:1]
         named = tf.strings.reduce_join(tf.strings.as_string(unknown))
         message = tf.strings.join([f"{owner} has no group ", named, ". Add it to `groups`."])
