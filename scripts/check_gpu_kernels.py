@@ -66,7 +66,9 @@ class Lookups(keras.Model):
         super().__init__()
         self.collection = kse.EmbeddingCollection(features, wire_dtype=wire_dtype)
         shared = self.collection.tables.get("shared")
-        self.groups = shared and kse.GroupEmbedding(shared, [[0, 1], [2]])
+        # Consecutive group ids and scattered ones are found by different ops.
+        forms = ([[0, 1], [2]], {0: [0, 1], 7: [2]}) if shared else ()
+        self.groups = [kse.GroupEmbedding(shared, form) for form in forms]
         self.scale = self.add_weight(shape=(), initializer="ones")
         self.built = True
 
@@ -74,8 +76,7 @@ class Lookups(keras.Model):
         # Learned weights, so that the step has their gradients too.
         weights = {name: values * self.scale.value for name, values in inputs["weights"].items()}
         vectors = list(self.collection(inputs["ids"], weights, training=training).values())
-        if self.groups:
-            vectors.append(self.groups(inputs["ids"]["single"], training=training))
+        vectors += [layer(inputs["ids"]["single"], training=training) for layer in self.groups]
         return tf.add_n([tf.reduce_sum(v, list(range(1, v.shape.rank))) for v in vectors])[:, None]
 
 
