@@ -7,7 +7,7 @@ VERSIONS ?= oldest newest
 
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: setup demo test benchmark test-versions test-install
+.PHONY: setup demo test test-conformance benchmark test-versions test-install
 
 setup: .venv/.ready
 
@@ -23,6 +23,9 @@ test: setup
 	$(IN_VENV) ruff format --check
 	$(IN_VENV) mypy
 	$(IN_VENV) pytest
+
+test-conformance: setup
+	$(IN_VENV) CONFORMANCE=all pytest tests/test_conformance.py
 
 benchmark: setup
 	$(IN_VENV) .venv/bin/python -m benchmarks.compare

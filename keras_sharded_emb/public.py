@@ -15,6 +15,7 @@ from keras_sharded_emb.storage.pretrained import load_rows, to_keras_embedding
 from keras_sharded_emb.tables.optimizers import RowWiseAdagrad
 from keras_sharded_emb.tables.specs import Feature, Table
 from keras_sharded_emb.training.distribute import distribute
+from keras_sharded_emb.training.global_batch import all_gather, global_sum
 from keras_sharded_emb.training.optimizer import DistributedOptimizer
 from keras_sharded_emb.training.replicas import broadcast_variables
 from keras_sharded_emb.training.statistics import TableStatistics

@@ -141,7 +141,7 @@ def trace(make: Any) -> Any:
         for shard in tf.nest.flatten(table.store.variables):
             if not shard.device.endswith(wanted):
                 sys.exit(f"{table.store.label} has a variable on {shard.device}, not {wanted}.")
-    step = tf.function(lambda batch: Step(model, "train", [])._run(batch), autograph=False)
+    step = tf.function(lambda batch: Step(model, "train", []).run(batch), autograph=False)
     return step.get_concrete_function((specs, tf.TensorSpec((None, 1)))).graph.as_graph_def()
 
 

@@ -27,7 +27,8 @@ for version in "$@"; do (
     case $version in
     oldest)
         fetch_tools "python=3.10"
-        set_up "tensorflow-cpu==2.18.*"
+        echo "keras==3.12.*" >"$tools/constraints.txt"
+        PIP_CONSTRAINT=$tools/constraints.txt set_up "tensorflow-cpu==2.18.*"
         ;;
     newest)
         fetch_tools "python=3.14" "cmake>=4" "gcc>=14" "gxx>=14"

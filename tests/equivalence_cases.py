@@ -1,11 +1,15 @@
 """N ranks against one plain Keras model on the joined batches, with seeded options."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import tensorflow as tf
 from reference import PlainTable, close, same_on_all_ranks, using_kernels, whole
 
 import keras_sharded_emb as kse
+from keras_sharded_emb.lookup import gradients
+from keras_sharded_emb.storage.signatures_graph import ancestors
 
 ROWS, WIDTH, LENGTH = 11, 3, 4
 REDUCTIONS = ("sum_over_batch_size", "sum", "mean_with_sample_weight", "mean")
@@ -35,19 +39,17 @@ def build(pooled, sequence, two_outputs):
     return keras.Model(ids, outputs if two_outputs else outputs[0])
 
 
-def compile_model(model, number, two_outputs, eagerly):
+def compile_model(model, number, two_outputs):
     rate = keras.optimizers.schedules.ExponentialDecay(0.5, 2, 0.5) if number % 3 else 0.5
     kind = keras.optimizers.Adagrad if number % 2 else keras.optimizers.SGD
     optimizer, reduction = kind(rate, **OPTIONS[number % len(OPTIONS)]), REDUCTIONS[number % 4]
     click = keras.losses.BinaryCrossentropy(reduction=reduction) if number else "crossentropy"
     if not two_outputs:
-        model.compile(
-            optimizer, click, metrics=["accuracy"], weighted_metrics=["mae"], run_eagerly=eagerly
-        )
+        model.compile(optimizer, click, metrics=["accuracy"], weighted_metrics=["mae"])
         return
     token = keras.losses.SparseCategoricalCrossentropy(True, 2, reduction=REDUCTIONS[number % 3])
     losses, metrics = {"click": click, "token": token}, {"token": ["accuracy"]}
-    model.compile(optimizer, losses, {"click": 1.0, "token": 0.3}, metrics, run_eagerly=eagerly)
+    model.compile(optimizer, losses, {"click": 1.0, "token": 0.3}, metrics)
 
 
 def draw_batches(generator, two_outputs, weighted):
@@ -80,7 +82,19 @@ def as_dataset(batches):
     return tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=signature)
 
 
-def check_fit(number, traced):
+def recording(results, find=gradients._deferred_terms):
+    return lambda gradient: (results.append(find(gradient)), results[-1])[1]
+
+
+def assert_fused_update(model, shard_counts):
+    """One op merges and updates: no separate merge leads to it, unless it splits by shard."""
+    for trace in model._runner.steps["train"]._traces.values():
+        (update,) = (op for op in trace.function.graph.get_operations() if op.type == "KseUpdate")
+        merges = [op for op in ancestors([update], lambda tensor: True) if op.type == "KseMerge"]
+        assert bool(merges) == (max(shard_counts) > 1)
+
+
+def check_fit(number):
     generator = np.random.default_rng([number, kse.size()])
     two_outputs, weighted = generator.random(2) < 0.6
     combiner = str(generator.choice(["sum", "mean", "sqrtn"]))
@@ -102,8 +116,8 @@ def check_fit(number, traced):
 
     for ours, theirs in zip(dense_layers(model), dense_layers(plain), strict=True):
         theirs.set_weights(ours.get_weights())
-    compile_model(plain, number, two_outputs, eagerly=True)
-    compile_model(kse.distribute(model) if number % 2 else model, number, two_outputs, not traced)
+    compile_model(plain, number, two_outputs)
+    compile_model(kse.distribute(model) if number % 2 else model, number, two_outputs)
     kse.distribute(model)
 
     own, joined = draw_batches(generator, two_outputs, weighted)
@@ -111,17 +125,19 @@ def check_fit(number, traced):
     options = {"verbose": 0, "shuffle": False}
     if not (weighted or two_outputs):
         options["class_weight"] = {0: 0.5, 1: 3.0}
-    logs = model.fit(iter(own), validation_data=iter(own_held), **options).history
+    with mock.patch.object(gradients, "_deferred_terms", side_effect=recording(fused := [])):
+        logs = model.fit(iter(own), validation_data=iter(own_held), **options).history
+    # The optimizer got the unmerged terms of every table that has one shard on this rank.
+    assert fused and all(fused)
+    if number % len(OPTIONS) == 0 and kse.active_kernels() == "native":
+        assert_fused_update(model, [len(table.store.anchors) for table in tables])
     expected = plain.fit(
         as_dataset(joined), validation_data=as_dataset(joined_held), **options
     ).history
 
     same_on_all_ranks([logs, [layer.get_weights() for layer in dense_layers(model)]])
     assert set(logs) == set(expected)
-    # Keras weighs each output's own loss by batch size only where that size is static.
-    for name in (
-        expected if not traced else [x for x in expected if "k_loss" not in x and "n_loss" not in x]
-    ):
+    for name in expected:
         close(logs[name], expected[name])
     for ours, theirs in zip(dense_layers(model), dense_layers(plain), strict=True):
         close(ours.kernel.numpy(), theirs.kernel.numpy())
@@ -136,10 +152,10 @@ def case_fit_equals_one_process_on_native_kernels():
     """Even numbers use SGD, and odd ones Adagrad. Two ranks try every option."""
     with using_kernels("native"):
         for number in {1: (0, 1), 2: range(len(OPTIONS)), 3: (3, 4, 8)}[kse.size()]:
-            check_fit(number, traced=number == 5)
+            check_fit(number)
 
 
 def case_fit_equals_one_process_on_portable_kernels():
     with using_kernels("portable"):
         for number in (8, 7 + 2 * kse.size()):
-            check_fit(number, traced=number == 8 and kse.size() == 2)
+            check_fit(number)

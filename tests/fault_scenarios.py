@@ -145,6 +145,62 @@ def broken_pipeline(folder):
     distributed_model().fit(data, callbacks=[note], verbose=0)
 
 
+def _with_a_bad_record(folder):
+    """A model that parses its input, and batches of which rank 1's fourth cannot be parsed."""
+
+    def batches():
+        for step in range(FAULTY_STEP + 2):
+            note_fault(folder) if step == FAULTY_STEP else None
+            yield (
+                tf.fill((4, 2), "seven" if (step, kse.rank()) == (FAULTY_STEP, 1) else "7"),
+                LABELS,
+            )
+
+    text = keras.Input((2,), dtype="string")
+    parse = keras.layers.Lambda(lambda x: tf.strings.to_number(x, tf.int64), (2,), dtype="int64")
+    return keras.Model(text, plain_model()(parse(text))), batches()
+
+
+def bad_record_and_finally(folder):
+    model, batches = _with_a_bad_record(folder)
+    try:
+        compiled(kse.distribute(model)).fit(batches, verbose=0)
+    finally:
+        kse.save(model, folder / "checkpoint")
+
+
+def bad_record_in_a_custom_loop(folder):
+    from keras_sharded_emb.distributed import faults
+
+    faults.FAILURE_SECONDS = 2
+    model, batches = _with_a_bad_record(folder)
+    step = tf.function(model)
+    try:
+        for text, _ in batches:
+            step(text)
+    finally:
+        kse.save(model, folder / "checkpoint")
+
+
+def failure_behind_a_collective(folder):
+    """Rank 1's op fails while it waits in a collective that rank 0 joins only after another."""
+    import horovod.tensorflow as horovod
+
+    class Stuck(keras.Sequential):
+        def predict_step(self, values):
+            def total(x, name):
+                return horovod.allreduce(x, op=horovod.Sum, name=name, ignore_name_scope=True)
+
+            if kse.rank() == 0:
+                return total(total(values, "first"), "second")
+            late = tf.numpy_function(lambda x: time.sleep(0.5) or x, [values], values.dtype)
+            return total(values, "second") + tf.debugging.check_numerics(late / 0, "A late error")
+
+    model = kse.distribute(Stuck([keras.Input((1,)), keras.layers.Identity()]))
+    note_fault(folder)
+    model.predict(LABELS, verbose=0)
+
+
 def save_alone(folder):
     model = distributed_model()
     if kse.rank() == 0:

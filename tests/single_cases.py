@@ -1,8 +1,10 @@
 """What matters in one process: arguments, Keras's own files, and the fallback kernels."""
 
+import gc
 import os
 import sys
 import warnings
+import weakref
 from unittest import mock
 
 import keras
@@ -75,6 +77,24 @@ def case_a_step_never_copies_a_shard():
         for _ in range(2):
             train(model, [[1, 9_999_999]])
         assert peak() - before < 10**7 * 16 * 4 / 2
+
+
+def case_a_dropped_model_frees_its_table():
+    def fit_and_drop():
+        table = kse.ShardedEmbedding(200_000, 64, combiner="sum")
+        groups = kse.GroupEmbedding(table, [[0, 1], [2]])
+        model = bags_model(lambda ids: table(ids) + groups(ids)[:, 0], "adagrad", run_eagerly=False)
+        model.fit(ragged([[0], [1]]), np.zeros(2), verbose=0)
+        return weakref.ref(table.store)
+
+    sizes = []
+    for _ in range(4):
+        store = fit_and_drop()
+        keras.backend.clear_session()
+        gc.collect()
+        assert store() is None
+        sizes.append(psutil.Process().memory_info().rss)
+    assert sizes[-1] - sizes[0] < 200_000 * 64 * 4
 
 
 def case_an_update_spares_tensors_read_earlier():

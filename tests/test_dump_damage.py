@@ -153,8 +153,8 @@ def test_keys_out_of_order_are_found_though_their_checksum_is_right(dump):
 
 def test_a_newer_version_and_deep_nesting_are_refused(dump):
     path, _ = dump
-    edit_manifest(path, lambda document: document.update(version=2))
-    with pytest.raises(DumpError, match="version 2.*Upgrade"):
+    edit_manifest(path, lambda document: document.update(version=3))
+    with pytest.raises(DumpError, match="version 3.*Upgrade"):
         Dump(path)
     (path / "manifest.json").write_text("[" * 100_000)
     with pytest.raises(DumpError, match="not valid JSON"):

@@ -15,6 +15,7 @@ NUMPY_ONLY = ("tables.partition", "tables.plan")
 ORDER = (
     "text",
     "cache",
+    "internals",
     *NUMPY_ONLY,
     "kernels",
     "distributed",
@@ -122,8 +123,9 @@ def test_only_distributed_imports_horovod():
     assert {module.split(".")[1] for module in importers("horovod")} == {"distributed"}
 
 
-def test_nothing_imports_private_modules():
-    assert not importers("keras.src", "tensorflow.python")
+def test_only_internals_imports_private_modules():
+    private = importers("keras.src", "tensorflow.python")
+    assert {module.split(".")[1] for module in private} == {"internals"}
 
 
 def test_the_plan_and_the_file_commands_start_without_tensorflow():

@@ -6,11 +6,14 @@ import pytest
 from launch import Launch, case_names
 
 EVERYWHERE = ["lookup_cases", "update_cases", "traffic_cases", "dynamic_cases", "equivalence_cases"]
+EVERYWHERE.append("global_cases")
+AS_IN_KERAS = ["keras_cases", "phase_cases", "state_cases"]
 MODULES = {
-    1: [*EVERYWHERE, "docs_cases", "single_cases"],
-    2: [*EVERYWHERE, "training_cases", "optimizer_cases", "callback_cases"],
+    1: [*EVERYWHERE, *AS_IN_KERAS, "docs_cases", "single_cases"],
+    2: [*EVERYWHERE, *AS_IN_KERAS, "training_cases", "optimizer_cases", "callback_cases"],
     3: EVERYWHERE,
 }
+MODULES[2].append("model_cases")
 # Three ranks share two cores, so they run only the cases where a third rank makes a difference.
 ON_THREE_RANKS = (
     "fewer_rows",
@@ -25,6 +28,8 @@ ON_THREE_RANKS = (
     "only_training",
     "growth_keeps",
     "fit_equals",
+    "values_of_every_type",
+    "in_batch_negatives",
 )
 CASES = [
     (ranks, name)

@@ -11,6 +11,7 @@ import math
 import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
+from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.distributed.ledgers import ledger_named, record, zero_from
 from keras_sharded_emb.tables.plan import ring_bytes
 
@@ -39,6 +40,45 @@ def sum_over_ranks(tensors: list[tf.Tensor], name: str) -> list[tf.Tensor]:
         record(ledger, total, ring_bytes(sum(sizes) * total.dtype.size, ranks))
         parts = tf.split(tf.stop_gradient(total), [*sizes, 1])
         return [tf.reshape(part, like.shape) for part, like in zip(parts, tensors, strict=False)]
+
+
+def sum_of_any_shape(tensor: tf.Tensor, name: str) -> tf.Tensor:
+    """As `sum_over_ranks`, for one tensor whose shape need not be static."""
+    horovod, ledger = job.current().horovod, ledger_named("allreduce")
+    with tf.name_scope("allreduce"):
+        packed = tf.concat([tf.reshape(tensor, (-1,)), tf.cast(zero_from(ledger), tensor.dtype)], 0)
+        total = horovod.allreduce(
+            tf.stop_gradient(packed), op=horovod.Sum, name=name, ignore_name_scope=True
+        )
+        sent = tf.size(tensor, tf.int64) * tensor.dtype.size
+        record(ledger, total, 2 * sent * (job.size() - 1) // job.size())
+        return tf.ensure_shape(tf.reshape(total[:-1], tf.shape(tensor)), tensor.shape)
+
+
+def join_over_ranks(flat: tf.Tensor, name: str) -> tf.Tensor:
+    """The ranks' flat tensors in rank order, in one allgather that has no gradient."""
+    ledger = ledger_named("allreduce")
+    with tf.name_scope("allgather"):
+        # Signed bytes, so that Horovod never takes this for another rank's meeting.
+        data = tf.reshape(tf.bitcast(tf.stop_gradient(flat), tf.int8), (-1,))
+        # The last rank adds a byte, so that the message is never empty.
+        end = zero_from(ledger)[0] + int(job.rank() == job.size() - 1)
+        joined = job.current().horovod.allgather(
+            tf.concat([data, tf.zeros([end], tf.int8)], 0), name=name, ignore_name_scope=True
+        )
+        record(ledger, joined, tf.size(data, tf.int64) * (job.size() - 1))
+        shape = (-1,) if flat.dtype.size == 1 else (-1, flat.dtype.size)
+        return tf.bitcast(tf.reshape(joined[:-1], shape), flat.dtype)
+
+
+def require_same(number: int, message: str) -> tf.Tensor:
+    """An op that fails on every rank, before any later allreduce, unless all give one number."""
+    own = tf.constant(number, tf.int64)
+    total, squares = sum_over_ranks([own, own * own], "kse_same")
+    check = refuse_if(tf.not_equal(total * total, squares * job.size()), message)
+    with tf.control_dependencies([check]):
+        ledger_named("allreduce").assign_add([0, 0], read_value=False)
+    return check
 
 
 def all_to_all(flat: tf.Tensor, counts: tf.Tensor, name: str) -> tuple[tf.Tensor, tf.Tensor]:

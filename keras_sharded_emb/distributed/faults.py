@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from types import TracebackType
 
@@ -15,10 +16,16 @@ GRACE_SECONDS = 1.0
 # Horovod never answers a collective that arrives just as it shuts down. This is how long a wait
 # may outlast a shutdown, since a step can have local work after its last collective.
 SHUTDOWN_SECONDS = 15.0
+# How long a rank that has failed waits for the others to hear of it, or for its step to return.
+FAILURE_SECONDS = 10.0
 CUSTOM_LOOP = "a sharded layer or its optimizer"
 
 _timeout = 0.0
 _waits: list[tuple[float, str]] = []
+# The error that this rank is trying to tell the others, and since when.
+_failures: list[tuple[float, BaseException]] = []
+# For the traced step that is running, whether one of its ops has failed.
+_steps: list[Callable[[], bool]] = []
 
 
 class RankLostError(RuntimeError):
@@ -40,7 +47,10 @@ def is_overdue(started: float) -> bool:
 
 
 def end_job_on_exception(
-    rank: int, size: int, watch_custom_loops: Callable[[Callable[[], None]], None]
+    rank: int,
+    size: int,
+    shut_down: Callable[[], None],
+    watch_custom_loops: Callable[[Callable[[], None]], None],
 ) -> None:
     """Makes an uncaught exception, or too long a wait, end this process at once.
 
@@ -76,8 +86,20 @@ def end_job_on_exception(
             _exit()
 
     def watch() -> None:
+        sound = time.monotonic()
         while True:
             time.sleep(0.5)
+            for started, error in _failures[-1:]:
+                if time.monotonic() - started > FAILURE_SECONDS:
+                    print(f"Rank {rank} of {size} failed:", file=sys.stderr)
+                    traceback.print_exception(error)
+                    _exit()
+            if not any(has_failed() for has_failed in _steps[-1:]):
+                sound = time.monotonic()
+            elif time.monotonic() - sound > FAILURE_SECONDS:
+                # This fails the collectives that the step waits for, so it returns its own error.
+                threading.Thread(target=shut_down, daemon=True).start()
+                _steps.clear()
             for started, purpose in _waits[-1:]:
                 if is_overdue(started):
                     give_up(purpose)
@@ -103,6 +125,26 @@ def waiting(purpose: str) -> Iterator[None]:
         raise
     finally:
         _waits.pop()
+
+
+@contextlib.contextmanager
+def announcing(error: BaseException) -> Iterator[None]:
+    """Ends the job with `error` unless the block ends soon: the others may be stuck in a step."""
+    _failures.append((time.monotonic(), error))
+    try:
+        yield
+    finally:
+        _failures.pop()
+
+
+@contextlib.contextmanager
+def watching_step(has_failed: Callable[[], bool]) -> Iterator[None]:
+    """Ends the job if the step fails, and then cannot return because a collective is pending."""
+    _steps.append(has_failed)
+    try:
+        yield
+    finally:
+        _steps.clear()
 
 
 def is_shutdown(error: BaseException) -> bool:

@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ class Job:
 
 
 _job: Job | None = None
+_on_joining: list[Callable[[], None]] = []
 
 
 def init(*, timeout: float | None = None) -> None:
@@ -64,8 +66,18 @@ def init(*, timeout: float | None = None) -> None:
     _job = Job(horovod.rank(), horovod.size(), horovod.local_rank(), horovod.local_size(), horovod)
     from keras_sharded_emb.distributed.stalls import watch_custom_loops
 
-    faults.end_job_on_exception(_job.rank, _job.size, watch_custom_loops)
+    faults.end_job_on_exception(_job.rank, _job.size, horovod.shutdown, watch_custom_loops)
     _share_the_host(_job)
+    for action in _on_joining:
+        action()
+
+
+def on_joining(action: Callable[[], None]) -> None:
+    """Runs `action` once this process is one of several ranks."""
+    if _job is None:
+        _on_joining.append(action)
+    elif _job.size > 1:
+        action()
 
 
 def current() -> Job:

@@ -1,6 +1,9 @@
 """The variables that order a step's collectives, and count them."""
 
+import numpy as np
 import tensorflow as tf
+
+from keras_sharded_emb.internals.graphs import host_variable
 
 # Each holds the number of collectives and the bytes sent.
 _ledgers: dict[str, tf.Variable] = {}
@@ -21,8 +24,7 @@ def traffic() -> dict[str, int]:
 
 def ledger_named(name: str) -> tf.Variable:
     if name not in _ledgers:
-        with tf.init_scope(), tf.device("/CPU:0"):
-            _ledgers[name] = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
+        _ledgers[name] = host_variable(np.zeros(2, np.int64))
     return _ledgers[name]
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import warnings
 from typing import Any
 
 import keras
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.layers.variables import as_weights, refuse_unsynchronised_fit
-from keras_sharded_emb.lookup import inputs
+from keras_sharded_emb.lookup import inputs, phase
 from keras_sharded_emb.lookup.engine import look_up
 from keras_sharded_emb.lookup.interception import Lookup
 from keras_sharded_emb.lookup.penalty import Penalty
@@ -98,9 +99,10 @@ class TableLayer(IdLayer):
     def look_up(self, lookups: list[Lookup], training: Any) -> list[tf.Tensor]:
         """The float32 result of each lookup's bags."""
         learning = {shard.store for shard in self._shards if shard.trainable and self.trainable}
+        training = phase.is_training(training)
         if training and not learning and job.size() > 1:
             refuse_unsynchronised_fit()
-        results, served = look_up(lookups, learning, bool(training), self.wire_dtype)
+        results, served = look_up(lookups, learning, training, self.wire_dtype)
         penalised = {
             store: requests
             for store, requests in served.items()
@@ -117,13 +119,22 @@ class TableLayer(IdLayer):
         for name, feature, store, ids, weights in calls:
             owner = store.label if name is None else f"Feature {quoted(name)}"
             pooled = feature.combiner is not None
-            bags, reshape = inputs.flatten(ids, weights, pooled, feature.padding_id, owner)
+            native = store.kernels.name == "native"
+            bags, reshape = inputs.flatten(ids, weights, pooled, feature.padding_id, owner, native)
             lookups.append(Lookup(name, store, bags, feature.combiner))
             reshapes.append(reshape)
         return [
             tf.cast(reshape(result), self.compute_dtype)
             for reshape, result in zip(reshapes, self.look_up(lookups, training), strict=True)
         ]
+
+    def get_weights(self) -> list[np.ndarray]:
+        warn_of_partial_weights([shard.store for shard in self._shards], "get_weights")
+        return super().get_weights()
+
+    def set_weights(self, weights: Any) -> None:
+        warn_of_partial_weights([shard.store for shard in self._shards], "set_weights")
+        super().set_weights(weights)
 
     def save_own_variables(self, store: Any) -> None:
         check_keras_files([shard.store for shard in self._shards], "kse.save(model, path)")
@@ -143,6 +154,18 @@ def check_keras_files(stores: list[Store], alternative: str) -> None:
                 f"{store.label} {reason}, so a Keras file would hold only part of the model. Use "
                 f"{alternative}, on every rank."
             )
+
+
+def warn_of_partial_weights(stores: list[Store], method: str) -> None:
+    for store in stores:
+        if store.input_dim is None or store.is_remote:
+            part = "none of its rows" if store.input_dim is None else "only this rank's rows"
+            warnings.warn(
+                f"{store.label} has {part} in {method}(). Use read_rows and write_rows, or "
+                "kse.save and kse.restore.",
+                stacklevel=3,
+            )
+            return
 
 
 def output_shape(ids_shape: Any, width: int, pooled: bool) -> tuple[int | None, ...]:

@@ -80,7 +80,7 @@ class EmbeddingCollection(TableLayer):
         self.built = True
 
     def call(self, ids: Any, weights: Any = None, training: Any = None) -> dict[str, tf.Tensor]:
-        """The class has the shapes. Only with `training` do dynamic tables create rows."""
+        """The class has the shapes. Only in training do dynamic tables create rows."""
         names = self._names(ids, weights)
         calls: list[Any] = []
         for name in names:

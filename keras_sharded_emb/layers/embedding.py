@@ -1,13 +1,21 @@
 """The layers with one table."""
 
+import warnings
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.kernels.portable.rows import VALUES_PER_CHUNK
 from keras_sharded_emb.layers.base import TableLayer, output_shape
 from keras_sharded_emb.layers.rows import RowAccess
 from keras_sharded_emb.tables.specs import Feature, Table, with_objects
+
+NO_LORA = "A step already changes only the rows that it touches, so train the table itself"
+NO_QUANTIZING = 'Train in float32, and quantize with kse.export(model, path, dtype="int8")'
+# The arguments of keras.layers.Embedding that have no meaning here.
+REPLACEMENTS = {"lora_rank": NO_LORA, "lora_alpha": NO_LORA, "quantization_config": NO_QUANTIZING}
 
 
 class OneTable(RowAccess, TableLayer):
@@ -19,17 +27,60 @@ class OneTable(RowAccess, TableLayer):
         combiner: str | None,
         padding_id: int | None,
         wire_dtype: str | None,
+        mask_zero: bool,
         **kwargs: Any,
     ) -> None:
         table = Table(kwargs.get("name"), placement="rows", **table_arguments)
-        feature = Feature(table, combiner=combiner, padding_id=padding_id)
+        _drop_stock_arguments(table.label, kwargs)
+        if mask_zero and padding_id not in (None, 0):
+            raise ValueError(f"{table.label} has mask_zero and padding_id={padding_id}. Drop one.")
+        # As in Keras, a masked id still gives row 0, unless it is left out of a bag.
+        skipped = 0 if mask_zero and combiner is not None else padding_id
+        feature = Feature(table, combiner=combiner, padding_id=skipped)
         super().__init__(**kwargs)
         self._table_arguments = " ".join(table_arguments)
         self._feature = feature
         self.input_dim, self.output_dim = table.input_dim, table.output_dim
         self.combiner, self.padding_id = feature.combiner, feature.padding_id
+        self.mask_zero = bool(mask_zero)
+        self.embeddings_initializer = table.embeddings_initializer
+        self.embeddings_regularizer = table.embeddings_regularizer
+        self.embeddings_constraint = table.embeddings_constraint
         self.store = self._make_tables([feature], wire_dtype)[table]
         self.built = True
+
+    @property
+    def embeddings(self) -> keras.Variable:
+        """The whole table as one variable, which only a single shard in one process can be."""
+        if self.input_dim is None or self.store.partition.ranks > 1 or len(self._shards) > 1:
+            raise AttributeError(
+                f"{self.store.label} is not one variable, so it has no `embeddings`. Call the "
+                "layer on ids for their vectors, or use read_rows, write_rows or "
+                "kse.to_keras_embedding."
+            )
+        return self._shards[0]
+
+    def set_weights(self, weights: Any) -> None:
+        """Also takes the whole table, as Keras's `Embedding` does; then every rank must call it."""
+        whole = [(self.input_dim, self.output_dim)]
+        if list(map(np.shape, weights)) == whole != [shard.shape for shard in self._shards]:
+            self._fill(weights[0])
+        else:
+            super().set_weights(weights)
+
+    def enable_lora(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError(f"{self.store.label} cannot take LoRA. {NO_LORA}.")
+
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        # A model's `quantize` passes over a layer that raises this.
+        raise NotImplementedError(f"{self.store.label} cannot be quantized. {NO_QUANTIZING}.")
+
+    def _fill(self, rows: Any) -> None:
+        """Sets the rows from id 0 on, without a copy of them all."""
+        rows, step = np.asarray(rows), VALUES_PER_CHUNK // self.output_dim + 1
+        for start in range(0, len(rows), step):
+            chunk = rows[start : start + step].astype(np.float32)
+            self.write_rows(np.arange(start, start + len(chunk)), chunk)
 
     @property
     def shards(self) -> list[Any]:
@@ -38,7 +89,7 @@ class OneTable(RowAccess, TableLayer):
         return list(self._shards if fixed else self.store.shards)
 
     def call(self, ids: Any, weights: Any = None, training: Any = None) -> tf.Tensor:
-        """The class has the shapes. Only with `training` does a dynamic table create rows."""
+        """The class has the shapes. Only in training does a dynamic table create rows."""
         return self._embed([(None, self._feature, self.store, ids, weights)], training)[0]
 
     def compute_output_spec(
@@ -50,7 +101,8 @@ class OneTable(RowAccess, TableLayer):
         return output_shape(ids_shape, self.output_dim, self.combiner is not None)
 
     def compute_mask(self, ids: Any, previous_mask: Any = None) -> Any:
-        return None if self.combiner else self._mask(ids, self.padding_id, previous_mask)
+        masked = 0 if self.mask_zero else self.padding_id
+        return None if self.combiner else self._mask(ids, masked, previous_mask)
 
     def get_config(self) -> dict[str, Any]:
         table = self.store.table.get_config()
@@ -63,6 +115,7 @@ class OneTable(RowAccess, TableLayer):
             "combiner": self.combiner,
             "padding_id": self.padding_id,
             "wire_dtype": self.wire_dtype,
+            "mask_zero": self.mask_zero,
             **{name: table[name] for name in arguments},
         }
         if self.activity_regularizer is not None:
@@ -94,13 +147,16 @@ class ShardedEmbedding(OneTable):
     Args:
         input_dim: The number of rows. Ids run from 0 to `input_dim - 1`.
         output_dim: The width of a row.
+        embeddings_initializer: As for `Table`.
+        embeddings_regularizer: As for `Table`.
+        embeddings_constraint: As for `Table`.
+        mask_zero: As in Keras: id 0 gives row 0 and is masked. A combiner leaves it out.
+        weights: The initial rows, `(input_dim, output_dim)`, or a list with that one array.
         combiner: `"sum"`, `"mean"` or `"sqrtn"` pools the last axis. None gives each id's vector,
             with zeros and a mask at the padding.
         num_shards: Shard `s` lives on rank `s % size()`. The default is one for each rank.
         partition: `"mod"` or `"div"`.
         padding_id: An id to skip.
-        embeddings_initializer: As for `Table`.
-        embeddings_regularizer: As for `Table`.
         optimizer: The table's own. By default it follows the compiled one.
         seed: Fixes the initial rows, together with the name.
         host_memory: As for `Table`.
@@ -108,7 +164,7 @@ class ShardedEmbedding(OneTable):
         **kwargs: Keras's `name` (any text), `trainable` and `dtype`.
 
     Shapes:
-        `layer(ids, weights=None)` takes dense, ragged or sparse int64 or int32 `(..., length)`,
+        `layer(ids, weights=None)` takes dense, ragged or sparse integers `(..., length)`,
         and weights shaped alike. It gives dense `(..., output_dim)` when pooled, and
         `(..., length, output_dim)` otherwise. Ids of rank 1 are bags of one.
     """
@@ -117,13 +173,16 @@ class ShardedEmbedding(OneTable):
         self,
         input_dim: int,
         output_dim: int,
+        embeddings_initializer: Any = "uniform",
+        embeddings_regularizer: Any = None,
+        embeddings_constraint: Any = None,
+        mask_zero: bool = False,
+        weights: Any = None,
         *,
         combiner: str | None = None,
         num_shards: int | None = None,
         partition: str = "mod",
         padding_id: int | None = None,
-        embeddings_initializer: Any = "uniform",
-        embeddings_regularizer: Any = None,
         optimizer: Any = None,
         seed: int | None = None,
         host_memory: bool = False,
@@ -137,18 +196,29 @@ class ShardedEmbedding(OneTable):
             "output_dim": output_dim,
             "num_shards": num_shards,
             "partition": partition,
+            "embeddings_constraint": embeddings_constraint,
             "embeddings_initializer": embeddings_initializer,
             "embeddings_regularizer": embeddings_regularizer,
             "optimizer": optimizer,
             "seed": seed,
             "host_memory": host_memory,
         }
-        super().__init__(table, combiner, padding_id, wire_dtype, **kwargs)
+        if isinstance(weights, list | tuple) and len(weights) == 1 and np.ndim(weights[0]) == 2:
+            (weights,) = weights
+        if weights is not None and tuple(np.shape(weights)) != (input_dim, output_dim):
+            raise ValueError(
+                f"weights has shape {np.shape(weights)}. Give the whole table, "
+                f"{(input_dim, output_dim)}, or set some rows with write_rows."
+            )
+        super().__init__(table, combiner, padding_id, wire_dtype, mask_zero, **kwargs)
+        if weights is not None:
+            constraint = self.embeddings_constraint
+            self._fill(weights if constraint is None else constraint(np.float32(weights)))
 
 
 @keras.saving.register_keras_serializable("keras_sharded_emb")
 class DynamicEmbedding(OneTable):
-    """`ShardedEmbedding` for any int64 key, holding only the rows seen under `training=True`.
+    """`ShardedEmbedding` for any int64 key, holding only the rows that training has seen.
 
     Outside training an unknown key gives zeros, and still counts in a mean. Every rank must make
     the layer, and every rank must call it on data.
@@ -171,6 +241,8 @@ class DynamicEmbedding(OneTable):
         eviction: `"age"` or `"frequency"`.
         host_memory: As for `Table`.
         wire_dtype: As for `ShardedEmbedding`.
+        embeddings_constraint: As for `Table`.
+        mask_zero: As for `ShardedEmbedding`.
         **kwargs: Keras's `name` (any text), `trainable` and `dtype`.
 
     Shapes:
@@ -193,8 +265,15 @@ class DynamicEmbedding(OneTable):
         eviction: str = "age",
         host_memory: bool = False,
         wire_dtype: str | None = None,
+        embeddings_constraint: Any = None,
+        mask_zero: bool = False,
         **kwargs: Any,
     ) -> None:
+        if kwargs.pop("weights", None) is not None:
+            raise ValueError(
+                "A DynamicEmbedding cannot take weights, which have no keys. Use write_rows or "
+                "kse.load_rows."
+            )
         table = {
             "input_dim": None,
             "output_dim": output_dim,
@@ -202,10 +281,19 @@ class DynamicEmbedding(OneTable):
             "candidate_capacity": candidate_capacity,
             "capacity": capacity,
             "eviction": eviction,
+            "embeddings_constraint": embeddings_constraint,
             "embeddings_initializer": embeddings_initializer,
             "embeddings_regularizer": embeddings_regularizer,
             "optimizer": optimizer,
             "seed": seed,
             "host_memory": host_memory,
         }
-        super().__init__(table, combiner, padding_id, wire_dtype, **kwargs)
+        super().__init__(table, combiner, padding_id, wire_dtype, mask_zero, **kwargs)
+
+
+def _drop_stock_arguments(label: str, arguments: dict[str, Any]) -> None:
+    for name, cure in REPLACEMENTS.items():
+        if arguments.pop(name, None):
+            raise ValueError(f"{label} cannot take {name}. {cure}.")
+    if arguments.pop("input_length", None) is not None:
+        warnings.warn("input_length has no effect, as in Keras. Remove it.", stacklevel=4)

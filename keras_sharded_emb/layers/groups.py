@@ -1,6 +1,7 @@
 """Pooling fixed groups of another layer's rows."""
 
 import itertools
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.internals.graphs import custom_gradient
 from keras_sharded_emb.kernels.interface import Bags, Gradient
 from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of
 from keras_sharded_emb.layers.base import IdLayer, output_shape
@@ -27,6 +29,7 @@ class Memberships:
             self.ids, self.splits, self.members = (
                 tf.Variable(array, trainable=False) for array in (ids, splits, members)
             )
+        self.checksum = zlib.crc32(np.concatenate([ids, splits, members]).tobytes())
         self._first, self._last = int(ids[0]), int(ids[-1])
         self._consecutive = self._last - self._first == len(ids) - 1
 
@@ -103,8 +106,13 @@ class GroupEmbedding(IdLayer):
     def _label(self) -> str:
         return f"GroupEmbedding {quoted(self.name)}"
 
+    @property
+    def checksum(self) -> int:
+        """Of the groups and their members, for the ranks to compare."""
+        return self._memberships.checksum
+
     def call(self, ids: Any, training: Any = None) -> tf.Tensor:
-        """The class has the shapes. Only with `training` does a dynamic table create rows."""
+        """The class has the shapes. Only in training does a dynamic table create rows."""
         flat, reshape = flatten(ids, None, False, None, self._label)
         if self.store.counts_keys and interceptor.get() is None:
             # Admission and eviction count every occurrence, however the ranks share the batch.
@@ -154,7 +162,7 @@ class GroupEmbedding(IdLayer):
             return tf.gather(pooled, positions.ids)
         kernels = self.store.kernels
 
-        @tf.custom_gradient
+        @custom_gradient
         def gather(source: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
             def gradient(upstream: tf.Tensor) -> tf.Tensor:
                 values = tf.ensure_shape(tf.convert_to_tensor(upstream), (None, source.shape[1]))

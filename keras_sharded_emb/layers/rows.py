@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.meeting import gather_arrays, meet, together
 from keras_sharded_emb.kernels.portable.route import owners_of
+from keras_sharded_emb.layers.census import count_rows
 from keras_sharded_emb.lookup.inputs import check_id_type
 from keras_sharded_emb.tables.store import Store
 
@@ -90,6 +91,7 @@ class RowAccess:
         last = len(flat) - 1 - np.unique(flat[::-1], return_index=True)[1]
         last = last[self.store.owns(flat[last])]
         self.store.write(flat[last], {"rows": rows[last]})
+        count_rows("write_rows", [self.store])
 
     @tf.autograph.experimental.do_not_convert
     def owner_of(self, ids: Any) -> Any:
@@ -118,8 +120,7 @@ class RowAccess:
     @_outside_any_trace
     def num_rows(self) -> int:
         """Returns the number of rows over all ranks. Every rank must call it."""
-        counts = meet("num_rows", self.store.local_rows())
-        return int(sum(counts) if self.store.is_remote else counts[0])
+        return count_rows("num_rows", [self.store])[0]
 
     def _checked(self, ids: Any) -> np.ndarray:
         array, store = np.asarray(ids), self.store

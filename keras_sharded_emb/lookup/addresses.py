@@ -4,15 +4,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
+from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.lookup.interception import Lookup
 from keras_sharded_emb.tables.dynamic import DynamicStore
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
-
-
-class BadIdError(tf.errors.InvalidArgumentError, ValueError):
-    """A graph reports a ValueError as an InvalidArgumentError, so eager code raises both."""
 
 
 def refuse_bad_ids(lookups: list[Lookup], faults: tf.Tensor, first_rank: int) -> tf.Tensor:
@@ -23,26 +20,27 @@ def refuse_bad_ids(lookups: list[Lookup], faults: tf.Tensor, first_rank: int) ->
         for lookup in lookups
     ]
 
-    # Python writes the message, since tf.Assert would escape the quotes in it.
-    def fail(found: np.ndarray) -> np.ndarray:
+    def describe(found: np.ndarray) -> str:
         culprit = int(np.argmax(found[:, 0] >= 0))
         where = f" (on rank {first_rank + culprit})" if job.size() > 1 else ""
-        raise BadIdError(
-            None,
-            None,
+        return (
             f"{subjects[found[culprit, 0]]} asked for id {found[culprit, 1]}{where}. "
-            "Raise input_dim, hash the ids, set padding_id, or use DynamicEmbedding.",
+            "Raise input_dim, hash the ids, set padding_id, or use DynamicEmbedding."
         )
 
-    return tf.cond(
-        tf.reduce_any(faults[:, 0] >= 0),
-        lambda: tf.numpy_function(fail, [faults], tf.bool),
-        lambda: tf.constant(True),
-    )
+    return refuse_if(tf.reduce_any(faults[:, 0] >= 0), describe, faults)
 
 
-def to_addresses(stores: list[Store], requests: list[Bags], creating: set[Store]) -> list[Bags]:
-    """Requests from other ranks already hold a fixed table's addresses."""
+def to_addresses(
+    stores: list[Store],
+    requests: list[Bags],
+    creating: set[Store],
+    undecided: dict[Store, tf.Tensor],
+) -> list[Bags]:
+    """Requests from other ranks already hold a fixed table's addresses.
+
+    A store in `undecided` creates rows only if its flag there turns out to be 1.
+    """
     addressed = list(requests)
     places: dict[DynamicStore, list[int]] = {}
     for place, (store, bags) in enumerate(zip(stores, requests, strict=True)):
@@ -52,6 +50,8 @@ def to_addresses(stores: list[Store], requests: list[Bags], creating: set[Store]
             addressed[place] = bags._replace(ids=store.partition.address(bags.ids, tf))
 
     keys = {store: _joined([requests[place].ids for place in places[store]]) for store in places}
+    for store in filter(undecided.__contains__, places):
+        store.find_in_training(keys[store][: tf.size(keys[store], tf.int64) * undecided[store]])
     found: dict[DynamicStore, tf.Tensor] = {}
     for create in (False, True):
         batch = [s for s in places if (s in creating) == create and (s.is_plain or not create)]

@@ -1,6 +1,7 @@
 """A fused lookup: route to owners, sum on each, return, divide; and the way back."""
 
 import collections
+import functools
 import hashlib
 import itertools
 import weakref
@@ -10,10 +11,13 @@ from typing import Any
 import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
+from keras_sharded_emb.internals.graphs import current_graph, custom_gradient, tape_graph
 from keras_sharded_emb.kernels.interface import Bags, Gradient
 from keras_sharded_emb.kernels.portable.bags import bag_numbers
+from keras_sharded_emb.lookup import guards, phase
 from keras_sharded_emb.lookup.addresses import refuse_bad_ids, to_addresses
 from keras_sharded_emb.lookup.combiners import divisors, with_divisors_in_weights
+from keras_sharded_emb.lookup.control_flow import Detour
 from keras_sharded_emb.lookup.conversation import Conversation
 from keras_sharded_emb.lookup.gradients import with_table_gradients
 from keras_sharded_emb.lookup.interception import Lookup, interceptor
@@ -24,11 +28,12 @@ _calls_in_graph = weakref.WeakKeyDictionary()
 
 
 def look_up(
-    lookups: list[Lookup], learning: set[Store], training: bool, wire_dtype: str | None
+    lookups: list[Lookup], learning: set[Store], training: bool | None, wire_dtype: str | None
 ) -> tuple[list[tf.Tensor], dict[Store, list[Bags]]]:
     """Returns each lookup's `(bags, width)` result, and the addresses that each store served.
 
-    Stores in `learning` get gradients and, in training, new rows.
+    Stores in `learning` get gradients and, in training, new rows. `phase.is_training` gives
+    `training`.
     """
     answer = interceptor.get()
     if answer is not None:
@@ -43,11 +48,25 @@ def look_up(
         lookup._replace(bags=Bags(lookup.bags.ids)) if lookup.bags.splits is None else lookup
         for lookup in lookups
     ]
-    forward = _Pass(plain, learning if training else set(), wire_dtype)
-    forward.count(learning if training else set())
+    plain = guards.in_lockstep(plain)
     stores = list(dict.fromkeys(lookup.store for lookup in lookups if lookup.store in learning))
-    sums = with_table_gradients(forward.sums, stores, lambda up: forward.backward(up, learning))
-    sums = _with_weight_gradients(sums, plain, wire_dtype)
+    creating = set(stores) if training else set()
+    dynamic = [store for store in stores if store.input_dim is None]
+    is_open = dynamic and training is None and phase.may_create()
+    undecided = dict.fromkeys(dynamic, phase.running_flag()) if is_open else {}
+    guards.note_creating(creating | set(undecided))
+    outside = tape_graph() if stores else None
+    if outside is not None:
+        guards.refuse_control_flow([lookup.store for lookup in lookups])
+    detour = None if outside is None else Detour(stores, outside)
+    forward = _Pass(plain, wire_dtype, creating, undecided, detour)
+    forward.count(creating)
+    backward = functools.partial(forward.backward, learning=stores, training=training)
+    if detour is None:
+        sums = with_table_gradients(forward.sums, stores, backward)
+    else:
+        sums = detour.attach(forward.sums, backward)
+    sums = _with_weight_gradients(sums, plain, wire_dtype, detour)
 
     results = []
     for lookup, result in zip(lookups, sums, strict=True):
@@ -64,8 +83,15 @@ def look_up(
 class _Pass:
     """The weighted sums of one forward pass, and what its backward pass needs."""
 
-    def __init__(self, lookups: list[Lookup], creating: set[Store], wire_dtype: str | None) -> None:
-        self._lookups = lookups
+    def __init__(
+        self,
+        lookups: list[Lookup],
+        wire_dtype: str | None,
+        creating: set[Store],
+        undecided: dict[Store, tf.Tensor],
+        detour: Detour | None = None,
+    ) -> None:
+        self._lookups, self._undecided = lookups, undecided
         stores = [lookup.store for lookup in lookups]
         kernels = stores[0].kernels
         self._remote = [place for place, store in enumerate(stores) if store.is_remote]
@@ -84,17 +110,20 @@ class _Pass:
         with tf.control_dependencies([refuse_bad_ids(lookups, faults, first_rank)]):
             checked = [bags._replace(ids=tf.identity(bags.ids)) for bags in requests]
         with tf.name_scope("find_rows"):
-            self.served = to_addresses(stores, checked, creating)
+            self.served = to_addresses(stores, checked, creating, undecided)
         with tf.name_scope("pool"):
-            self.sums = kernels.pool([store.variables["rows"] for store in stores], self.served)
+            rows = [detour.rows_of(x) if detour else x.variables["rows"] for x in stores]
+            self.sums = kernels.pool(rows, self.served)
         if self._remote:
             answers = self._conversation.answer([self.sums[place] for place in self._remote])
             for place, sums in zip(self._remote, answers, strict=True):
                 self.sums[place] = sums
 
     def backward(
-        self, upstream: list[tf.Tensor], learning: set[Store]
+        self, upstream: list[tf.Tensor], learning: list[Store], training: bool | None
     ) -> dict[Store, list[Gradient]]:
+        if not training:
+            upstream = self._once_rows_exist(upstream, learning, training is None)
         sent = {
             index: upstream[place]
             for index, place in enumerate(self._remote)
@@ -107,6 +136,21 @@ class _Pass:
         for lookup, bags, values in zip(self._lookups, self.served, upstream, strict=True):
             terms[lookup.store].append(Gradient(bags, values))
         return terms
+
+    def _once_rows_exist(
+        self, upstream: list[tf.Tensor], learning: list[Store], lacks_flag: bool
+    ) -> list[tf.Tensor]:
+        """A dynamic table that created no rows may have none to train."""
+        checks = []
+        for store in (store for store in learning if store.input_dim is None):
+            pairs = zip(self._lookups, self.served, strict=True)
+            if lacks_flag:
+                served = [bags for lookup, bags in pairs if lookup.store is store]
+                checks.append(guards.require_rows(store, served, self._undecided.get(store, 0)))
+            else:
+                guards.warn_if_never_filled(store)
+        with tf.control_dependencies(checks):
+            return list(map(tf.identity, upstream)) if checks else upstream
 
     def count(self, learning: set[Store]) -> None:
         """Adds ids asked, keys served, distinct rows and bytes sent to the stores that count."""
@@ -124,7 +168,7 @@ class _Pass:
 
 
 def _with_weight_gradients(
-    sums: list[tf.Tensor], lookups: list[Lookup], wire_dtype: str | None
+    sums: list[tf.Tensor], lookups: list[Lookup], wire_dtype: str | None, detour: Detour | None
 ) -> list[tf.Tensor]:
     """A node of its own, so that rows are fetched again only if a weight needs a gradient."""
     places = [place for place, lookup in enumerate(lookups) if lookup.bags.weights is not None]
@@ -133,12 +177,14 @@ def _with_weight_gradients(
     weighted = [lookups[place] for place in places]
     # Not zeros_like, through which a tape would see the table behind this node, and always call it.
     zeros = [tf.zeros((tf.shape(sums[place])[0], sums[place].shape[1])) for place in places]
+    single = [lookup._replace(bags=Bags(lookup.bags.ids)) for lookup in weighted]
+    # A gradient inside control flow cannot reach the table.
+    fetched = detour and _Pass(single, wire_dtype, set(), {}, detour).sums
 
-    @tf.custom_gradient
+    @custom_gradient
     def nothing(*weights: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[Any]]]:
         def gradient(*upstream: tf.Tensor) -> list[tf.Tensor]:
-            single = [lookup._replace(bags=Bags(lookup.bags.ids)) for lookup in weighted]
-            rows = _Pass(single, set(), wire_dtype).sums
+            rows = fetched or _Pass(single, wire_dtype, set(), {}).sums
             return [
                 tf.reduce_sum(row * tf.gather(values, bag_numbers(lookup.bags)), 1)
                 for row, values, lookup in zip(rows, upstream, weighted, strict=True)
@@ -160,5 +206,5 @@ def _name(lookups: list[Lookup]) -> str:
     digest = hashlib.sha256(ascii(tables).encode()).hexdigest()[:8]
     if tf.executing_eagerly():
         return f"kse_{digest}"
-    calls = _calls_in_graph.setdefault(tf.compat.v1.get_default_graph(), itertools.count())
+    calls = _calls_in_graph.setdefault(current_graph(), itertools.count())
     return f"kse_{digest}_{next(calls)}"

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_sharded_emb.internals.graphs import custom_gradient
 from keras_sharded_emb.kernels.interface import Bags, Gradient
 from keras_sharded_emb.kernels.portable.rows import split_by_shard
 from keras_sharded_emb.tables.store import Store
@@ -29,10 +30,10 @@ def with_table_gradients(
         anchor.sparse_read(nothing)
 
     # Handles, because custom_gradient would read a variable whole.
-    @tf.custom_gradient
+    @custom_gradient
     def attach(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[Any]]]:
         def gradient(*upstream: Any) -> list[Any]:
-            terms = backward([_dense(*pair) for pair in zip(upstream, outputs, strict=True)])
+            terms = backward(list(map(as_dense, upstream, outputs)))
             merged = stores[0].kernels.merge([terms[store] for store in stores])
             slices = [
                 piece
@@ -93,7 +94,7 @@ def _deferred_terms(gradient: tf.IndexedSlices | None) -> list[Gradient] | None:
     return [term for _, terms in marks for term in terms] if untouched else None
 
 
-def _dense(gradient: Any, output: tf.Tensor) -> tf.Tensor:
+def as_dense(gradient: Any, output: tf.Tensor) -> tf.Tensor:
     if gradient is None:
         gradient = tf.zeros_like(output)
     elif isinstance(gradient, tf.IndexedSlices):

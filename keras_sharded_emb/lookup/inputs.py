@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of, tally
+from keras_sharded_emb.lookup.interception import interceptor
 
 Reshape = Callable[[tf.Tensor], tf.Tensor]
 
@@ -24,21 +25,37 @@ class FloatIdError(TypeError, NotImplementedError):
 
 
 def check_id_type(dtype: Any, owner: str) -> None:
-    if tf.as_dtype(dtype) not in (tf.int64, tf.int32):
+    kind = tf.as_dtype(dtype)
+    if kind.is_floating:
         raise FloatIdError(
-            f"{owner} got ids of type {tf.as_dtype(dtype).name}. Ids must be int64 or int32 from "
-            'the start, since a float cannot hold a large id: use keras.Input(..., dtype="int64") '
-            "and integer data."
+            f"{owner} got ids of type {kind.name}. Ids must be integers from the start, since a "
+            'float cannot hold a large id: use keras.Input(..., dtype="int64") and integer data.'
         )
+    if not kind.is_integer:
+        cure = "a StringLookup or Hashing layer" if kind == tf.string else 'a cast to "int64"'
+        raise TypeError(f"{owner} got ids of type {kind.name}. Make integers of them with {cure}.")
 
 
-def flatten(ids: Any, weights: Any, pooled: bool, padding_id: int | None, owner: str) -> Flat:
+def flatten(
+    ids: Any,
+    weights: Any,
+    pooled: bool,
+    padding_id: int | None,
+    owner: str,
+    kernels_check_splits: bool = False,
+) -> Flat:
     """Whether the bags have splits depends only on the arguments and the rank of `ids`, never on
     a static size, so that all ranks lay out their messages alike."""
     check_id_type(ids.dtype, owner)
     if ids.shape.rank is None or (pooled and ids.shape.rank == 0):
         raise ValueError(f"{owner} got ids of shape {ids.shape}. Give them a known batch axis.")
     flat_weights = None if weights is None else _flat_weights(ids, weights, owner)
+    if ids.dtype not in (tf.int32, tf.int64):
+        ids = tf.cast(ids, tf.int64)
+    as_given = isinstance(ids, tf.RaggedTensor) and pooled and ids.shape.rank == 2
+    # An export checks its own inputs.
+    if interceptor.get() is None and not (kernels_check_splits and as_given and padding_id is None):
+        ids = _well_formed(ids, owner)
     if isinstance(ids, tf.SparseTensor):
         values, flat_weights, splits, reshape = _from_sparse(ids, flat_weights, pooled)
     else:
@@ -67,6 +84,29 @@ def presence(ids: Any, padding_id: int | None) -> tf.Tensor:
         return tf.not_equal(tf.cast(ids, tf.int64), padding_id)
     bags, reshape = flatten(ids, None, False, padding_id, "A mask")
     return reshape(tf.ones_like(bags.ids, tf.float32)[:, None])[..., 0] > 0
+
+
+def _well_formed(ids: Any, owner: str) -> Any:
+    """TensorFlow builds such tensors unchecked, and a bad one puts ids in other examples' bags."""
+
+    def checked(tensor: tf.Tensor, sound: tf.Tensor, problem: str) -> tf.Tensor:
+        with tf.control_dependencies([tf.debugging.Assert(sound, [f"{owner} got {problem}."])]):
+            return tf.identity(tensor)
+
+    if isinstance(ids, tf.SparseTensor):
+        inside = tf.reduce_all((ids.indices >= 0) & (ids.indices < ids.dense_shape))
+        problem = "a sparse index outside its dense_shape. Mend the indices, or widen the shape"
+        sparse = tf.SparseTensor(checked(ids.indices, inside, problem), ids.values, ids.dense_shape)
+        sparse.set_shape(ids.shape)
+        return sparse
+    if not isinstance(ids, tf.RaggedTensor) or ids.uniform_row_length is not None:
+        return ids
+    values, splits = _well_formed(ids.values, owner), ids.row_splits
+    count = values.nrows() if isinstance(values, tf.RaggedTensor) else tf.shape(values)[0]
+    rising = tf.equal(splits[0], 0) & tf.reduce_all(splits[1:] >= splits[:-1])
+    sound = rising & tf.equal(splits[-1], tf.cast(count, splits.dtype))
+    problem = "row splits that do not match the ids. They must rise from 0 to the number of ids"
+    return tf.RaggedTensor.from_row_splits(values, checked(splits, sound, problem), validate=False)
 
 
 def _from_rows(ids: Any, pooled: bool) -> tuple[tf.Tensor, tf.Tensor | None, Reshape]:

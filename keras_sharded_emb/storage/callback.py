@@ -1,5 +1,6 @@
 """The Keras callback that saves as training goes and resumes after a restart."""
 
+import inspect
 import math
 import os
 import signal
@@ -143,7 +144,7 @@ class Checkpoint(keras.callbacks.Callback):
 
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
         running = (caller.f_code for caller, _ in traceback.walk_stack(frame))
-        if CollectiveModel.fit.__code__ in running:
+        if inspect.unwrap(CollectiveModel.fit).__code__ in running:
             self.wants_attention = True
             return
         # An exception ended fit without telling its callbacks, so the signal is not ours.

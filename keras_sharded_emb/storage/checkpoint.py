@@ -10,6 +10,7 @@ import keras
 
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.meeting import together
+from keras_sharded_emb.layers.census import count_rows
 from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.storage.collective import (
     checking_together,
@@ -23,10 +24,10 @@ from keras_sharded_emb.storage.manifest import Manifest
 from keras_sharded_emb.storage.reader import Dump
 from keras_sharded_emb.storage.snapshot import Snapshot
 from keras_sharded_emb.storage.sok import SAME_SLOTS
+from keras_sharded_emb.storage.state import ReplicatedState, SavedState
 from keras_sharded_emb.storage.verification import verify
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
-from keras_sharded_emb.training.state import ReplicatedState
 
 SAVE = "kse.save"
 RESTORE = "kse.restore"
@@ -40,7 +41,7 @@ def save(
     optimizer: keras.optimizers.Optimizer | None = None,
     incremental: bool = False,
 ) -> None:
-    """Saves the tables, the dense weights, all optimizer state and the step.
+    """Saves the tables, the dense weights, the layers' other state, the optimizer and the step.
 
     Every rank must call it. An earlier checkpoint at `path` is replaced atomically, and
     anything else there is refused.
@@ -65,7 +66,8 @@ def restore(
     """Loads a checkpoint, whatever the number of ranks or shards that saved it.
 
     Every rank must call it. A mismatch or a damaged file raises ValueError before any weight
-    changes. An uncompiled model gets its weights only.
+    changes. Layers are matched by name, and those with Keras's automatic names by position. An
+    uncompiled model gets its weights only.
 
     Args:
         model: A built model. Its fixed tables may have more rows than were saved.
@@ -90,7 +92,7 @@ def save_checkpoint(
     with replace_together(path, partial(dump_objection, kind="checkpoint"), SAVE) as folder:
         with together(SAVE):
             state = ReplicatedState(model, optimizer)
-        arrays = state.collect()
+        saved = state.collect(SAVE)
         with together(SAVE):
             snapshots = {}
             for name, store in named_stores(model).items():
@@ -99,7 +101,7 @@ def save_checkpoint(
                     snapshots["candidates", name] = Snapshot(name, store.candidates, False, None)
         metadata = {"step": state.step, "optimizer": state.optimizer_name, **(metadata or {})}
         return write_dump(
-            snapshots, folder, SAVE, previous=previous, arrays=arrays, metadata=metadata
+            snapshots, folder, SAVE, previous=previous, state=saved, metadata=metadata
         )
 
 
@@ -126,18 +128,21 @@ def restore_checkpoint(
         verify(dump.folder, dump.manifest, files, share=(job.rank(), job.size()))
     with together(RESTORE):
         loads = _plan(stores, dump, names, whole=tables is None)
-        arrays = dump.read_arrays() if tables is None else None
-        if arrays is not None:
-            _check_optimizer(dump.manifest.metadata.get("optimizer"), state.optimizer_name)
-            state.check(arrays)
+        if tables is None:
+            manifest = dump.manifest
+            _check_optimizer(manifest.metadata.get("optimizer"), state.optimizer_name)
+            load_state = state.plan(
+                SavedState(dump.read_arrays(), manifest.layers, manifest.owners)
+            )
     with together(RESTORE):
         for name in names:
             if (candidates := stores[name].candidates) is not None:
                 candidates.clear()
         for load in loads:
             load.run()
-        if arrays is not None:
-            state.load(arrays)
+        if tables is None:
+            load_state()
+    count_rows(RESTORE, stores.values())
     return dump.manifest
 
 

@@ -10,8 +10,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.meeting import meet, together
 from keras_sharded_emb.storage.encoding import total_error
@@ -21,6 +19,7 @@ from keras_sharded_emb.storage.manifest import Manifest, Table, new_id
 from keras_sharded_emb.storage.parsing import parse_file, parse_piece
 from keras_sharded_emb.storage.reader import Dump, TableReader
 from keras_sharded_emb.storage.snapshot import Snapshot
+from keras_sharded_emb.storage.state import SavedState
 from keras_sharded_emb.storage.verification import verify
 from keras_sharded_emb.storage.writer import DumpWriter, carry_over, write_manifest
 
@@ -102,10 +101,10 @@ def write_dump(
     purpose: str,
     *,
     previous: str | os.PathLike[str] | None = None,
-    arrays: Mapping[str, np.ndarray] | None = None,
+    state: SavedState | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> Manifest:
-    """Writes a dump, which is a checkpoint if it has `arrays`. All ranks get its manifest."""
+    """Writes a dump, which is a checkpoint if it has `state`. All ranks get its manifest."""
     layout = [
         [*key, item.table.input_dim, list(item.table.columns)] for key, item in snapshots.items()
     ]
@@ -122,13 +121,15 @@ def write_dump(
         folder.mkdir(exist_ok=True)
         with DumpWriter(folder, save_id, job.rank()) as writer:
             parts = [_write_part(writer, item, earlier.get(key)) for key, item in snapshots.items()]
-            own = (arrays or {}) if job.rank() == 0 else {}
+            own = state.arrays if state and job.rank() == 0 else {}
             files = {name: asdict(writer.write_array(values)) for name, values in own.items()}
     reports = meet(purpose, {"parts": parts, "arrays": files})
     with together(purpose):
-        kind = "tables" if arrays is None else "checkpoint"
+        kind = "tables" if state is None else "checkpoint"
         saved = {name: parse_file(file) for name, file in reports[0]["arrays"].items()}
         manifest = Manifest(save_id, kind, {}, {}, saved, dict(metadata or {}))
+        if state is not None:
+            manifest = replace(manifest, layers=state.layers, owners=state.owners)
         for index, (key, item) in enumerate(snapshots.items()):
             table = _join(
                 item.table, [report["parts"][index] for report in reports], earlier.get(key)

@@ -148,6 +148,8 @@ def _write_dump(
 ) -> None:
     dump = source.dump
     manifest = Manifest(new_id(), kind, {}, metadata=dump.manifest.metadata if dump else {})
+    if dump and kind == "checkpoint":
+        manifest = replace(manifest, layers=dump.manifest.layers, owners=dump.manifest.owners)
     with DumpWriter(folder, manifest.id) as writer:
         for name, item in inputs.items():
             manifest.tables[name] = _write_table(writer, item.table, chunks(item), options)

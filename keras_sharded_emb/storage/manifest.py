@@ -14,7 +14,8 @@ import numpy as np
 from keras_sharded_emb.storage.arrays import FileArray
 
 FORMAT = "keras_sharded_emb.dump"
-VERSION = 1
+# Version 2 adds `layers`. A dump without them is still written as version 1.
+VERSIONS = (1, 2)
 MANIFEST_NAME = "manifest.json"
 HEADER_BYTES = 256
 # One checksum covers this much, so that ranks and threads can share a large file.
@@ -121,6 +122,30 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """A layer that has state, or holds one that does.
+
+    Attributes:
+        parent: The place in the list of the layer that holds it; None for the model.
+        kind: The name of its class.
+        name: Its name, which `is_named` says whether the user chose.
+        attribute: Where its parent keeps it, if that is the user's own code.
+        variables: The names of its own variables, by the names of their arrays.
+        settings: What gives its outputs their meaning, and must match.
+        state: The names of the arrays of its other state, by what they hold.
+    """
+
+    parent: int | None
+    kind: str
+    name: str
+    is_named: bool
+    attribute: str | None
+    variables: dict[str, str]
+    settings: dict[str, str]
+    state: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Manifest:
     """Everything in a dump.
 
@@ -130,6 +155,8 @@ class Manifest:
         candidates: For a table with admission, the keys still waiting, under its name.
         arrays: A checkpoint's replicated state.
         metadata: Small JSON data, such as the step.
+        layers: Whose the `arrays` are. Without them, arrays go by position.
+        owners: For an array of the optimizer, that of its weight, or `table:` and a table's name.
     """
 
     id: str
@@ -138,6 +165,8 @@ class Manifest:
     candidates: dict[str, Table] = field(default_factory=dict)
     arrays: dict[str, File] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
+    layers: tuple[Layer, ...] = ()
+    owners: dict[str, str] = field(default_factory=dict)
 
     def files(self) -> Iterator[File]:
         for table in (*self.tables.values(), *self.candidates.values()):
@@ -155,7 +184,9 @@ class Manifest:
         return sum(HEADER_BYTES + file.data_bytes for file in own)
 
     def to_json(self) -> str:
-        document = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        document = {"format": FORMAT, "version": 2 if self.layers else 1, **asdict(self)}
+        if not self.layers:
+            del document["layers"], document["owners"]
         for section in ("tables", "candidates"):
             document[section] = list(document[section].values())
         # Through JSON once, so that the checksum sees what a reader will.

@@ -4,13 +4,14 @@ import json
 import math
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from keras_sharded_emb.storage import manifest as spec
 from keras_sharded_emb.storage.arrays import open_regular
 from keras_sharded_emb.storage.errors import DumpError
-from keras_sharded_emb.storage.manifest import Column, File, Manifest, Piece, Table
+from keras_sharded_emb.storage.manifest import Column, File, Layer, Manifest, Piece, Table
 from keras_sharded_emb.text import quoted
 
 MAX_JSON_BYTES = 64 << 20
@@ -46,10 +47,10 @@ def parse_manifest(document: Any, path: Path) -> Manifest:
     if not isinstance(document, dict) or document.get("format") != spec.FORMAT:
         raise DumpError(f'{path} is not ours: it lacks "format": "{spec.FORMAT}".')
     version = document.get("version")
-    if type(version) is not int or version != spec.VERSION:
+    if type(version) is not int or version not in spec.VERSIONS:
         raise DumpError(
-            f"{path} has format version {version!r:.40}, but this release reads version "
-            f"{spec.VERSION}. Upgrade keras_sharded_emb."
+            f"{path} has format version {version!r:.40}, but this release reads up to version "
+            f"{spec.VERSIONS[-1]}. Upgrade keras_sharded_emb."
         )
     try:
         _check_plain(document, MAX_DEPTH)
@@ -97,11 +98,35 @@ def _manifest(document: dict[str, Any]) -> Manifest:
         {name: parse_file(file) for name, file in _get(document, "arrays", dict).items()},
         _get(document, "metadata", dict),
     )
+    if document["version"] > 1:
+        listed = enumerate(_get(document, "layers", list))
+        layers = tuple(_layer(place, layer, manifest.arrays) for place, layer in listed)
+        manifest = replace(manifest, layers=layers, owners=_texts(document, "owners"))
     _require(re.fullmatch("[0-9a-f]{16}", manifest.id), '"id" is not 16 hexadecimal digits')
     _require(manifest.kind in ("checkpoint", "tables"), '"kind" is unknown')
     for name, uses in Counter(file.name for file in manifest.files()).items():
         _require(uses == 1, f"{name} is listed twice")
     return manifest
+
+
+def _layer(place: int, document: Any, arrays: dict[str, File]) -> Layer:
+    layer = Layer(
+        _integer(document, "parent", 0, place - 1) if place else None,
+        _get(document, "kind", str),
+        _get(document, "name", str),
+        _get(document, "is_named", bool),
+        _get(document, "attribute", str, type(None)),
+        *(_texts(document, key) for key in ("variables", "settings", "state")),
+    )
+    named = {*layer.variables, *layer.state.values()}
+    _require(named <= arrays.keys(), f"layer {quoted(layer.name[:80])} lacks an array")
+    return layer
+
+
+def _texts(document: Any, key: str) -> dict[str, str]:
+    texts: dict[str, str] = _get(document, key, dict)
+    _require(all(type(text) is str for text in texts.values()), f'"{key}" holds more than text')
+    return texts
 
 
 def _tables(documents: list[Any]) -> dict[str, Table]:

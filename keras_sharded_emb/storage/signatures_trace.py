@@ -25,6 +25,7 @@ from keras_sharded_emb.storage.signatures_fields import (
 )
 from keras_sharded_emb.storage.signatures_graph import ancestors, check_servable, reads_columns
 from keras_sharded_emb.storage.signatures_inputs import input_choices
+from keras_sharded_emb.training.sequences import folding_time
 
 
 class Trace:
@@ -58,7 +59,7 @@ class Trace:
         self._joined = [join_input(field, tensors) for field in self.inputs]
         joined = iter(self._joined)
         inputs = map_leaves(lambda *_: next(joined), self._nesting)
-        with intercepted(answer), _undisturbed(self._model, self._inline):
+        with intercepted(answer), folding_time(), _undisturbed(self._model, self._inline):
             outputs = self._model(inputs, training=False)
         self.output_structure = structure_of(outputs)
         self.outputs, results = split_outputs(outputs, getattr(self._model, "output_names", []))

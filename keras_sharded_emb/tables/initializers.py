@@ -24,6 +24,7 @@ class RowInitializer:
     offset: float = 0.0
     scale: float = 0.0
     given: np.ndarray | None = None
+    constraint: Any = None
 
     @property
     def uniform(self) -> Uniform:
@@ -32,9 +33,13 @@ class RowInitializer:
 
     @property
     def is_uniform(self) -> bool:
-        return self.distribution == "uniform"
+        return self.distribution == "uniform" and self.constraint is None
 
     def rows(self, ids: tf.Tensor, width: int, seed: Any) -> tf.Tensor:
+        rows = self._drawn(ids, width, seed)
+        return rows if self.constraint is None else self.constraint(rows)
+
+    def _drawn(self, ids: tf.Tensor, width: int, seed: Any) -> tf.Tensor:
         if self.given is not None:
             if self.given.ndim == 2:
                 return tf.constant(self.given[ids.numpy()], tf.float32)
@@ -42,7 +47,7 @@ class RowInitializer:
         values = uniform_rows(ids, width, seed)
         if self.distribution == "truncated_normal":
             values = TAIL + (1 - 2 * TAIL) * values
-        if not self.is_uniform:
+        if self.distribution != "uniform":
             values = tf.math.ndtri(values)
         return self.offset + self.scale * values
 

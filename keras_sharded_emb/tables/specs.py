@@ -1,7 +1,7 @@
 """What a table and a feature are, apart from where they live."""
 
 import numbers
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 import keras
@@ -14,7 +14,12 @@ from keras_sharded_emb.text import quoted
 COMBINERS = ("sum", "mean", "sqrtn", None)
 # A penalty must be a sum over rows, since each rank sees only its own.
 REGULARIZERS = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
-OBJECT_ARGUMENTS = ("embeddings_initializer", "embeddings_regularizer", "optimizer")
+OBJECT_ARGUMENTS = (
+    "embeddings_initializer",
+    "embeddings_regularizer",
+    "embeddings_constraint",
+    "optimizer",
+)
 
 
 @dataclass(eq=False)
@@ -48,6 +53,8 @@ class Table:
         capacity: The most rows that a dynamic table keeps after a step, over all ranks. Beyond
             it, rows are evicted until a tenth of it is free.
         eviction: `"age"` evicts the longest unseen rows, and `"frequency"` the least seen.
+        embeddings_constraint: `NonNeg`, or `MaxNorm`, `MinMaxNorm` or `UnitNorm` with `axis=1`.
+            It holds for the initial rows, and for each row that a step changes.
 
     Shapes:
         The table is `(input_dim, output_dim)`, float32.
@@ -70,6 +77,7 @@ class Table:
     candidate_capacity: int = 1_000_000
     capacity: int | None = None
     eviction: str = "age"
+    embeddings_constraint: Any = None
 
     def __post_init__(self) -> None:
         if not (self.name is None or (isinstance(self.name, str) and self.name)):
@@ -86,6 +94,12 @@ class Table:
         _choice(self.label, "eviction", self.eviction, ("age", "frequency"))
         self._check_combinations()
 
+        self.embeddings_constraint = keras.constraints.get(self.embeddings_constraint)
+        if not _keeps_to_rows(self.embeddings_constraint):
+            raise ValueError(
+                f"{self.label} has an embeddings_constraint that may not act on each row alone. "
+                "Use NonNeg, or MaxNorm, UnitNorm or MinMaxNorm (at rate=1) with axis=1."
+            )
         self.embeddings_initializer = keras.initializers.get(self.embeddings_initializer)
         self.row_initializer()
         self.embeddings_regularizer = keras.regularizers.get(self.embeddings_regularizer)
@@ -104,7 +118,8 @@ class Table:
         return "An unnamed table" if self.name is None else f"Table {quoted(self.name)}"
 
     def row_initializer(self) -> RowInitializer:
-        return by_row(self.embeddings_initializer, self.input_dim, self.output_dim)
+        initializer = by_row(self.embeddings_initializer, self.input_dim, self.output_dim)
+        return replace(initializer, constraint=self.embeddings_constraint)
 
     def get_config(self) -> dict[str, Any]:
         config = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -169,12 +184,21 @@ class Feature:
 
 
 def with_objects(config: dict[str, Any]) -> dict[str, Any]:
-    """A table's config, with its initializer, regularizer and optimizer as objects again."""
+    """A table's config, with its Keras objects as objects again."""
     stored = [name for name in OBJECT_ARGUMENTS if isinstance(config.get(name), dict)]
     return {
         **config,
         **{name: keras.saving.deserialize_keras_object(config[name]) for name in stored},
     }
+
+
+def _keeps_to_rows(constraint: Any) -> bool:
+    """Whether a row that meets the constraint needs no more of it until the row changes."""
+    kinds = keras.constraints
+    if type(constraint) in (kinds.MaxNorm, kinds.MinMaxNorm, kinds.UnitNorm):
+        by_row = keras.tree.flatten(constraint.axis) in ([1], [-1])
+        return by_row and getattr(constraint, "rate", 1) == 1
+    return constraint is None or type(constraint) is kinds.NonNeg
 
 
 def _integer(label: str, argument: str, value: Any, least: int) -> int:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 
 def to_array(value: Any) -> Any:
-    """One input as Keras takes it: pandas as NumPy, SciPy's sparse as TensorFlow's, no float64."""
+    """One input as Keras takes it: pandas as NumPy, SciPy's sparse as TensorFlow's."""
     if value is None or tf.is_tensor(value):
         return value
     if hasattr(value, "tocoo"):
@@ -22,13 +22,17 @@ def to_array(value: Any) -> Any:
 def to_tensors(batch: Any) -> Any:
     def convert(value: Any) -> Any:
         value = to_array(value)
-        if not isinstance(value, np.ndarray):
-            return value
-        if value.dtype == np.float64:
-            value = value.astype(keras.config.floatx())
-        return tf.convert_to_tensor(value)
+        return tf.convert_to_tensor(value) if isinstance(value, np.ndarray) else value
 
     return tf.nest.map_structure(convert, batch)
+
+
+def to_floatx(value: Any) -> Any:
+    """Keras casts the floats of whole arrays, and leaves those of ready batches alone."""
+    floatx = keras.config.floatx()
+    if isinstance(value, np.ndarray):
+        return value.astype(floatx, copy=False) if value.dtype.kind == "f" else value
+    return tf.cast(value, floatx) if tf.is_tensor(value) and value.dtype.is_floating else value
 
 
 def count_examples(batch: Any) -> int:

@@ -1,5 +1,6 @@
 """Making Keras's callbacks act once, or together."""
 
+import sys
 from typing import Any
 
 import keras
@@ -11,7 +12,8 @@ from keras_sharded_emb.training.snapshot import SnapshotView
 
 stock = keras.callbacks
 WRITERS = (stock.CSVLogger, stock.TensorBoard, stock.ProgbarLogger, stock.RemoteMonitor)
-SAVERS = (stock.ModelCheckpoint, stock.BackupAndRestore)
+# Those that save the model as Keras sees it. The last is not in every version.
+SAVERS = (stock.ModelCheckpoint, getattr(stock, "OrbaxCheckpoint", stock.ModelCheckpoint))
 STEERING = (stock.ReduceLROnPlateau, stock.LearningRateScheduler)
 
 
@@ -22,13 +24,15 @@ def callback_list(
         verbose = 0
     kept = []
     for callback in _flat(callbacks):
-        if job.rank() != 0 and isinstance(callback, WRITERS + SAVERS[:1]):
+        if job.rank() != 0 and isinstance(callback, WRITERS + SAVERS):
             continue
         if job.rank() != 0 and isinstance(callback, (stock.EarlyStopping, *STEERING)):
             callback.verbose = 0
         kept.append(callback)
     joined = stock.CallbackList(kept, add_history, verbose != 0, model, verbose=verbose, **params)
-    for callback in kept:
+    for callback in joined.callbacks:
+        if isinstance(callback, stock.ProgbarLogger) and verbose == "auto" and not _can_redraw():
+            callback.verbose = 2
         if isinstance(callback, stock.EarlyStopping) and named_stores(model):
             callback.set_model(SnapshotView(model))
     return joined
@@ -44,7 +48,7 @@ def check_callbacks(model: keras.Model, callbacks: Any) -> list[str]:
                 f"Horovod's {name} would overwrite every rank's shards with rank 0's. Remove it: "
                 "kse.distribute(model) broadcasts what should be equal."
             )
-        if isinstance(callback, SAVERS):
+        if isinstance(callback, (*SAVERS, stock.BackupAndRestore)):
             check_keras_files(stores, f"the kse.Checkpoint callback in place of {name}")
         if isinstance(callback, (stock.BackupAndRestore, stock.SwapEMAWeights)):
             cure = "kse.Checkpoint" if name == "BackupAndRestore" else "ema_overwrite_frequency"
@@ -70,6 +74,11 @@ def end_training(model: keras.Model, callbacks: keras.callbacks.CallbackList, lo
         saver.is_outdated = logs is not None and (restores or averages)
     callbacks.callbacks.sort(key=savers.__contains__)
     callbacks.on_train_end(logs)
+
+
+def _can_redraw() -> bool:
+    """In a file or a launcher's pipe, each state of a progress bar would stay."""
+    return "ipykernel" in sys.modules or bool(getattr(sys.stdout, "isatty", bool)())
 
 
 def _flat(callbacks: Any) -> list[keras.callbacks.Callback]:

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_sharded_emb.distributed import job
+from keras_sharded_emb.internals.patches import wrap
 from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.training.float_ids import guard_inner_models
 from keras_sharded_emb.training.model import CollectiveModel, adopt_compilation
@@ -50,11 +51,34 @@ def is_distributed(model: keras.Model) -> bool:
     return isinstance(model, CollectiveModel)
 
 
+def _distribute_for_inference() -> None:
+    """A part of a model, such as a tower, is often used without `distribute`. Keras's own loops
+    would leave a rank with more batches waiting for the others."""
+
+    def run(method: Any, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        # With a private argument, Keras's own `fit` is calling.
+        is_internal = any(name.startswith("_") for name in kwargs)
+        if is_internal or not any(store.is_remote for store in named_stores(model).values()):
+            return method(model, *args, **kwargs)
+        return getattr(CollectiveModel, method.__name__)(distribute(model), *args, **kwargs)
+
+    for name in ("evaluate", "predict"):
+        wrap(keras.Model, name, run)
+
+
+job.on_joining(_distribute_for_inference)
+
+
 @functools.cache
 def _collective_class(own: type) -> type:
     bases = (CollectiveModel,) if own is keras.Model else (own, CollectiveModel)
     namespace = {"__module__": own.__module__, "__qualname__": own.__qualname__}
-    return type(own)(own.__name__, bases, {**namespace, "__doc__": own.__doc__})
+    collective = type(own)(own.__name__, bases, {**namespace, "__doc__": own.__doc__})
+    package, is_registered, name = keras.saving.get_registered_name(own).partition(">")
+    # Both classes are saved under that name, and the one registered last is loaded.
+    for kind in (collective, own) if is_registered else ():
+        keras.saving.register_keras_serializable(package, name)(kind)
+    return collective
 
 
 def _compiled_loss_weights(model: keras.Model) -> Any:

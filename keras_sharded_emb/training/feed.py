@@ -1,10 +1,15 @@
 """Keeping ranks in step when their data does not divide evenly."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from keras_sharded_emb.distributed.meeting import describe_failure, meet, raise_first_failure
+from keras_sharded_emb.distributed.meeting import (
+    describe_failure,
+    meet,
+    raise_first_failure,
+    shared,
+)
 from keras_sharded_emb.training import batches
 from keras_sharded_emb.training.sources import Source
 
@@ -17,12 +22,16 @@ class Turn(NamedTuple):
         share: This rank's part of the global batch.
         stop: Whether any rank wants to stop.
         attention: Whether any rank's callback wants attention.
+        examples: The size of the joined batch.
+        is_traced: Whether every rank has a trace for its batch, with the same collectives.
     """
 
     batch: Any
     share: float
     stop: bool
     attention: bool
+    examples: int = 0
+    is_traced: bool = False
 
 
 class Feed:
@@ -33,7 +42,7 @@ class Feed:
     """
 
     def __init__(self, purpose: str, source: Source, class_weight: Any = None) -> None:
-        self._purpose, self._source, self._class_weight = purpose, source, class_weight
+        self._purpose, self.source, self._class_weight = purpose, source, class_weight
         self._iterator: Iterator[Any] | None = None
         self._held: Any = None
         self.empty: Any = None
@@ -45,7 +54,7 @@ class Feed:
 
     def open(self, epoch: int, skip: int = 0) -> None:
         def batches_of_pass() -> Iterator[Any]:
-            yield from itertools.islice(self._source.batches(epoch), skip, None)
+            yield from itertools.islice(self.source.batches(epoch), skip, None)
 
         # Lazy, so that a pipeline that fails to start fails inside `next_turn`.
         self._iterator, self._held, self.taken = batches_of_pass(), None, skip
@@ -58,22 +67,33 @@ class Feed:
         self.next_turn(stop=True)
         return self.empty if self._held is None else self._held
 
-    def next_turn(self, stop: bool = False, attention: bool = False) -> Turn:
-        """Meets the other ranks. A batch that is not used, because they stop, is kept."""
-        error, count, description = None, None, None
+    def next_turn(
+        self,
+        stop: bool = False,
+        attention: bool = False,
+        trace_for: Callable[[Any], str | None] = lambda _: None,
+    ) -> Turn:
+        """Meets the other ranks. A batch that is not used, because they stop, is kept.
+
+        `trace_for` names the trace that this rank has for a batch, if any.
+        """
+        error, count, description, trace = None, None, None, None
         try:
             if self._held is None:
                 self._held = self._read()
             if self._held is not None:
                 count = batches.count_examples(self._held)
                 description = batches.describe(self._held) if self.empty is None else None
+            batch = self.empty if count is None else self._held
+            trace = None if batch is None else trace_for(batch)
         except Exception as caught:
             error = caught
         failure = None if error is None else describe_failure(error)
-        votes = meet(self._purpose, [count, bool(stop), bool(attention), description, failure])
-        counts, stops, attentions, descriptions, failures = zip(*votes, strict=True)
+        vote = [count, bool(stop), bool(attention), description, failure, trace]
+        votes = meet(self._purpose, vote)
+        counts, stops, attentions, descriptions, failures, traces = zip(*votes, strict=True)
         if error is not None:
-            raise error
+            raise shared(error)
         raise_first_failure(list(failures))
         if self.empty is None and any(descriptions):
             self._adopt(description, descriptions)
@@ -82,7 +102,8 @@ class Feed:
         batch, self._held = self.empty if count is None else self._held, None
         self.taken += 1
         total = sum(filter(None, counts))
-        return Turn(batch, (count or 0) / total if total else 0.0, False, any(attentions))
+        share = (count or 0) / total if total else 0.0
+        return Turn(batch, share, False, any(attentions), total, set(traces) == {trace or ""})
 
     def _read(self) -> Any:
         assert self._iterator is not None

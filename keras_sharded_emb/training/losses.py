@@ -1,5 +1,7 @@
 """The compiled loss of the joined batch, from each rank's part of it."""
 
+import contextlib
+import contextvars
 from typing import Any
 
 import keras
@@ -7,15 +9,24 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.collectives import share, sum_over_ranks
+from keras_sharded_emb.internals.graphs import custom_gradient, in_control_flow
+from keras_sharded_emb.internals.patches import wrapped
+from keras_sharded_emb.training.global_batch import all_gather
+
+# Keras's losses that compare a batch's examples with each other, as classes and as functions.
+COUPLING = (keras.losses.Circle, keras.losses.Dice, keras.losses.Tversky)
+COUPLING_FUNCTIONS = (keras.losses.circle, keras.losses.dice, keras.losses.tversky)
+
+_is_joining = contextvars.ContextVar("is_joining", default=False)
 
 
 class FunctionLoss(keras.losses.Loss):
     def __init__(self, function: Any, name: str) -> None:
         super().__init__(name=name)
-        self._function = function
+        self.function = function
 
     def call(self, y_true: Any, y_pred: Any) -> Any:
-        return self._function(*_same_rank(y_true, y_pred))
+        return self.function(*_same_rank(y_true, y_pred))
 
 
 class GlobalLoss(keras.losses.Loss):
@@ -25,13 +36,21 @@ class GlobalLoss(keras.losses.Loss):
     count tokens or weights instead, so its gradient undoes that share.
     """
 
-    def __init__(self, identifier: Any, position: int) -> None:
+    def __init__(self, identifier: Any, position: int | str) -> None:
         name = identifier if isinstance(identifier, str) else getattr(identifier, "name", None)
         super().__init__(name=name or getattr(identifier, "__name__", type(identifier).__name__))
         self._identifier, self._position = identifier, position
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
-        loss = self._resolve(y_true, y_pred)
+        token = _is_joining.set(True)
+        try:
+            return self._join(self._resolve(y_true, y_pred), y_true, y_pred, sample_weight)
+        finally:
+            _is_joining.reset(token)
+
+    def _join(self, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
+        if isinstance(loss, COUPLING) or getattr(loss, "function", None) in COUPLING_FUNCTIONS:
+            return loss(*map(_joined, (y_true, y_pred, sample_weight)))
         if loss.reduction in (None, "none"):
             values = loss(y_true, y_pred, sample_weight)
             return _with_gradient_of(values, tf.math.divide_no_nan(values, _share(values)))
@@ -68,6 +87,33 @@ def global_losses(model: keras.Model, loss_weights: Any) -> keras.Model:
     structure = keras.tree.pack_sequence_as(model.loss, losses)
     holder.compile(None, structure, loss_weights, jit_compile=False)
     return holder
+
+
+def joining_loss_objects() -> contextlib.AbstractContextManager[None]:
+    """A Keras loss that the user's own code calls takes its mean over the joined batch, too."""
+
+    def call(method: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        # Only these divide by something other than the number of examples.
+        is_sparse = isinstance(loss, keras.losses.SparseCategoricalCrossentropy)
+        is_masked = getattr(y_pred, "_keras_mask", None) is not None
+        is_masked |= is_sparse and loss.get_config().get("ignore_class") is not None
+        is_weighed = loss.reduction == "mean_with_sample_weight" and sample_weight is not None
+        is_mean = loss.reduction not in (None, "none", "sum")
+        is_joined = _is_joining.get() or type(loss).__call__ is not keras.losses.Loss.__call__
+        if is_mean and (is_masked or is_weighed) and not (is_joined or in_control_flow()):
+            return GlobalLoss(loss, "own")(y_true, y_pred, sample_weight)
+        return method(loss, y_true, y_pred, sample_weight)
+
+    return wrapped(keras.losses.Loss, "__call__", call)
+
+
+def _joined(tensor: Any) -> Any:
+    if tensor is None:
+        return None
+    joined = all_gather(tensor)
+    if getattr(tensor, "_keras_mask", None) is not None:
+        joined._keras_mask = all_gather(tensor._keras_mask)
+    return joined
 
 
 def _fractions(
@@ -135,4 +181,4 @@ def _share(like: tf.Tensor) -> tf.Tensor:
 
 
 def _with_gradient_of(value: tf.Tensor, surrogate: tf.Tensor) -> tf.Tensor:
-    return tf.grad_pass_through(lambda _: tf.stop_gradient(value))(surrogate)
+    return custom_gradient(lambda _: (tf.stop_gradient(value), lambda up: up))(surrogate)

@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
-from keras_sharded_emb.distributed.meeting import meet, together
-from keras_sharded_emb.layers.base import check_keras_files
+from keras_sharded_emb.distributed.meeting import failing_together, meet, together
+from keras_sharded_emb.internals.members import logs_in_order
+from keras_sharded_emb.layers.base import check_keras_files, warn_of_partial_weights
 from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.tables.optimizers import rule_for
 from keras_sharded_emb.training.batches import join_outputs
@@ -20,9 +21,11 @@ from keras_sharded_emb.training.feed import Feed
 from keras_sharded_emb.training.float_ids import refuse_float_ids
 from keras_sharded_emb.training.losses import global_losses
 from keras_sharded_emb.training.optimizer import DistributedOptimizer
-from keras_sharded_emb.training.replicas import check_same
-from keras_sharded_emb.training.runner import PURPOSES, Runner, plain, resumed_batches
+from keras_sharded_emb.training.replicas import check_pipeline, check_same
+from keras_sharded_emb.training.runner import Runner, plain, resumed_batches
 from keras_sharded_emb.training.sources import Source, open_source, split_off
+from keras_sharded_emb.training.steps import PURPOSES
+from keras_sharded_emb.training.summary import summarize
 
 
 class CollectiveModel(keras.Model):
@@ -61,8 +64,12 @@ class CollectiveModel(keras.Model):
     @property
     def metrics(self) -> list[keras.Metric]:
         losses = self._runner.losses
-        # After its own total, the holder tracks each output's loss.
-        return [*super().metrics, *(losses.metrics[1:] if losses is not None else [])]
+        metrics = super().metrics
+        # After its own total, the holder tracks each output's loss. Keras lists those after the
+        # compiled metrics, and before any others.
+        place = 1 + any(metric.name == "compile_metrics" for metric in metrics[1:2])
+        outputs = losses.metrics[1:] if losses is not None else []
+        return [*metrics[:place], *outputs, *metrics[place:]]
 
     @tf.autograph.experimental.do_not_convert
     def compute_loss(
@@ -81,6 +88,7 @@ class CollectiveModel(keras.Model):
             total += tf.cast(tf.reduce_sum(added), total.dtype)
         return total
 
+    @failing_together()
     def fit(
         self,
         x: Any = None,
@@ -100,7 +108,8 @@ class CollectiveModel(keras.Model):
         validation_batch_size: int | None = None,
         validation_freq: Any = 1,
     ) -> keras.callbacks.History:
-        runner, data, steps = self._runner, (x, y, sample_weight), steps_per_epoch
+        runner, data, steps = self._runner, (x, y, sample_weight), _step_limit(steps_per_epoch)
+        epochs = min(epochs, keras.config.max_epochs() or epochs)
         with together("model.fit"):
             _require_compiled(self, "fit")
             if validation_split and validation_data is None:
@@ -108,6 +117,8 @@ class CollectiveModel(keras.Model):
             runner.shuffle_seed = int(np.random.randint(2**31)) if shuffle else 0
             seed = (lambda: runner.shuffle_seed) if shuffle else None
             source = open_source(data, batch_size, steps, seed)
+            # Keras rewinds its data before it starts, and a PyDataset may shuffle on that call.
+            source.on_epoch_end()
             shared_callbacks = check_callbacks(self, callbacks)
         arguments = {
             "epochs": epochs,
@@ -118,6 +129,7 @@ class CollectiveModel(keras.Model):
             "callbacks": shared_callbacks,
         }
         check_same("model.fit", [f"{name}={value}" for name, value in arguments.items()])
+        check_pipeline("model.fit", x)
         length, feed = _longest("train", source), Feed("model.fit", source, class_weight)
         callbacks = callback_list(
             self, callbacks, verbose, True, epochs=epochs, steps=steps or length
@@ -159,6 +171,7 @@ class CollectiveModel(keras.Model):
         end_training(self, callbacks, logs)
         return self.history
 
+    @failing_together()
     def evaluate(
         self,
         x: Any = None,
@@ -171,17 +184,21 @@ class CollectiveModel(keras.Model):
         return_dict: bool = False,
     ) -> Any:
         _require_compiled(self, "evaluate")
-        data = (x, y, sample_weight)
+        data, steps = (x, y, sample_weight), _step_limit(steps)
         feed, callbacks = _start(self, "test", data, batch_size, steps, callbacks, verbose)
         self.stop_evaluating = False
         callbacks.on_test_begin()
         self.reset_metrics()
+        feed.source.on_epoch_begin()
         logs = self._runner.final_logs(self._runner.run_pass("test", feed, callbacks, steps))
+        if not self.stop_evaluating:
+            feed.source.on_epoch_end()
         if not feed.taken:
             warnings.warn("No rank has data to evaluate. A generator gives one pass.", stacklevel=2)
         callbacks.on_test_end(logs)
-        return logs if return_dict else _in_order(self, logs)
+        return logs if return_dict else logs_in_order(self, logs)
 
+    @failing_together()
     def predict(
         self,
         x: Any,
@@ -190,11 +207,14 @@ class CollectiveModel(keras.Model):
         steps: int | None = None,
         callbacks: Any = None,
     ) -> Any:
-        data = (x, None, None)
+        data, steps = (x, None, None), _step_limit(steps)
         feed, callbacks = _start(self, "predict", data, batch_size, steps, callbacks, verbose)
         self.stop_predicting = False
         callbacks.on_predict_begin()
+        feed.source.on_epoch_begin()
         outputs = list(self._runner.run_pass("predict", feed, callbacks, steps))
+        if not self.stop_predicting:
+            feed.source.on_epoch_end()
         callbacks.on_predict_end()
         if not outputs:
             raise ValueError("No rank has any data to predict. Give at least one of them some.")
@@ -209,13 +229,13 @@ class CollectiveModel(keras.Model):
         return_dict: bool = False,
     ) -> Any:
         logs = plain(_one_step(self, "train", (x, y, sample_weight), class_weight))
-        return logs if return_dict else _in_order(self, logs)
+        return logs if return_dict else logs_in_order(self, logs)
 
     def test_on_batch(
         self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
     ) -> Any:
         logs = plain(_one_step(self, "test", (x, y, sample_weight)))
-        return logs if return_dict else _in_order(self, logs)
+        return logs if return_dict else logs_in_order(self, logs)
 
     def predict_on_batch(self, x: Any) -> Any:
         return join_outputs([_one_step(self, "predict", (x,))])
@@ -223,6 +243,50 @@ class CollectiveModel(keras.Model):
     def make_train_function(self, force: bool = False) -> None:
         if force:
             self._runner.steps.pop("train", None)
+
+    def make_test_function(self, force: bool = False) -> None:
+        if force:
+            self._runner.steps.pop("test", None)
+
+    def make_predict_function(self, force: bool = False) -> None:
+        if force:
+            self._runner.steps.pop("predict", None)
+
+    def summary(self, line_length: Any = None, *args: Any, **kwargs: Any) -> None:
+        summarize(self, super().summary, line_length, *args, **kwargs)
+
+    def get_weights(self) -> list[np.ndarray]:
+        warn_of_partial_weights(list(named_stores(self).values()), "get_weights")
+        return super().get_weights()
+
+    def set_weights(self, weights: Any) -> None:
+        warn_of_partial_weights(list(named_stores(self).values()), "set_weights")
+        super().set_weights(weights)
+
+    def get_compile_config(self) -> Any:
+        """It names the wrapped optimizer, whose variables a Keras file holds."""
+        config = super().get_compile_config()
+        if config and self.optimizer is not None:
+            config["optimizer"] = keras.optimizers.serialize(self.optimizer)
+        return config
+
+    def compile_from_config(self, config: Any) -> None:
+        # Keras leaves a model uncompiled if its class has a `compile`, and this one has.
+        if type(self).compile is not CollectiveModel.compile:
+            super().compile_from_config(config)
+            return
+        try:
+            arguments = keras.saving.deserialize_keras_object(config)
+        except TypeError as error:
+            warnings.warn(f"The model is left uncompiled: {error}", stacklevel=2)
+            return
+        self.compile(**arguments)
+        if self.optimizer is not None and self.built:
+            self.optimizer.build(self.trainable_variables)
+
+    def __reduce__(self) -> Any:
+        with _as_its_own_class(self):
+            return keras.Model.__reduce__(self)
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
         # Checked first, because Keras would have emptied an earlier file by the time a layer asks.
@@ -270,7 +334,10 @@ def _start(
 ) -> tuple[Feed, keras.callbacks.CallbackList]:
     with together(PURPOSES[kind]):
         source = open_source(data, batch_size, steps)
+        if kind == "test":
+            source.on_epoch_end()
     check_same(PURPOSES[kind], [f"steps={steps}"])
+    check_pipeline(PURPOSES[kind], data[0])
     length, feed = _longest(kind, source), Feed(PURPOSES[kind], source)
     feed.open(0)
     if not isinstance(callbacks, keras.callbacks.CallbackList):
@@ -278,13 +345,14 @@ def _start(
     return feed, callbacks
 
 
+@failing_together()
 def _one_step(model: CollectiveModel, kind: str, batch: Any, class_weight: Any = None) -> Any:
     if kind != "predict":
         _require_compiled(model, f"{kind}_on_batch")
         model.reset_metrics()
     feed = Feed(f"model.{kind}_on_batch", Source(lambda _: iter([batch])), class_weight)
     feed.open(0)
-    turn = feed.next_turn()
+    turn = feed.next_turn(trace_for=model._runner.step_of(kind).trace_for)
     model._runner.prepare(kind, turn.batch)
     return model._runner.step(kind, turn)
 
@@ -294,19 +362,14 @@ def _longest(kind: str, source: Source) -> int | None:
     return None if None in lengths else max(lengths)
 
 
+def _step_limit(steps: int | None) -> int | None:
+    """As in Keras, 0 and -1 mean the whole pass, and its debugging setting caps any limit."""
+    limits = [steps, keras.config.max_steps_per_epoch()]
+    return min((limit for limit in limits if limit and limit > 0), default=None)
+
+
 def _is_due(epoch: int, frequency: Any) -> bool:
     return bool(epoch % frequency == 0 if isinstance(frequency, int) else epoch in frequency)
-
-
-def _in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
-    # Not from get_metrics_result, which older versions of Keras sort by name.
-    names: list[str] = []
-    for metric in model.metrics if logs else []:
-        result = metric.result()
-        names += result if isinstance(result, dict) else [metric.name]
-    names = [name for name in dict.fromkeys(names) if name in logs]
-    values = [logs[name] for name in (*names, *sorted(set(logs) - set(names)))]
-    return values[0] if len(values) == 1 else values
 
 
 def _require_compiled(model: keras.Model, method: str) -> None:
@@ -316,10 +379,8 @@ def _require_compiled(model: keras.Model, method: str) -> None:
 
 @contextlib.contextmanager
 def _as_its_own_class(model: CollectiveModel) -> Iterator[None]:
-    """A Keras file names the class to load, and must name the wrapped optimizer as well."""
+    """A Keras file names the class to load."""
     config, collective = model.get_compile_config(), type(model)
-    if config and model.optimizer is not None:
-        config["optimizer"] = keras.optimizers.serialize(model.optimizer)
     object.__setattr__(model, "get_compile_config", lambda: config)
     own = collective.__bases__[0]
     object.__setattr__(model, "__class__", keras.Model if own is CollectiveModel else own)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.collectives import sum_over_ranks
+from keras_sharded_emb.internals.members import slot_owners
 from keras_sharded_emb.layers.variables import store_of
 from keras_sharded_emb.lookup.gradients import terms_of
 from keras_sharded_emb.tables.store import Store
@@ -113,14 +114,27 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
     @property
     def replicated_variables(self) -> list[keras.Variable]:
         """The state that is the same on every rank."""
-        rates = [
-            trainer.optimizer.learning_rate
-            for trainer in self.trainers.values()
-            if trainer.optimizer is not self.core
-        ]
-        rates = [rate for rate in rates if isinstance(rate, keras.Variable)]
         step = self._parts.table_step
-        return [*self.optimizer.variables, *(step.accumulated.values() if step else []), *rates]
+        accumulated = step.accumulated.values() if step else []
+        return [*self.optimizer.variables, *accumulated, *self._own_rates().values()]
+
+    def owners(self) -> dict[int, Any]:
+        """The weight or the store behind the `id` of each replicated variable that has one."""
+        step, dense = self._parts.table_step, {id(each): each for each in self._parts.dense}
+        accumulated = step.accumulated.items() if step else []
+        return {
+            **slot_owners(self.optimizer),
+            **{id(variable): dense[weight] for weight, variable in accumulated},
+            **{id(rate): store for store, rate in self._own_rates().items()},
+        }
+
+    def _own_rates(self) -> dict[Store, keras.Variable]:
+        rates = {
+            store: trainer.optimizer.learning_rate
+            for store, trainer in self.trainers.items()
+            if trainer.optimizer is not self.core
+        }
+        return {store: rate for store, rate in rates.items() if isinstance(rate, keras.Variable)}
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -199,6 +213,11 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
         if self._parts.table_step is not None and tables:
             with tf.name_scope("update_tables"):
                 dense = self._parts.table_step(tables, dense_variables, dense)
+        if hasattr(self.core, "optimizers"):
+            # A MultiOptimizer wants every variable, with a gradient or without.
+            given = dict(zip(map(_key, dense_variables), dense, strict=True))
+            dense_variables = [*self._parts.dense, *self._parts.stand_in]
+            dense = [given.get(_key(variable)) for variable in dense_variables]
         self.optimizer.apply(dense, dense_variables)
 
     def note_broadcast(self) -> None:
@@ -240,8 +259,7 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
             if gradient is None:
                 continue
             if store is not None:
-                anchor = variable.value if isinstance(variable, keras.Variable) else variable
-                by_anchor.setdefault(store, {})[id(anchor)] = gradient
+                by_anchor.setdefault(store, {})[_key(variable)] = gradient
                 continue
             if isinstance(gradient, tf.IndexedSlices):
                 rows = variable.shape[0]
@@ -282,6 +300,10 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
 
         assert self._parts.calls is not None
         when(tf.equal(self._parts.calls.assign_add(1), 2), compare)
+
+
+def _key(variable: Any) -> int:
+    return id(variable.value if isinstance(variable, keras.Variable) else variable)
 
 
 def _unwrapped(optimizer: Any) -> keras.optimizers.Optimizer:

@@ -13,14 +13,23 @@ import tensorflow as tf
 from keras_sharded_emb.distributed import faults, job
 from keras_sharded_emb.distributed.collectives import share
 from keras_sharded_emb.distributed.meeting import meet
+from keras_sharded_emb.layers.census import count_rows
+from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.training.batches import count_examples
 from keras_sharded_emb.training.feed import Feed, Turn
 from keras_sharded_emb.training.float_ids import refuse_float_ids
+from keras_sharded_emb.training.idle import padding_empty_inputs
+from keras_sharded_emb.training.metrics import overrides
 from keras_sharded_emb.training.optimizer import DistributedOptimizer
 from keras_sharded_emb.training.replicas import broadcast_variables, check_replicas
-from keras_sharded_emb.training.steps import Step
+from keras_sharded_emb.training.sequences import folding_time
+from keras_sharded_emb.training.steps import PURPOSES, Step
 
 STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
-PURPOSES = {"train": "model.fit", "test": "model.evaluate", "predict": "model.predict"}
+IDLE = (
+    "\nThis rank had no examples in this step, so it ran on an empty batch. Make your own layers, "
+    "losses and steps accept one, or give every rank the same number of batches."
+)
 
 
 class Runner:
@@ -41,14 +50,16 @@ class Runner:
         self.shuffle_seed = 0
         self.is_broadcast = False
         self._has_compared = False
+        self._built_for: set[str] = set()
 
     def prepare(self, kind: str, batch: Any) -> None:
         """Builds the model and its optimizer, and makes the replicas equal."""
         model = self.model
         inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
-        if not model.built or not all(layer.built for layer in model.layers):
+        if kind not in self._built_for:
             with faults.waiting(PURPOSES[kind]):
-                model(inputs)
+                self._build(kind, batch)
+            self._built_for.add(kind)
         refuse_float_ids(model, inputs)
         if kind == "train" and model.optimizer is not None and not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
@@ -59,11 +70,43 @@ class Runner:
             broadcast_variables(model)
             self.is_broadcast = True
 
-    def step(self, kind: str, turn: Turn) -> Any:
+    def _build(self, kind: str, batch: Any) -> None:
+        """Keras builds during the first step, but the ranks must agree before it."""
+        model, is_called = self.model, False
+
+        def is_whole() -> bool:
+            return all(layer.built for layer in model.layers)
+
+        if not (model.built and is_whole()):
+            padding = contextlib.nullcontext() if count_examples(batch) else padding_empty_inputs()
+            try:
+                with padding, folding_time():
+                    model(keras.utils.unpack_x_y_sample_weight(batch)[0])
+                is_called = True
+            except Exception as error:
+                # A step of the user's own need not call the model so, or at all.
+                if not overrides(model, f"{kind}_step") or isinstance(error, tf.errors.OpError):
+                    raise
+                model.built = True
+        if not is_whole() and not (is_called and model.run_eagerly):
+            Step(model, kind, self.given_metrics).trace(batch)
+
+    def step_of(self, kind: str) -> Step:
         if kind not in self.steps:
             self.steps[kind] = Step(self.model, kind, self.given_metrics)
+        return self.steps[kind]
+
+    def step(self, kind: str, turn: Turn) -> Any:
+        self.step_of(kind).output_losses.set_for(turn.examples)
+        if not turn.is_traced and job.size() > 1:
+            self.step_of(kind).trace_together(turn.batch)
         with faults.waiting(PURPOSES[kind]), _sharing(turn.share):
-            return self.steps[kind](turn.batch)
+            try:
+                return self.step_of(kind)(turn.batch)
+            except tf.errors.OpError as error:
+                if turn.share or faults.is_shutdown(error):
+                    raise
+                raise type(error)(error.node_def, error.op, error.message + IDLE) from None
 
     def run_pass(
         self, kind: str, feed: Feed, callbacks: Any, limit: int | None, done: int = 0
@@ -76,7 +119,7 @@ class Runner:
         while limit is None or done < limit:
             stop = done > first and not open_call and getattr(model, STOP_FLAGS[kind])
             attention = any(each.wants_attention for each in watchers)
-            turn = feed.next_turn(stop, attention and not open_call)
+            turn = feed.next_turn(stop, attention and not open_call, self.step_of(kind).trace_for)
             for watcher in watchers if turn.attention else []:
                 watcher.on_attention()
             if turn.stop or (turn.attention and any(meet("model.fit", model.stop_training))):
@@ -122,7 +165,10 @@ class Runner:
     ) -> dict[str, Any]:
         if not feed.is_open:
             feed.open(epoch)
+        feed.source.on_epoch_begin()
         logs = self.final_logs(self.run_pass("train", feed, callbacks, steps, done))
+        if not self.model.stop_training:
+            feed.source.on_epoch_end()
         if not feed.is_open and (steps is not None or not feed.taken):
             warnings.warn(
                 "Your input ran out of data on every rank, so this epoch is short. Repeat the "
@@ -135,18 +181,16 @@ class Runner:
 
     def agree_to_stop(self) -> bool:
         model = self.model
-        rate = (
-            None
-            if model.optimizer is None
-            else float(tf.convert_to_tensor(model.optimizer.learning_rate))
-        )
-        stops, rates = zip(*meet("model.fit", [bool(model.stop_training), repr(rate)]), strict=True)
+        optimizers = getattr(model.optimizer, "optimizers", filter(None, [model.optimizer]))
+        rate = " and ".join(repr(float(tf.convert_to_tensor(x.learning_rate))) for x in optimizers)
+        stops, rates = zip(*meet("model.fit", [bool(model.stop_training), rate]), strict=True)
         if len(set(rates)) > 1:
             raise RuntimeError(
                 f"The ranks' learning rates are {', '.join(rates)}, so their models have parted. "
                 "Change the rate on every rank alike."
             )
         check_replicas(model)
+        count_rows("model.fit", named_stores(model).values())
         model.stop_training = any(stops)
         return any(stops)
 

@@ -11,14 +11,22 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.training.batches import to_array
+from keras_sharded_emb.training.batches import to_array, to_floatx
 
 
 class Source(NamedTuple):
-    """`batches(epoch)` starts a pass. `length` is its number of batches, if known."""
+    """One rank's data.
+
+    Attributes:
+        batches: Starts the pass of an epoch.
+        length: The number of batches in a pass, if known.
+        on_epoch_begin, on_epoch_end: A `PyDataset`'s. An epoch may be only part of a pass.
+    """
 
     batches: Callable[[int], Iterator[Any]]
     length: int | None = None
+    on_epoch_begin: Callable[[], None] = lambda: None
+    on_epoch_end: Callable[[], None] = lambda: None
 
 
 def open_source(
@@ -46,7 +54,8 @@ def open_source(
         length = int(x.cardinality())
         return Source(lambda _: iter(x), length if length >= 0 else None)
     if isinstance(x, keras.utils.PyDataset):
-        return Source(lambda epoch: _read(x, order, epoch), x.num_batches)
+        hooks = x.on_epoch_begin, x.on_epoch_end
+        return Source(lambda epoch: _read(x, order, epoch), x.num_batches, *hooks)
     if hasattr(x, "__iter__") and not isinstance(x, (str, list, tuple, dict)):
         return Source(lambda _: iter(x))
     raise ValueError(
@@ -96,7 +105,11 @@ def _indexed(data: Any) -> tuple[int, Callable[[np.ndarray], Any]]:
     if len(counts) > 1:
         raise ValueError(f"The arrays hold {counts} examples. Give them all the same number.")
     takers = list(map(_taker, arrays))
-    return counts[0], lambda rows: tf.nest.pack_sequence_as(data, [take(rows) for take in takers])
+
+    def take(rows: np.ndarray) -> Any:
+        return tf.nest.pack_sequence_as(data, [to_floatx(taker(rows)) for taker in takers])
+
+    return counts[0], take
 
 
 def _taker(array: Any) -> Callable[[np.ndarray], Any]:
@@ -126,20 +139,16 @@ def _taker(array: Any) -> Callable[[np.ndarray], Any]:
 def _read(
     dataset: keras.utils.PyDataset, order: Callable[[int, int], np.ndarray], epoch: int
 ) -> Iterator[Any]:
-    dataset.on_epoch_begin()
     count = dataset.num_batches
     indices = itertools.count() if count is None else order(count, epoch).tolist()
-    try:
-        if dataset.workers <= 1:
-            yield from map(dataset.__getitem__, indices)
-            return
-        # Always threads: a forked process would inherit Horovod's connections.
-        with concurrent.futures.ThreadPoolExecutor(dataset.workers) as pool:
-            ahead: collections.deque[Any] = collections.deque()
-            for index in indices:
-                ahead.append(pool.submit(dataset.__getitem__, index))
-                if len(ahead) > dataset.max_queue_size:
-                    yield ahead.popleft().result()
-            yield from (future.result() for future in ahead)
-    finally:
-        dataset.on_epoch_end()
+    if dataset.workers <= 1:
+        yield from map(dataset.__getitem__, indices)
+        return
+    # Always threads: a forked process would inherit Horovod's connections.
+    with concurrent.futures.ThreadPoolExecutor(dataset.workers) as pool:
+        ahead: collections.deque[Any] = collections.deque()
+        for index in indices:
+            ahead.append(pool.submit(dataset.__getitem__, index))
+            if len(ahead) > dataset.max_queue_size:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)

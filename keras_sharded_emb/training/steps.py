@@ -1,19 +1,34 @@
-"""A model's step function, traced a bounded number of times and followed by global metrics."""
+"""A model's step function, traced a bounded number of times."""
 
-import math
+import contextlib
+import hashlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from keras_sharded_emb.distributed import job
-from keras_sharded_emb.distributed.collectives import share, sum_over_ranks
-from keras_sharded_emb.layers.discovery import replicated_weights
+from keras_sharded_emb.distributed import faults, job
+from keras_sharded_emb.distributed.meeting import meet, shared, together
+from keras_sharded_emb.internals.cancellation import WatchedCall
+from keras_sharded_emb.lookup import phase
+from keras_sharded_emb.training import layer_state
+from keras_sharded_emb.training.batches import count_examples, to_floatx
+from keras_sharded_emb.training.idle import padding_empty_inputs
+from keras_sharded_emb.training.loss_forms import checking_losses
+from keras_sharded_emb.training.losses import joining_loss_objects
+from keras_sharded_emb.training.metrics import OutputLossWeight, SharedState, weighing_by_share
+from keras_sharded_emb.training.sequences import folding_time
 
-# A larger weight that is not trainable is taken for a constant.
-LARGEST_STATISTIC = 1 << 20
-VARIABLE_ARGUMENTS = ("initial_value", "trainable", "name", "dtype", "shape")
+PURPOSES = {"train": "model.fit", "test": "model.evaluate", "predict": "model.predict"}
+
+
+class Trace(NamedTuple):
+    """`collectives` is a digest of the names of those in `function`."""
+
+    specs: list[tf.TypeSpec]
+    function: Callable[..., Any]
+    collectives: str
 
 
 class Step:
@@ -27,130 +42,126 @@ class Step:
         # Keras lists a metric given to `compile` only after its first update. A trace that could
         # not read one beforehand is repeated; knowing them here saves that.
         self._given, self._missed_state = given, False
-        self._traces: dict[str, tuple[list[tf.TypeSpec], Callable[..., Any]]] = {}
+        self.output_losses = OutputLossWeight(model)
+        self._traces: dict[str, Trace] = {}
+        self._constants = layer_state.version()
+        self._found: tuple[Any, Trace | None] = (None, None)
 
     def __call__(self, batch: Any) -> Any:
+        is_training = self._kind == "train"
         if self._model.run_eagerly:
-            return self._run(batch)
-        leaves = tf.nest.flatten(batch)
-        tensors = [leaf for leaf in leaves if leaf is not None]
-        form = repr(tf.nest.map_structure(_form, batch))
-        specs, function = self._traces.get(form, (None, None))
-        if specs is None or not all(map(_fits, specs, tensors)):
-            wanted = list(map(tf.type_spec_from_value, tensors))
-            if job.size() > 1:
-                wanted = list(map(_with_any_batch_size, wanted))
-            if specs is not None and len(specs) == len(wanted):
-                wanted = [
-                    new.most_specific_common_supertype([old]) or new
-                    for new, old in zip(wanted, specs, strict=True)
-                ]
-            function = self._trace(batch, wanted)
-            self._traces[form] = wanted, function
-        assert function is not None
-        return function(*tensors)
+            with phase.running_training_step() if is_training else contextlib.nullcontext():
+                return self.run(batch, _is_idle(batch))
+        function = (self._find(batch) or self.trace(batch)).function
+        self._found = (None, None)
+        tensors = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
+        with phase.running_training_step() if is_training else contextlib.nullcontext():
+            if job.size() == 1:
+                return function(*tensors)
+            call = WatchedCall(function)
+            with faults.watching_step(call.has_failed):
+                return call.run(*tensors)
 
-    def _trace(self, batch: Any, specs: list[tf.TypeSpec]) -> Callable[..., Any]:
+    def trace_for(self, batch: Any) -> str | None:
+        """The collectives that a step on this batch has, if it needs no new trace."""
+        if self._model.run_eagerly or job.size() == 1:
+            return "any"
+        trace = self._find(batch)
+        return None if trace is None else trace.collectives
+
+    def trace_together(self, batch: Any) -> None:
+        """Traces where needed. Ranks whose steps would wait for different things are refused."""
+        purpose = PURPOSES[self._kind]
+        with together(purpose):
+            own = self.trace_for(batch) or self.trace(batch).collectives
+        first, *others = meet(purpose, own)
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise shared(
+                    ValueError(
+                        f"The steps of ranks 0 and {rank} have different lookups or sums over the "
+                        "ranks, so they would wait for each other. Their number must not depend on "
+                        "the rank or on its batch: call the table on the whole tensor, and not "
+                        "for each time step in TimeDistributed or a Python loop."
+                    )
+                )
+
+    def run(self, batch: Any, is_idle: bool = False) -> Any:
+        """The step's Python code. `is_idle` says that this rank's batch is empty."""
+        step = getattr(self._model, f"{self._kind}_step")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(phase.stepping(self._kind == "train"))
+            stack.enter_context(folding_time())
+            if is_idle:
+                stack.enter_context(padding_empty_inputs())
+            if not tf.executing_eagerly():
+                stack.enter_context(self.output_losses.weighing())
+            if job.size() == 1 or self._kind == "predict":
+                return step(batch)
+            state = SharedState(self._model, self._kind, self._given)
+            stack.enter_context(state.noting_new_variables())
+            stack.enter_context(weighing_by_share(self._model))
+            stack.enter_context(joining_loss_objects())
+            if job.rank() == 0:
+                stack.enter_context(checking_losses())
+            logs = step(batch)
+        with tf.name_scope("global_metrics"):
+            logs = state.make_global(logs)
+        self._missed_state = state.was_missed
+        return logs
+
+    def _find(self, batch: Any) -> Trace | None:
+        if self._constants != layer_state.version():
+            self._traces, self._constants, self._found = {}, layer_state.version(), (None, None)
+        if self._found[0] is not batch or self._found[1] is None:
+            trace = self._traces.get(_key(batch))
+            tensors = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
+            self._found = batch, trace if trace and all(map(_fits, trace.specs, tensors)) else None
+        return self._found[1]
+
+    def trace(self, batch: Any) -> Trace:
+        specs = [tf.type_spec_from_value(x) for x in tf.nest.flatten(batch) if x is not None]
+        if job.size() > 1:
+            specs = list(map(_with_any_batch_size, specs))
+        if earlier := self._traces.get(_key(batch)):
+            pairs = zip(specs, earlier.specs, strict=True)
+            specs = [new.most_specific_common_supertype([old]) or new for new, old in pairs]
+        try:
+            function = self._concrete(batch, specs, lambda tensor: tensor)
+        except (TypeError, ValueError):
+            # A step of the user's own may count on floats of Keras's type, as it always could.
+            if not any(spec.dtype == tf.float64 for spec in specs):
+                raise
+            function = self._concrete(batch, specs, to_floatx)
+        ops = function.graph.get_operations()
+        names = [op.name.rpartition("/")[2] for op in ops if op.type.startswith("Horovod")]
+        ours = sorted(name for name in names if name.startswith("kse_"))
+        trace = Trace(specs, function, hashlib.sha256(ascii(ours).encode()).hexdigest()[:8])
+        self._traces[_key(batch)] = trace
+        return trace
+
+    def _concrete(self, batch: Any, specs: list[tf.TypeSpec], cast: Callable[[Any], Any]) -> Any:
         present = tf.nest.map_structure(lambda leaf: leaf is not None, batch)
+        is_idle, jit_compile = _is_idle(batch), bool(self._model.jit_compile) and job.size() == 1
 
         def run(*tensors: Any) -> Any:
-            given = iter(tensors)
+            given = map(cast, tensors)
             leaves = [next(given) if is_there else None for is_there in tf.nest.flatten(present)]
-            return self._run(tf.nest.pack_sequence_as(present, leaves))
+            return self.run(tf.nest.pack_sequence_as(present, leaves), is_idle)
 
         while True:
-            function = tf.function(run, specs, autograph=False, jit_compile=self._jit_compile())
+            function = tf.function(run, specs, autograph=False, jit_compile=jit_compile)
             traced = function.get_concrete_function()
             if not self._missed_state:
                 return traced
 
-    def _jit_compile(self) -> bool:
-        return bool(self._model.jit_compile) and job.size() == 1
 
-    def _run(self, batch: Any) -> Any:
-        model = self._model
-        step = getattr(model, f"{self._kind}_step")
-        is_global = job.size() > 1 and self._kind != "predict"
-        shared = self._shared_state()[0] if is_global else []
-        shared += [variable for metric in self._given if is_global for variable in metric.variables]
-        before = {id(variable.value): variable.value.read_value() for variable in shared}
+def _is_idle(batch: Any) -> bool:
+    return not count_examples(batch)
 
-        # Keras makes its metrics during the first step. Made outside the trace, they can be read
-        # before their first update, and TensorFlow has no reason to trace a second time.
-        def create(make: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
-            if arguments.get("trainable") or not callable(arguments.get("initial_value")):
-                return make(**arguments)
-            if tf.executing_eagerly():
-                variable = make(**arguments)
-            else:
-                with tf.init_scope():
-                    variable = tf.Variable(**{key: arguments[key] for key in VARIABLE_ARGUMENTS})
-            before[id(variable)] = variable.read_value()
-            return variable
 
-        with tf.variable_creator_scope(create):
-            logs = step(batch)
-        if not is_global:
-            return logs
-        with tf.name_scope("global_metrics"):
-            return self._make_global(logs, before)
-
-    def _shared_state(self) -> tuple[list[keras.Variable], int]:
-        """The metrics' variables, which add up, then moving statistics, which are averaged."""
-        metrics = {id(v): v for metric in self._model.metrics for v in metric.variables}
-        frozen = set(map(id, _frozen_weights(self._model)))
-        # A stateful RNN's state belongs to the rank's own examples.
-        moving = [
-            weight
-            for weight in (replicated_weights(self._model) if self._kind == "train" else [])
-            if not (weight.trainable or weight.value.trainable or id(weight) in metrics)
-            and "float" in weight.dtype
-            and id(weight) not in frozen
-            and math.prod(weight.shape) <= LARGEST_STATISTIC
-            and weight.name != "rnn_state"
-        ]
-        return [*metrics.values(), *moving], len(metrics)
-
-    def _make_global(self, logs: Any, before: dict[int, tf.Tensor]) -> Any:
-        variables, metric_count = self._shared_state()
-        self._missed_state = any(id(variable.value) not in before for variable in variables)
-        weight = _wide(share())
-        starts = [_wide(before.get(id(variable.value), 0.0)) for variable in variables]
-        parts = []
-        for place, (variable, start) in enumerate(zip(variables, starts, strict=True)):
-            change = _wide(variable.value) - start
-            if place < metric_count:
-                parts.append(tf.where((weight > 0) | tf.math.is_finite(change), change, 0))
-            else:
-                parts.append(tf.math.multiply_no_nan(change, weight))
-
-        # A user's own step may log values that no metric holds. Those are averaged by example.
-        own = logs if self._has_own_step() and isinstance(logs, dict) else {}
-        local = self._model.get_metrics_result() if own else {}
-        own = {name: _wide(value) for name, value in own.items()}
-        own = {name: value for name, value in own.items() if value.shape.is_fully_defined()}
-        for name, value in own.items():
-            same = name in local and tf.reduce_all(tf.equal(value, _wide(local[name])))
-            parts += [tf.math.multiply_no_nan(value, weight), (1 - _wide(same)) * weight]
-
-        sums = iter(sum_over_ranks(parts, f"kse_{self._kind}_metrics"))
-        for variable, start in zip(variables, starts, strict=True):
-            variable.assign(tf.cast(start + next(sums), variable.dtype))
-        results = self._model.get_metrics_result()
-        if not self._has_own_step():
-            return results
-        logs = dict(logs or {})
-        for name in own:
-            mean, differs = next(sums), next(sums) > 0
-            chosen = tf.where(differs, mean, _wide(results[name])) if name in results else mean
-            logs[name] = tf.cast(chosen, tf.float32)
-        return logs
-
-    def _has_own_step(self) -> bool:
-        return any(
-            getattr(getattr(self._model, name), "__func__", None) is not getattr(keras.Model, name)
-            for name in (f"{self._kind}_step", "compute_metrics")
-        )
+def _key(batch: Any) -> str:
+    return repr((tf.nest.map_structure(_form, batch), _is_idle(batch)))
 
 
 def _form(leaf: Any) -> Any:
@@ -168,15 +179,5 @@ def _with_any_batch_size(spec: Any) -> tf.TypeSpec:
     return kind(shape, spec.dtype)
 
 
-def _frozen_weights(layer: keras.Layer) -> list[keras.Variable]:
-    if not layer.trainable:
-        return list(layer.weights)
-    return [weight for inner in getattr(layer, "layers", []) for weight in _frozen_weights(inner)]
-
-
 def _fits(spec: tf.TypeSpec, tensor: Any) -> bool:
     return bool(tf.type_spec_from_value(tensor).is_subtype_of(spec))
-
-
-def _wide(value: Any) -> tf.Tensor:
-    return tf.cast(tf.convert_to_tensor(value), tf.float64)

@@ -102,7 +102,8 @@ class TableStep:
         step, rates = tf.cast(done + 1, tf.float32), {}
         for optimizer in dict.fromkeys(trainer.optimizer for trainer in tables):
             if optimizer is not self._core:
-                optimizer.iterations.assign(done)
+                # Keras reads a schedule at the number of calls, also while it accumulates.
+                optimizer.iterations.assign(tf.cast(self._core.variables[0].value, tf.int64))
             rates[optimizer] = tf.cast(tf.convert_to_tensor(optimizer.learning_rate), tf.float32)
         for kernels, trainers in gradients.by_kernels(tables).items():
             kernels.update(
@@ -111,6 +112,7 @@ class TableStep:
 
         counting: list[DynamicStore] = []
         for trainer in tables:
+            trainer.constrain(tables[trainer])
             if isinstance(trainer.store, DynamicStore) and trainer.store.counts_keys:
                 counting += filter(None, (trainer.store, trainer.store.candidates))
         sizes = [tf.cast(store.keyed.size, tf.float64) for store in counting]

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Bags, Gradient, Update
+from keras_sharded_emb.kernels.portable.rows import gather_rows, scatter_rows
 from keras_sharded_emb.tables.dynamic import DynamicStore
 from keras_sharded_emb.tables.memory import check_fit
 from keras_sharded_emb.tables.optimizers import rule_for
@@ -52,6 +53,14 @@ class TableTrainer:
             for slot, shards in zip(self.rule.slots(), self.slots, strict=True):
                 store.kernels.reserve(shards, store.keyed.size.read_value(), slot.fill)
         return Update(self.rule, rate, step, store.variables["rows"], self.slots, gradients)
+
+    def constrain(self, gradients: list[Gradient]) -> None:
+        """Applies the table's constraint to the rows that `gradients` have changed."""
+        constraint, shards = self.store.table.embeddings_constraint, self.store.variables["rows"]
+        if constraint is not None:
+            addresses = tf.unique(tf.concat([gradient.bags.ids for gradient in gradients], 0))[0]
+            addresses = tf.boolean_mask(addresses, addresses >= 0)
+            scatter_rows(shards, addresses, constraint(gather_rows(shards, addresses)))
 
     def pending_gradient(self) -> Gradient:
         return Gradient(Bags(self.pending[0].read_value()), self.pending[1].read_value())

@@ -1,0 +1,74 @@
+"""Where in a trace the present op goes, and gradients that end with their trace."""
+
+import concurrent.futures
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework.ops import gradient_registry
+
+from keras_sharded_emb.internals.callers import frames
+
+Made = TypeVar("Made")
+
+
+def current_graph() -> tf.Graph | None:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def function_graph() -> tf.Graph | None:
+    """The graph of the function being traced, outside any `tf.cond` or `tf.while_loop`."""
+    graph: Any = current_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph
+
+
+def in_control_flow() -> bool:
+    return current_graph() is not function_graph()
+
+
+def tape_graph() -> tf.Graph | None:
+    """The graph that holds the innermost open tape, if control flow lies between it and here."""
+    graph: Any = current_graph()
+    for frame in frames() if in_control_flow() else []:
+        if any(isinstance(x, tf.GradientTape) and x._recording for x in frame.f_locals.values()):
+            return None if graph is current_graph() else graph
+        if frame.f_code.co_name == "func_graph_from_py_func" and graph.is_control_flow_graph:
+            graph = graph.outer_graph
+    return None
+
+
+def outside_any_trace(make: Callable[[], Made]) -> Made:
+    """Makes variables that no `tf.function` or symbolic build takes for its own.
+
+    Both keep their state by thread, and `tf.init_scope` leaves part of it in force.
+    """
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(make).result()
+
+
+def host_variable(initial: np.ndarray, shape: Any = None) -> tf.Variable:
+    def make() -> tf.Variable:
+        with tf.device("/CPU:0"):
+            return tf.Variable(initial, shape=shape, trainable=False)
+
+    return outside_any_trace(make)
+
+
+def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `tf.custom_gradient`, whose registry would keep the trace, and its tables, for ever."""
+    decorated = tf.custom_gradient(function)
+
+    def call(*tensors: Any) -> Any:
+        results, graph = decorated(*tensors), function_graph()
+        if graph is not None:
+            name = tf.nest.flatten(results)[0].op.get_attr("_gradient_op_type").decode()
+            entry = gradient_registry._registry[name]
+            graph.kse_gradients = [*getattr(graph, "kse_gradients", []), entry["type"]]
+            entry["type"] = weakref.proxy(entry["type"])
+        return results
+
+    return call

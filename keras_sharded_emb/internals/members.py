@@ -1,0 +1,89 @@
+"""What a layer, an optimizer or a dataset is made of, which none of them lists in public."""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+# How many functions or containers may lie between a dataset and a layer that it uses.
+SEARCH_DEPTH = 4
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers directly inside. Only a model has `layers`, but it works on any layer."""
+    return list(layer.layers if isinstance(layer, keras.Model) else keras.Model.layers.fget(layer))
+
+
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer and all that are inside it, each once."""
+    found = {id(layer): layer}
+    for inner in sublayers(layer):
+        found.update({id(each): each for each in all_layers(inner)})
+    return list(found.values())
+
+
+def output_loss_trackers(model: keras.Model) -> list[keras.Metric]:
+    compiled = model._compile_loss
+    return [] if compiled is None else list(compiled.metrics)
+
+
+def logs_in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
+    """The list that `evaluate` returns, whose order differs between versions of Keras."""
+    return model._flatten_metrics_in_order(logs)
+
+
+def slot_owners(optimizer: keras.optimizers.Optimizer) -> dict[int, Any]:
+    """The weight behind the `id` of each optimizer variable that belongs to one.
+
+    Keras's optimizers, and those written after its guide, keep a list with one for each weight.
+    """
+    owners, weights = {}, optimizer._trainable_variables
+    inner = [*getattr(optimizer, "optimizers", []), getattr(optimizer, "inner_optimizer", None)]
+    for each in filter(None, inner):
+        owners.update(slot_owners(each))
+    for name, slots in vars(optimizer).items():
+        if isinstance(slots, list) and len(slots) == len(weights) and name != "_variables":
+            pairs = zip(slots, weights, strict=True)
+            owners.update({id(slot): weight for slot, weight in pairs if slot is not None})
+    return owners
+
+
+def pipeline_layers(dataset: Any) -> list[keras.Layer]:
+    """The layers that the functions of a `tf.data` pipeline refer to."""
+    if not isinstance(dataset, tf.data.Dataset):
+        return []
+    found = [layer for source in dataset._inputs() for layer in pipeline_layers(source)]
+    for wrapper in dataset._functions():
+        found += _referred_layers(wrapper._func, SEARCH_DEPTH)
+    return list({id(layer): layer for layer in found}.values())
+
+
+def _referred_layers(value: Any, depth: int) -> Iterator[keras.Layer]:
+    inner: list[Any] = []
+    if isinstance(value, keras.Layer):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        inner = list(value.values() if isinstance(value, dict) else value)[:1000]
+    elif isinstance(value, functools.partial):
+        inner = [value.func, *value.args, *value.keywords.values()]
+    elif inspect.ismethod(value):
+        inner = [value.__func__, value.__self__, getattr(value.__self__, "__dict__", None)]
+    elif inspect.isfunction(value):
+        code = [value.__code__, *filter(inspect.iscode, value.__code__.co_consts)]
+        inner = [value.__globals__.get(name) for each in code for name in each.co_names]
+        inner += [*(value.__defaults__ or ()), *_closure(value)]
+    elif isinstance(value, tf.types.experimental.PolymorphicFunction):
+        inner = [value.python_function]
+    for each in inner if depth else []:
+        yield from _referred_layers(each, depth - 1)
+
+
+def _closure(function: Any) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # The name has no value yet.
+            continue

@@ -1,0 +1,70 @@
+"""A model's layers as a checkpoint lists them."""
+
+import re
+from typing import Any
+
+import keras
+
+from keras_sharded_emb.internals.members import sublayers
+from keras_sharded_emb.storage.manifest import Layer
+from keras_sharded_emb.training import layer_state
+
+
+class Outline:
+    """The layers that have state, or hold one that does, each after its parent.
+
+    Attributes:
+        layers: The Keras layers.
+        records: Their descriptions.
+        arrays: Their state other than variables.
+    """
+
+    def __init__(self, model: keras.Layer, array_names: dict[int, str]) -> None:
+        self.layers: list[keras.Layer] = []
+        self.records: list[Layer] = []
+        self.arrays: layer_state.State = {}
+        self._array_names, self._seen = dict(array_names), {id(model)}
+        self._add(model, None, None)
+
+    def _add(self, layer: keras.Layer, parent: int | None, attribute: str | None) -> None:
+        place, inner = len(self.layers), sublayers(layer)
+        below = {id(variable) for each in inner for variable in each.variables}
+        own = [x for x in layer.variables if id(x) in self._array_names and id(x) not in below]
+        variables = {self._array_names.pop(id(variable)): variable.name for variable in own}
+        state = layer_state.state_of(layer)
+        names = {part: f"layer_{place}_{number}" for number, part in enumerate(state)}
+        self.arrays.update({names[part]: array for part, array in state.items()})
+        kind, settings = type(layer).__name__, layer_state.settings_of(layer)
+        self.layers.append(layer)
+        self.records.append(
+            Layer(parent, kind, layer.name, _is_named(layer), attribute, variables, settings, names)
+        )
+        attributes = _attributes(layer)
+        for each in inner:
+            if id(each) not in self._seen:
+                self._seen.add(id(each))
+                self._add(each, place, attributes.get(id(each)))
+        is_last = len(self.layers) == place + 1
+        if place and is_last and not (variables or layer_state.may_have_state(layer)):
+            del self.layers[place], self.records[place]
+
+
+def _is_named(layer: keras.Layer) -> bool:
+    """Keras's own names are the class's in snake case, with a number from the second on."""
+    stem, kind = re.sub(r"_\d+$", "", layer.name), type(layer).__name__
+    return _letters(stem) != _letters(kind) != _letters(layer.name)
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+def _attributes(layer: keras.Layer) -> dict[int, str]:
+    """Where a layer keeps others, by their `id`, as Keras's own files name them."""
+    found: dict[int, str] = {}
+    for name, value in vars(layer).items():
+        inner: Any = value.items() if isinstance(value, dict) else [("", value)]
+        for key, each in inner if not name.startswith("_") else []:
+            if isinstance(each, keras.Layer) and isinstance(key, str):
+                found.setdefault(id(each), f"{name}/{key}" if key else name)
+    return found

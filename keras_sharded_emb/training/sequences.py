@@ -1,0 +1,35 @@
+"""`TimeDistributed` in one call, where Keras's call for each time step would go wrong."""
+
+import contextlib
+import inspect
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharded_emb.internals.patches import wrapped
+from keras_sharded_emb.layers.base import IdLayer
+
+
+def folding_time() -> contextlib.AbstractContextManager[None]:
+    return wrapped(keras.layers.TimeDistributed, "call", _call)
+
+
+def _call(call: Any, wrapper: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    # For an open length, Keras takes as many time steps as the batch has examples, so the result
+    # would depend on the ranks. And ranks with other lengths would look a table up unequally often.
+    if inputs.shape[1] is not None and not isinstance(wrapper.layer, IdLayer):
+        return call(wrapper, inputs, training=training, mask=mask)
+    outer = tf.shape(inputs)[:2]
+
+    def reshaped(tensor: tf.Tensor, start: Any, static: Any, axes: int) -> tf.Tensor:
+        result = tf.reshape(tensor, tf.concat([start, tf.shape(tensor)[axes:]], 0))
+        return tf.ensure_shape(result, [*static, *tensor.shape[axes:]])
+
+    def folded(tensor: tf.Tensor) -> tf.Tensor:
+        return reshaped(tensor, [tf.reduce_prod(outer)], [None], 2)
+
+    given = {"training": training, "mask": None if mask is None else folded(mask)}
+    taken = inspect.signature(wrapper.layer.call).parameters
+    arguments = {name: x for name, x in given.items() if name in taken and x is not None}
+    return reshaped(wrapper.layer.call(folded(inputs), **arguments), outer, inputs.shape[:2], 1)

@@ -1,0 +1,111 @@
+"""The names that do not equal stock Keras. Any other name that has a program must.
+
+`docs/keras-features.md` has the same table, which a test keeps true.
+"""
+
+from typing import NamedTuple
+
+EQUAL, DIFFERS, REFUSED = "equal", "differs", "refused"
+
+
+class Verdict(NamedTuple):
+    """`message` is a pattern for the refusal. `by_keras` says that stock Keras refuses too."""
+
+    alone: str
+    on_ranks: str
+    reason: str
+    names: str
+    message: str = ""
+    by_keras: bool = False
+
+
+VERDICTS = [
+    Verdict(
+        EQUAL,
+        DIFFERS,
+        "Each rank normalises by its own batch. The moving statistics are averaged by example",
+        "layers.BatchNormalization",
+    ),
+    Verdict(
+        EQUAL,
+        DIFFERS,
+        "Each rank draws for its own batch, and mixes only its own examples",
+        """layers.AlphaDropout layers.AugMix layers.CutMix layers.Dropout layers.GaussianDropout
+        layers.GaussianNoise layers.MixUp layers.Mosaic layers.RandAugment layers.RandomBrightness
+        layers.RandomColorDegeneration layers.RandomColorJitter layers.RandomContrast
+        layers.RandomCrop layers.RandomElasticTransform layers.RandomErasing layers.RandomFlip
+        layers.RandomGaussianBlur layers.RandomGrayscale layers.RandomHue layers.RandomInvert
+        layers.RandomPerspective layers.RandomPosterization layers.RandomRotation
+        layers.RandomSaturation layers.RandomSharpness layers.RandomShear layers.RandomTranslation
+        layers.RandomZoom layers.Solarization layers.SpatialDropout1D layers.SpatialDropout2D
+        layers.SpatialDropout3D""",
+    ),
+    Verdict(
+        DIFFERS,
+        DIFFERS,
+        "On a table, a row that is not in the batch does not move or decay. Equal on the others",
+        """optimizers.Adam optimizers.AdamW optimizers.Ftrl optimizers.RMSprop regularizers.L1
+        regularizers.L1L2 regularizers.L2""",
+    ),
+    Verdict(
+        DIFFERS,
+        DIFFERS,
+        "On a table they hold from the start, and not only after the first step",
+        "constraints.MaxNorm constraints.MinMaxNorm constraints.UnitNorm",
+    ),
+    Verdict(
+        DIFFERS,
+        DIFFERS,
+        "Each rank shuffles its own examples, in another order than Keras would",
+        "fit.shuffle",
+    ),
+    Verdict(
+        DIFFERS,
+        DIFFERS,
+        "When the last group of steps is short, callbacks get its true last step",
+        "compile.steps_per_execution",
+    ),
+    Verdict(
+        REFUSED,
+        REFUSED,
+        "For a table, which needs an `optimizer=` of its own. Equal on the other weights",
+        """optimizers.Adadelta optimizers.Adafactor optimizers.Adamax optimizers.Lamb
+        optimizers.Lion optimizers.MultiOptimizer optimizers.Muon optimizers.Nadam
+        optimizers.Optimizer optimizers.OptimizerMap optimizers.ScheduleFreeAdamW""",
+        "no row-by-row form. Give the table an optimizer=",
+    ),
+    Verdict(
+        REFUSED,
+        REFUSED,
+        "For a table, since they need not act on each row alone. Equal on the other weights",
+        "constraints.Constraint regularizers.OrthogonalRegularizer regularizers.Regularizer",
+        "Use (NonNeg|keras.regularizers.L1)",
+    ),
+    Verdict(
+        EQUAL,
+        REFUSED,
+        "The file would hold only part of a table, as it would of a dynamic one in one process. "
+        "Use `kse.Checkpoint`",
+        "callbacks.ModelCheckpoint callbacks.OrbaxCheckpoint",
+        "Use the kse.Checkpoint callback",
+    ),
+    Verdict(
+        REFUSED,
+        REFUSED,
+        "They need Keras's own loop or optimizer. Use `kse.Checkpoint` and "
+        "`ema_overwrite_frequency`",
+        "callbacks.BackupAndRestore callbacks.SwapEMAWeights",
+        "kse.Checkpoint|ema_overwrite_frequency",
+    ),
+    Verdict(
+        REFUSED,
+        REFUSED,
+        "By Keras itself: Keras 3 has no legacy optimizers, and the layers need JAX or PyTorch, "
+        "with which they have not been tried",
+        "layers.FlaxLayer layers.JaxLayer layers.TorchModuleWrapper optimizers.legacy",
+        "(?i)jax|flax|torch|legacy",
+        by_keras=True,
+    ),
+]
+BY_NAME = {name: verdict for verdict in VERDICTS for name in verdict.names.split()}
+SAME = Verdict(EQUAL, EQUAL, "", "")
