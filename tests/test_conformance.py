@@ -17,10 +17,10 @@ from conformance.catalog import PROGRAMS, keras_names
 from conformance.verdicts import BY_NAME, DIFFERS, EQUAL, REFUSED, SAME, VERDICTS
 from launch import TESTS, run_ranks
 
-QUICK = r"""^(fit|compile\.(metrics|run_eagerly)|evaluate\.(x|steps)|predict\.(x|steps)
-    |layers\.(Conv1D|MaxPooling2D|Dropout|MultiHeadAttention|TextVectorization)
-    |losses\.(Dice|Loss)|metrics\.(AUC|Mean)|optimizers\.(Adam|MultiOptimizer)|regularizers\.L2
-    |constraints\.NonNeg|callbacks\.(Callback|EarlyStopping|OrbaxCheckpoint))\b"""
+QUICK = r"""^(fit\.(steps_per_epoch|validation_split|class_weight|initial_epoch|verbose)
+    |compile\.metrics|evaluate\.steps|predict\.x|layers\.(Conv1D|Dropout|TextVectorization)
+    |losses\.(CTC|Dice)|metrics\.Mean|optimizers\.Adam|regularizers\.L2
+    |callbacks\.(Callback|EarlyStopping|OrbaxCheckpoint))\b"""
 CHOICE = {"": QUICK, "all": "."}.get(os.getenv("CONFORMANCE", ""), os.getenv("CONFORMANCE"))
 USED = set(keras_names().values())
 NAMES = [x for x in PROGRAMS if x.split()[0] in USED and re.search(CHOICE, x, re.VERBOSE)]

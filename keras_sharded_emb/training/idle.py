@@ -5,6 +5,9 @@ each stock layer runs on a made-up example, which is cut off again before anythi
 """
 
 import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -21,32 +24,53 @@ AS_THEY_ARE = (keras.Model, stock.Lambda, stock.StringLookup, stock.IntegerLooku
 FILLER_TEXT = " ".join("a" * 64)
 
 
-def padding_empty_inputs() -> contextlib.AbstractContextManager[None]:
-    # A layer comes here once it is built and has its masks, and before its activity is counted.
-    return wrapped(keras.Operation, "__call__", _on_a_made_up_example)
+_is_idle = contextvars.ContextVar("is_idle", default=False)
 
 
-def _on_a_made_up_example(call: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    tensors = [each for each in tf.nest.flatten((args, kwargs)) if tf.is_tensor(each)]
-    if not (
-        tensors and _is_stock(layer) and all(map(_is_dense, tensors)) and tensors[0].shape.rank
-    ):
+@contextlib.contextmanager
+def padding_empty_inputs() -> Iterator[None]:
+    token = _is_idle.set(True)
+    try:
+        # A layer comes here once it is built and has its masks, and before its activity counts.
+        with wrapped(keras.Operation, "__call__", _call_layer):
+            yield
+    finally:
+        _is_idle.reset(token)
+
+
+def for_any_batch(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function with a result for each example, made safe for a rank that has none."""
+    return functools.partial(_on_made_up_examples, function, None) if _is_idle.get() else function
+
+
+def _call_layer(call: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _is_stock(layer):
         return call(layer, *args, **kwargs)
     # A stateful RNN takes one size of batch, and must not learn from this one.
     stateful = [x for x in all_layers(layer) if isinstance(x, stock.RNN) and x.stateful]
     states = [(x, x.value.read_value()) for rnn in stateful for x in tf.nest.flatten(rnn.states)]
-    wanted = states[0][0].shape[0] if states else 1
+    size = states[0][0].shape[0] if states else None
+    outputs = _on_made_up_examples(functools.partial(call, layer), size, *args, **kwargs)
+    for state, before in states:
+        state.assign(before)
+    return outputs
+
+
+def _on_made_up_examples(call: Any, fixed_size: int | None, /, *args: Any, **kwargs: Any) -> Any:
+    tensors = [each for each in tf.nest.flatten((args, kwargs)) if tf.is_tensor(each)]
+    if not (tensors and all(map(_is_dense, tensors)) and tensors[0].shape.rank):
+        return call(*args, **kwargs)
     is_empty = tf.equal(tf.shape(tensors[0])[0], 0)
 
     def pad(value: Any) -> Any:
         if not (_is_dense(value) and value.shape.rank and not value.shape[0]):
             return value
-        count = tf.where(is_empty & tf.equal(tf.shape(value)[0], 0), wanted, 0)
+        count = tf.where(is_empty & tf.equal(tf.shape(value)[0], 0), fixed_size or 1, 0)
         filler = FILLER_TEXT if value.dtype == tf.string else tf.ones((), value.dtype)
         filler = 0 * filler if value.dtype.is_integer else filler
         rows = tf.fill(tf.concat([[count], tf.shape(value)[1:]], 0), filler)
         padded = _like(tf.concat([value, rows], 0), value, pad)
-        padded.set_shape([wanted, *value.shape[1:]] if states else None)
+        padded.set_shape([fixed_size, *value.shape[1:]])
         return padded
 
     def cut(value: Any) -> Any:
@@ -61,10 +85,7 @@ def _on_a_made_up_example(call: Any, layer: Any, *args: Any, **kwargs: Any) -> A
         return _like(value[: tf.where(is_empty, 0, length)], value, cut)
 
     args, kwargs = tf.nest.map_structure(pad, (args, kwargs))
-    outputs = call(layer, *args, **kwargs)
-    for state, before in states:
-        state.assign(before)
-    return tf.nest.map_structure(cut, outputs)
+    return tf.nest.map_structure(cut, call(*args, **kwargs))
 
 
 def _is_stock(layer: Any) -> bool:

@@ -12,6 +12,7 @@ from keras_sharded_emb.distributed.collectives import share, sum_over_ranks
 from keras_sharded_emb.internals.graphs import custom_gradient, in_control_flow
 from keras_sharded_emb.internals.patches import wrapped
 from keras_sharded_emb.training.global_batch import all_gather
+from keras_sharded_emb.training.idle import for_any_batch
 
 # Keras's losses that compare a batch's examples with each other, as classes and as functions.
 COUPLING = (keras.losses.Circle, keras.losses.Dice, keras.losses.Tversky)
@@ -51,6 +52,11 @@ class GlobalLoss(keras.losses.Loss):
     def _join(self, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
         if isinstance(loss, COUPLING) or getattr(loss, "function", None) in COUPLING_FUNCTIONS:
             return loss(*map(_joined, (y_true, y_pred, sample_weight)))
+        if (
+            isinstance(loss, keras.losses.CTC)
+            or getattr(loss, "function", None) is keras.losses.ctc
+        ):
+            loss = _changed(loss, call=for_any_batch(loss.call))
         if loss.reduction in (None, "none"):
             values = loss(y_true, y_pred, sample_weight)
             return _with_gradient_of(values, tf.math.divide_no_nan(values, _share(values)))
@@ -132,10 +138,9 @@ def _fractions(
         return result
 
     def variant(reduction: str, call: Any, weights: Any) -> tf.Tensor:
-        # copy.copy would save the loss to a Keras file and load it back.
-        changed = object.__new__(type(loss))
-        vars(changed).update(vars(loss), reduction=reduction, call=call)
-        return tf.reduce_sum(changed(y_true, y_pred, weights))
+        return tf.reduce_sum(
+            _changed(loss, reduction=reduction, call=call)(y_true, y_pred, weights)
+        )
 
     def summed(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         return value, tf.cast(job.rank() == 0, value.dtype)
@@ -159,6 +164,13 @@ def _fractions(
     if loss.reduction == "sum":
         return [summed(total)]
     return [(total, tf.math.divide_no_nan(count, variant(loss.reduction, ones, weights)))]
+
+
+def _changed(loss: keras.losses.Loss, **attributes: Any) -> keras.losses.Loss:
+    # copy.copy would save the loss to a Keras file and load it back.
+    changed = object.__new__(type(loss))
+    vars(changed).update(vars(loss), **attributes)
+    return changed
 
 
 def _same_rank(y_true: Any, y_pred: Any) -> tuple[Any, Any]:

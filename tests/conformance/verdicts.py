@@ -23,8 +23,8 @@ VERDICTS = [
     Verdict(
         EQUAL,
         DIFFERS,
-        "Each rank normalises by its own batch. The moving statistics are averaged by example",
-        "layers.BatchNormalization",
+        "Each rank takes its own batch's statistics. Moving ones are averaged by example",
+        "layers.BatchNormalization layers.Equalization",
     ),
     Verdict(
         EQUAL,
@@ -33,7 +33,7 @@ VERDICTS = [
         """layers.AlphaDropout layers.AugMix layers.CutMix layers.Dropout layers.GaussianDropout
         layers.GaussianNoise layers.MixUp layers.Mosaic layers.RandAugment layers.RandomBrightness
         layers.RandomColorDegeneration layers.RandomColorJitter layers.RandomContrast
-        layers.RandomCrop layers.RandomElasticTransform layers.RandomErasing layers.RandomFlip
+        layers.RandomElasticTransform layers.RandomErasing layers.RandomFlip
         layers.RandomGaussianBlur layers.RandomGrayscale layers.RandomHue layers.RandomInvert
         layers.RandomPerspective layers.RandomPosterization layers.RandomRotation
         layers.RandomSaturation layers.RandomSharpness layers.RandomShear layers.RandomTranslation
