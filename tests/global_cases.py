@@ -29,6 +29,8 @@ def case_values_of_every_type():
             expected = tf.cast(np.repeat([[1], [3], [3]], 3, 1)[: kse.size() * 2 - 3], dtype)
             assert np.array_equal(trace(kse.all_gather)(own), expected)
         assert trace(kse.all_gather)(tf.zeros((0, 2))).shape == (0, 2)
+        sizes = trace(lambda x: kse.all_gather((tf.size(x),)))(tf.zeros(kse.rank()))
+        assert sizes.numpy().tolist() == list(range(kse.size()))
         bags = trace(kse.all_gather)(ragged(mine([[1], []], [[2, 3]], default=[])))
         assert bags.to_list() == [[1], [], [2, 3]]
         assert trace(kse.global_sum)(tf.ones(2, tf.float16)).numpy().tolist() == [kse.size()] * 2
@@ -58,6 +60,7 @@ def case_a_loss_that_needs_a_global_sum_is_noticed():
     for form, problem in [
         (lambda losses, mask: ops.sum(losses * mask) / (ops.sum(mask) + 1e-7), "divides by a sum"),
         (lambda losses, mask: ops.sum(losses) + ops.mean(losses), "is a sum"),
+        (lambda losses, mask: tf.nn.l2_loss(losses), "is a sum"),
         (lambda losses, mask: ops.sqrt(ops.mean(losses)), "curved"),
         (lambda losses, mask: 2 * ops.mean(ops.sum(losses, 1) / ops.sum(mask, 1)), None),
         (lambda losses, mask: ops.sum(losses) / ops.cast(ops.shape(mask)[0], "float32"), None),
@@ -77,6 +80,51 @@ def case_a_loss_that_needs_a_global_sum_is_noticed():
         said = [str(each.message) for each in caught if "global_sum" in str(each.message)]
         is_due = problem is not None and kse.size() > 1 and kse.rank() == 0
         assert bool(said) == is_due and all(problem in message for message in said)
+
+
+def case_clipping_by_hand_is_noticed():
+    for change, is_inexact in [
+        (lambda found: tf.clip_by_global_norm(found, 1.0)[0], True),
+        (lambda found: [found[0], *(tf.clip_by_value(x, -1, 1) for x in found[1:])], True),
+        (lambda found: [found[0], *(x / 2 for x in found[1:])], False),
+    ]:
+
+        class Own(keras.Sequential):
+            def train_step(self, ids):
+                with tf.GradientTape() as tape:
+                    loss = ops.mean(self(ids[0]))
+                weights = self.trainable_weights
+                self.optimizer.apply(change(tape.gradient(loss, weights)), weights)
+                return {"loss": loss}
+
+        model = kse.distribute(
+            Own([keras.Input((1,), dtype="int64"), tens(), keras.layers.Dense(1)])
+        )
+        model.compile(SGD(1.0))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model.train_on_batch(np.array([[0]]))
+        said = any("global_clipnorm" in str(each.message) for each in caught)
+        assert said == (is_inexact and kse.size() > 1 and kse.rank() == 0)
+
+
+class Gathering(keras.Sequential):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return super().compute_loss(x, kse.all_gather(y), kse.all_gather(y_pred))
+
+
+def case_a_compiled_loss_on_the_gathered_batch():
+    ids = np.array([[1, 2], [3, 0]])
+    for own in (ids[kse.rank() :: kse.size()], ids[: mine(2, default=0)]):
+        layer = tens(None, mask_zero=True)
+        model = kse.distribute(Gathering([keras.Input((2,), dtype="int64"), layer]))
+        model.compile(SGD(3.0), "mae")
+        close(model.train_on_batch(own, np.zeros((len(own), 2, 1))), 30)
+        close(whole(layer)[:4, 0], [10, 19, 29, 39])
+    if kse.size() > 1:
+        model.compile(SGD(3.0), keras.losses.MeanAbsoluteError("sum"))
+        with pytest.raises(ValueError, match='reduction="sum" and uses kse.all_gather'):
+            model.train_on_batch(ids, np.zeros((2, 2, 1)))
 
 
 def in_batch_loss(queries, items):

@@ -234,8 +234,9 @@ def case_stock_arguments_work_or_name_the_replacement():
         with pytest.raises(ValueError, match=cure):
             kse.ShardedEmbedding(6, 1, **arguments)
     own = {*vars(layers.Embedding), *vars(stock)} - {*dir(keras.Layer()), "embeddings"}
-    lora = {"lora_rank", "lora_alpha", "lora_enabled"}
-    assert not [x for x in own - lora if not (x.startswith("_") or hasattr(ours, x))]
+    refused = {"lora_rank", "lora_alpha", "lora_enabled", "variable_serialization_spec"}
+    missing = [x for x in own - refused if not (x.startswith("_") or hasattr(ours, x))]
+    assert not missing, missing
 
 
 def case_a_constraint_holds_for_new_and_changed_rows():

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from reference import close, mine, same_on_all_ranks, tens
+from steps import SGD
 
 import keras_sharded_emb as kse
 
@@ -211,6 +212,65 @@ def case_a_subclass_goes_by_attribute(folder):
     assert_trains_on_alike(*((model, vars(model)) for model in models), folder)
 
 
+class Tables(keras.Model):
+    def __init__(self, order):
+        super().__init__()
+        for key in order:
+            setattr(
+                self, key, kse.ShardedEmbedding(6, 1, optimizer=SGD(0.1 if key == "a" else 0.3))
+            )
+
+    def call(self, ids):
+        return self.a(ids) + 2 * self.b(ids + 1)
+
+
+def case_unnamed_tables_go_by_attribute(folder):
+    models, batch = (
+        [kse.distribute(Tables(order)) for order in ("ab", "ba")],
+        (np.arange(2), np.ones(2)),
+    )
+    for model in models:
+        model.compile(SGD(gradient_accumulation_steps=2), "mse")
+        model.train_on_batch(*batch)
+    kse.save(models[0], folder)
+    kse.restore(models[1], folder)
+    for model in models:
+        model.train_on_batch(*batch)
+    for key in "ab":
+        close(*(getattr(model, key).read_rows(range(6)) for model in models))
+
+
+class Words(keras.Model):
+    def __init__(self, words=None):
+        super().__init__()
+        self.lookup, self.dense = layers.StringLookup(vocabulary=words), layers.Dense(1)
+        self.table = kse.ShardedEmbedding(3, 2)
+
+    def call(self, words):
+        return self.dense(self.table(self.lookup(words)))
+
+
+def case_a_subclass_that_is_not_adapted_takes_the_saved_words(folder):
+    words, models = tf.constant(["a", "b"]), [Words(["b", "a"]), Words(), Words()]
+    for model in models[:2]:
+        kse.distribute(model).compile("sgd", "mse")
+        model.fit(words, np.ones(2), callbacks=[kse.Checkpoint(folder)], verbose=0)
+    models[2](keras.Input((), dtype="string"))
+    kse.restore(models[2], folder)
+    for model in models[1:]:
+        close(model(words), models[0](words))
+
+
+def case_a_vocabulary_inside_a_lambda_is_restored(folder):
+    def build(lookup):
+        return through(layers.Lambda(lambda words: lookup(words), (1,), dtype="int64"), "string")
+
+    kse.save(build(layers.StringLookup(vocabulary=["b", "a"])), folder)
+    model = build(layers.StringLookup())
+    kse.restore(model, folder)
+    close(predict(model, ["a", "b"]), [2, 1])
+
+
 def case_weights_follow_layers_into_another_model(folder):
     first = keras.Sequential([keras.Input((1,)), layers.Dense(1), layers.Dense(1)])
     kse.save(first, folder)
@@ -228,12 +288,31 @@ def case_ranks_take_the_first_ones_statistics():
     assert any("kse.all_gather" in str(each.message) for each in caught) == (kse.rank() == 1)
 
 
+class Encoder:
+    def __init__(self, lookup):
+        self.lookups = {"colour": lookup}
+
+    def __call__(self, x, y):
+        return self.lookups["colour"](x), y
+
+
+class Hashed(keras.Layer):
+    def __init__(self, keys):
+        super().__init__(name="own")
+        self.ids = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, [1, 2]), 0)
+
+    def call(self, x):
+        return x
+
+
 def case_ranks_with_other_state_are_refused():
     if kse.size() == 1:
         return
     colours = layers.StringLookup(vocabulary=mine(["red", "blue"], ["blue", "red"]), name="own")
     for layer, what in [
         (colours, "vocabulary"),
+        (layers.Lambda(lambda x: colours(x), (1,), dtype="int64"), "vocabulary"),
+        (Hashed(mine(["a", "b"], ["b", "a"])), "table ids"),
         (layers.Discretization([mine(1.0, 2.0)], name="own"), "bin_boundaries"),
         (layers.Normalization(mean=mine(0, 1), variance=1, name="own"), "mean"),
         (layers.Rescaling(mine(1, 2), name="own"), "scale"),
@@ -249,8 +328,9 @@ def case_ranks_with_other_state_are_refused():
     model.compile("sgd", "mse")
     encoders = {"colour": colours}
     data = tf.data.Dataset.from_tensors(([["red"]], [1.0]))
-    with pytest.raises(ValueError, match='"own" differs .* its vocabulary'):
-        model.fit(data.map(lambda x, y: (encoders["colour"](x), y)).prefetch(1), verbose=0)
+    for encode in (lambda x, y: (encoders["colour"](x), y), Encoder(colours)):
+        with pytest.raises(ValueError, match='"own" differs .* its vocabulary'):
+            model.fit(data.map(encode).prefetch(1), verbose=0)
 
 
 def feature_space(data):

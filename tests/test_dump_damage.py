@@ -6,6 +6,7 @@ import random
 import shutil
 import tracemalloc
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -149,6 +150,22 @@ def test_keys_out_of_order_are_found_though_their_checksum_is_right(dump):
     )
     with pytest.raises(DumpError, match=f"{file.name} has keys out of order"):
         load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({"parent": 1}, '"parent" is not between'),
+        ({"variables": {"weight_99": "kernel"}}, "lacks an array"),
+        ({"state": {"mean": 1}}, "more than text"),
+    ],
+)
+def test_a_damaged_list_of_layers_is_refused(tmp_path, change, problem):
+    saved = Path(__file__).parent / "fixtures" / "checkpoint_v2" / "checkpoint"
+    path = shutil.copytree(saved, tmp_path / "copy")
+    edit_manifest(path, lambda document: document["layers"][1].update(change))
+    with pytest.raises(DumpError, match=problem):
+        Dump(path)
 
 
 def test_a_newer_version_and_deep_nesting_are_refused(dump):

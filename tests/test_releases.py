@@ -13,6 +13,7 @@ from release_fixtures import EXPORTS, answers, batch, build
 
 import keras_sharded_emb as kse
 from keras_sharded_emb.cli.main import main
+from keras_sharded_emb.storage.reader import Dump
 
 RELEASE = Path(__file__).parent / "fixtures" / "release_1"
 
@@ -37,11 +38,21 @@ def test_a_checkpoint_with_increments_trains_on_and_takes_another(tmp_path):
     assert answers(twin) == answers(model)
 
 
-def test_a_resharded_checkpoint_stays_whole(tmp_path):
-    assert main(["reshard", str(RELEASE / "checkpoint"), str(tmp_path), "--shards", "3"]) == 0
+def test_a_checkpoint_of_version_2_trains_on():
+    folder = RELEASE.with_name("checkpoint_v2")
+    assert json.loads((folder / "checkpoint" / "manifest.json").read_text())["version"] == 2
+    model = build(seed=1)
+    kse.restore(model, folder / "checkpoint")
+    assert_answers(model, folder / "checkpoint.json")
+
+
+@pytest.mark.parametrize("release", [RELEASE, RELEASE.with_name("checkpoint_v2")])
+def test_a_resharded_checkpoint_stays_whole(tmp_path, release):
+    assert main(["reshard", str(release / "checkpoint"), str(tmp_path), "--shards", "3"]) == 0
     model = build(seed=1)
     kse.restore(model, tmp_path)
-    assert_answers(model, "checkpoint.json")
+    assert_answers(model, release / "checkpoint.json")
+    assert Dump(tmp_path).manifest.layers == Dump(release / "checkpoint").manifest.layers
 
 
 @pytest.mark.parametrize("name", EXPORTS)

@@ -14,6 +14,10 @@ SEARCH_DEPTH = 4
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     """The layers directly inside. Only a model has `layers`, but it works on any layer."""
+    if isinstance(layer, keras.layers.Lambda):
+        # Keras does not track what its function uses. Weights there would not train either.
+        used = _referred_layers(layer.function, SEARCH_DEPTH)
+        return list({id(x): x for x in used if ".preprocessing." in type(x).__module__}.values())
     return list(layer.layers if isinstance(layer, keras.Model) else keras.Model.layers.fget(layer))
 
 
@@ -77,6 +81,8 @@ def _referred_layers(value: Any, depth: int) -> Iterator[keras.Layer]:
         inner += [*(value.__defaults__ or ()), *_closure(value)]
     elif isinstance(value, tf.types.experimental.PolymorphicFunction):
         inner = [value.python_function]
+    elif callable(value) and not inspect.isclass(value):
+        inner = [type(value).__call__, getattr(value, "__dict__", None)]
     for each in inner if depth else []:
         yield from _referred_layers(each, depth - 1)
 

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable
 
 from keras_sharded_emb.distributed.meeting import meet
+from keras_sharded_emb.lookup.guards import note_filled
 from keras_sharded_emb.tables.store import Store
 
 # This rank's rows and everyone's, when the ranks last counted.
@@ -17,6 +18,7 @@ def count_rows(purpose: str, stores: Iterable[Store]) -> list[int]:
     by_store = zip(*meet(purpose, own), strict=True)
     for store, rows, counts in zip(stores, own, by_store, strict=True):
         _counted[store] = rows, sum(counts) if store.is_remote else rows
+    note_filled({store for store in stores if _counted[store][1]})
     return [_counted[store][1] for store in stores]
 
 

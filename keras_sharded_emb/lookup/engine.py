@@ -54,7 +54,7 @@ def look_up(
     dynamic = [store for store in stores if store.input_dim is None]
     is_open = dynamic and training is None and phase.may_create()
     undecided = dict.fromkeys(dynamic, phase.running_flag()) if is_open else {}
-    guards.note_creating(creating | set(undecided))
+    guards.note_filled(creating | set(undecided))
     outside = tape_graph() if stores else None
     if outside is not None:
         guards.refuse_control_flow([lookup.store for lookup in lookups])

@@ -17,7 +17,7 @@ from keras_sharded_emb.tables.store import Store
 
 WHOLE_TENSOR = "Call the table on the whole tensor, without TimeDistributed: it takes any shape."
 
-_ever_creating: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_filled: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
 def in_lockstep(lookups: list[Lookup]) -> list[Lookup]:
@@ -56,8 +56,9 @@ def refuse_control_flow(stores: list[Store]) -> None:
         )
 
 
-def note_creating(stores: set[Store]) -> None:
-    _ever_creating.update(stores)
+def note_filled(stores: set[Store]) -> None:
+    """These have rows on some rank, or a lookup that creates them."""
+    _filled.update(stores)
 
 
 def require_rows(store: Store, served: list[Bags], running: tf.Tensor) -> tf.Tensor:
@@ -74,7 +75,7 @@ def require_rows(store: Store, served: list[Bags], running: tf.Tensor) -> tf.Ten
 
 def warn_if_never_filled(store: Store) -> None:
     with tf.init_scope():
-        is_empty = store not in _ever_creating and not store.local_rows()
+        is_empty = store not in _filled and not store.local_rows()
     if is_empty:
         warnings.warn(
             f"{store.label} is being trained, but it is empty and was only called with "

@@ -133,6 +133,7 @@ class Layer:
         variables: The names of its own variables, by the names of their arrays.
         settings: What gives its outputs their meaning, and must match.
         state: The names of the arrays of its other state, by what they hold.
+        table: The name that the files give to its table, if the user gave it none.
     """
 
     parent: int | None
@@ -143,6 +144,7 @@ class Layer:
     variables: dict[str, str]
     settings: dict[str, str]
     state: dict[str, str]
+    table: str | None
 
 
 @dataclass(frozen=True)

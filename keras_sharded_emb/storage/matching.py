@@ -39,6 +39,13 @@ class Matching:
         unpaired = (x for place, x in enumerate(self._live) if place not in self.layers)
         return [layer for layer in unpaired if layer.kind in spare]
 
+    @property
+    def tables(self) -> dict[str, str]:
+        """The saved name of each unnamed table, if the layers tell for all of them."""
+        pairs = ((self._live[a].table, self._saved[b].table) for a, b in self.layers.items())
+        names = {ours: theirs for ours, theirs in pairs if ours and theirs}
+        return names if names.keys() == set(names.values()) else {}
+
     def _match(self, ours: Iterable[int], theirs: Iterable[int]) -> None:
         keys: list[Callable[[Layer], Hashable]] = [
             lambda layer: layer.name if layer.is_named else None,

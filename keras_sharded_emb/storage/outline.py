@@ -6,6 +6,8 @@ from typing import Any
 import keras
 
 from keras_sharded_emb.internals.members import sublayers
+from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.layers.embedding import OneTable
 from keras_sharded_emb.storage.manifest import Layer
 from keras_sharded_emb.training import layer_state
 
@@ -24,6 +26,7 @@ class Outline:
         self.records: list[Layer] = []
         self.arrays: layer_state.State = {}
         self._array_names, self._seen = dict(array_names), {id(model)}
+        self._unnamed = {x: name for name, x in named_stores(model).items() if not x.table.name}
         self._add(model, None, None)
 
     def _add(self, layer: keras.Layer, parent: int | None, attribute: str | None) -> None:
@@ -34,10 +37,11 @@ class Outline:
         state = layer_state.state_of(layer)
         names = {part: f"layer_{place}_{number}" for number, part in enumerate(state)}
         self.arrays.update({names[part]: array for part, array in state.items()})
-        kind, settings = type(layer).__name__, layer_state.settings_of(layer)
+        table = self._unnamed.get(layer.store) if isinstance(layer, OneTable) else None
+        identity = type(layer).__name__, layer.name, _is_named(layer), attribute
         self.layers.append(layer)
         self.records.append(
-            Layer(parent, kind, layer.name, _is_named(layer), attribute, variables, settings, names)
+            Layer(parent, *identity, variables, layer_state.settings_of(layer), names, table)
         )
         attributes = _attributes(layer)
         for each in inner:
@@ -45,12 +49,14 @@ class Outline:
                 self._seen.add(id(each))
                 self._add(each, place, attributes.get(id(each)))
         is_last = len(self.layers) == place + 1
-        if place and is_last and not (variables or layer_state.may_have_state(layer)):
+        if place and is_last and not (variables or table or layer_state.may_have_state(layer)):
             del self.layers[place], self.records[place]
 
 
 def _is_named(layer: keras.Layer) -> bool:
     """Keras's own names are the class's in snake case, with a number from the second on."""
+    if re.search(r"_\d+_preprocessor$", layer.name):  # FeatureSpace's own.
+        return False
     stem, kind = re.sub(r"_\d+$", "", layer.name), type(layer).__name__
     return _letters(stem) != _letters(kind) != _letters(layer.name)
 

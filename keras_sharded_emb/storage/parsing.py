@@ -116,7 +116,10 @@ def _layer(place: int, document: Any, arrays: dict[str, File]) -> Layer:
         _get(document, "name", str),
         _get(document, "is_named", bool),
         _get(document, "attribute", str, type(None)),
-        *(_texts(document, key) for key in ("variables", "settings", "state")),
+        _texts(document, "variables"),
+        _texts(document, "settings"),
+        _texts(document, "state"),
+        _get(document, "table", str, type(None)),
     )
     named = {*layer.variables, *layer.state.values()}
     _require(named <= arrays.keys(), f"layer {quoted(layer.name[:80])} lacks an array")

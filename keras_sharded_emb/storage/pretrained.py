@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_sharded_emb.distributed.meeting import together
+from keras_sharded_emb.layers.census import count_rows
 from keras_sharded_emb.storage.arrays import as_array, spans
 from keras_sharded_emb.storage.manifest import ROWS
 from keras_sharded_emb.tables.store import Store
@@ -41,6 +42,7 @@ def load_rows(table: Any, source: Source, *, ids: Any = None) -> None:
             owned = store.owns(chunk)
             if owned.any():
                 store.write(chunk[owned], {ROWS: read(start, stop)[owned].astype(dtype)})
+    count_rows("kse.load_rows", [store])
 
 
 def to_keras_embedding(table: Any, *, ids: Any = None, **kwargs: Any) -> keras.layers.Embedding:

@@ -45,7 +45,9 @@ class ReplicatedState:
         # Keras never marks a model without a `call` as built.
         has_parts = not overrides(model, "call") and all(layer.built for layer in model.layers)
         if not (model.built or has_parts):
-            raise ValueError("The model has no weights yet. Build it, or call it on a batch.")
+            raise ValueError(
+                "The model has no weights yet. Build it, or call it on a batch or on a keras.Input."
+            )
         self._model = model
         self._optimizer: Any = getattr(model, "optimizer", None) if optimizer is None else optimizer
         self.has_optimizer = self._optimizer is not None
@@ -64,15 +66,16 @@ class ReplicatedState:
             **_numbered(RANDOM, [each for each in model.variables if id(each) not in known]),
         }
         self._names = {id(variable): name for name, variable in self._variables.items()}
+        self._tables = sorted(stores)
         self._pending: dict[str, TableTrainer] = {}
         slots, owners = [], {}
         if isinstance(self._optimizer, DistributedOptimizer):
             self._optimizer.claim_tables()
             slots, owners = self._optimizer.replicated_variables, self._optimizer.owners()
-            for place, name in enumerate(sorted(stores)):
+            for name in self._tables:
                 trainer = self._optimizer.trainers.get(stores[name])
                 if trainer is not None and trainer.pending:
-                    self._pending[f"pending_{place}"] = trainer
+                    self._pending[name] = trainer
         elif self._optimizer is not None:
             slots, owners = self._optimizer.variables, slot_owners(self._optimizer)
         self._variables.update(_numbered(OPTIMIZER, slots))
@@ -100,15 +103,17 @@ class ReplicatedState:
         arrays = {name: np.asarray(variable.numpy()) for name, variable in self._variables.items()}
         for name in _under(RANDOM, arrays):
             arrays[name] = np.concatenate(gather_arrays(purpose, arrays[name].astype("i8")[None]))
-        for name, trainer in self._pending.items():
+        for table, trainer in self._pending.items():
+            name = f"pending_{self._tables.index(table)}"
             addresses, values = (variable.numpy() for variable in trainer.pending)
             for part, array in (("ids", trainer.store.ids_at(addresses)), ("values", values)):
                 parts = gather_arrays(purpose, array) if trainer.store.is_remote else [array]
                 arrays[f"{name}_{part}"] = np.concatenate(parts)
         return SavedState(arrays | outline.arrays, tuple(outline.records), self._owners)
 
-    def plan(self, saved: SavedState) -> Callable[[], None]:
-        """Raises ValueError if the state does not fit. Returns the function that loads it."""
+    def plan(self, saved: SavedState) -> tuple[Callable[[], None], dict[str, str]]:
+        """Raises ValueError if the state does not fit. Returns the function that loads it, and
+        the saved names of the unnamed tables, whose own depend on the order of the layers."""
         outline = Outline(self._model, self._names)
         matching = Matching(outline.records, saved.layers)
         sources = self._sources(saved, matching)
@@ -137,9 +142,9 @@ class ReplicatedState:
                 layer_state.load(layer, states.get(place, {}))
             for layer in outline.layers if layer_state.version() != before else []:
                 _retrace(layer)
-            self._load_pending(saved.arrays)
+            self._load_pending(saved.arrays, matching.tables)
 
-        return load
+        return load, matching.tables
 
     def _sources(self, saved: SavedState, matching: Matching) -> dict[str, str]:
         """The saved array for each variable."""
@@ -147,7 +152,8 @@ class ReplicatedState:
         self._pair_the_rest(WEIGHT, "dense weights", saved, sources)
         if _under(OPTIMIZER, self._variables) and _under(OPTIMIZER, saved.arrays):
             is_reordered = any(sources[name] != name for name in _under(WEIGHT, sources))
-            live = {name: sources.get(owner, owner) for name, owner in self._owners.items()}
+            known = sources | {f"table:{a}": f"table:{b}" for a, b in matching.tables.items()}
+            live = {name: known.get(owner, owner) for name, owner in self._owners.items()}
             sources.update(
                 pair(live, {x: saved.owners.get(x) for x in _under(OPTIMIZER, saved.arrays)})
             )
@@ -193,9 +199,9 @@ class ReplicatedState:
             elif array.shape[1:] == tuple(variable.shape):
                 variable.assign(array[job.rank() % len(array)].astype(variable.dtype))
 
-    def _load_pending(self, arrays: dict[str, np.ndarray]) -> None:
-        for name, trainer in self._pending.items():
-            store = trainer.store
+    def _load_pending(self, arrays: dict[str, np.ndarray], saved_as: dict[str, str]) -> None:
+        for table, trainer in self._pending.items():
+            store, name = trainer.store, f"pending_{self._tables.index(saved_as.get(table, table))}"
             ids = arrays.get(f"{name}_ids", np.zeros(0, np.int64))
             values = arrays.get(f"{name}_values", np.zeros((0, store.output_dim), np.float32))
             own = store.owns(ids)

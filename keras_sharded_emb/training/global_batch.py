@@ -56,12 +56,26 @@ def all_gather(x: Any) -> Any:
 
     Args:
         x: A dense or ragged tensor or an array, of numbers, booleans or strings. Its length may
-            differ between ranks, or be 0.
+            differ between ranks, or be 0. A Keras mask is joined with it.
 
     Shapes:
         `(n, ...)` gives `(sum of n, ...)`, in rank order. Arrays and lists give arrays.
     """
     return _apply("kse.all_gather", _gather, x)
+
+
+def has_gathered(tensor: tf.Tensor) -> bool:
+    """Whether a traced tensor's values come from `all_gather`."""
+    seen: set[tf.Operation] = set()
+    pending = [tensor.op] if tf.is_symbolic_tensor(tensor) else []
+    while pending:
+        op = pending.pop()
+        if op.type == "HorovodAllgather":
+            return True
+        new = {each.op for each in op.inputs} - seen
+        seen.update(new)
+        pending += new
+    return False
 
 
 def _apply(name: str, operation: Callable[[Any], Any], x: Any) -> Any:
@@ -76,7 +90,7 @@ def _apply(name: str, operation: Callable[[Any], Any], x: Any) -> Any:
             f"{name} is called inside tf.cond or tf.while_loop, which the ranks need not run "
             "equally often. Call it before, and pass the result in."
         )
-    is_tensor = tf.is_tensor(x) or isinstance(x, keras.Variable)
+    is_tensor = isinstance(x, keras.Variable) or any(map(tf.is_tensor, tf.nest.flatten(x)))
     given = x if is_tensor else np.asarray(x)
     tensor = given if isinstance(given, tf.RaggedTensor) else _to_tensor(given)
     if not tf.executing_eagerly():
@@ -126,6 +140,14 @@ def _gather(x: Any) -> Any:
         return tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
     if not x.shape.rank:
         raise ValueError(f"kse.all_gather got shape {x.shape}. Give it a first axis, as in [x].")
+    if getattr(x, "_keras_mask", None) is None:
+        return _gather_dense(x)
+    joined = _gather_dense(x)
+    joined._keras_mask = _gather(x._keras_mask)
+    return joined
+
+
+def _gather_dense(x: tf.Tensor) -> tf.Tensor:
     start, shape = _joined_shape(x)
 
     def join(own: tf.Tensor) -> tf.Tensor:

@@ -50,6 +50,10 @@ def is_preprocessing(layer: keras.Layer) -> bool:
     return bool(settings_of(layer) or _names(CONSTANTS, layer))
 
 
+def lacks_vocabulary(layer: keras.Layer) -> bool:
+    return isinstance(layer, LOOKUPS) and not _vocabulary(layer)
+
+
 def may_have_state(layer: keras.Layer) -> bool:
     hooks = ("save_own_variables", "load_own_variables", "save_assets", "finalize_state")
     return is_preprocessing(layer) or any(_is_users(layer, hook) for hook in hooks)
@@ -91,6 +95,10 @@ def fingerprints(layer: keras.Layer) -> dict[str, Any]:
     for name, array in state_of(layer).items():
         part = "vocabulary" if name.startswith("vocabulary") else name
         digests[part] = hashlib.sha256(digests.get(part, "").encode() + array.tobytes()).hexdigest()
+    for name, table in vars(layer).items() if _is_users(layer, "call") else []:
+        if isinstance(table, tf.lookup.StaticHashTable):
+            pairs = sorted(zip(*(part.numpy().tolist() for part in table.export()), strict=True))
+            digests[f"table {name}"] = hashlib.sha256(repr(pairs).encode()).hexdigest()
     return {**settings_of(layer), **digests}
 
 
@@ -133,9 +141,10 @@ def load(layer: keras.Layer, saved: State) -> None:
     for name in (name for name in _names(CONSTANTS, layer) if name in saved):
         if not isinstance(layer, stock.Normalization):
             setattr(layer, name, saved[name].tolist())
-        elif layer.input_mean is not None:
-            values = saved[name].reshape(getattr(layer, name).shape)
-            setattr(layer, name, tf.cast(values, layer.compute_dtype))
+            continue
+        values = saved[name].reshape(getattr(layer, name).shape)
+        setattr(layer, name, tf.cast(values, layer.compute_dtype))
+        if layer.input_mean is not None:
             setattr(layer, f"input_{name}", values.squeeze().tolist())
     if isinstance(layer, LOOKUPS) and "vocabulary" in saved:
         _load_vocabulary(layer, saved)

@@ -11,7 +11,8 @@ from keras_sharded_emb.distributed import job
 from keras_sharded_emb.distributed.collectives import share, sum_over_ranks
 from keras_sharded_emb.internals.graphs import custom_gradient, in_control_flow
 from keras_sharded_emb.internals.patches import wrapped
-from keras_sharded_emb.training.global_batch import all_gather
+from keras_sharded_emb.text import quoted
+from keras_sharded_emb.training.global_batch import all_gather, has_gathered
 from keras_sharded_emb.training.idle import for_any_batch
 
 # Keras's losses that compare a batch's examples with each other, as classes and as functions.
@@ -51,7 +52,9 @@ class GlobalLoss(keras.losses.Loss):
 
     def _join(self, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
         if isinstance(loss, COUPLING) or getattr(loss, "function", None) in COUPLING_FUNCTIONS:
-            return loss(*map(_joined, (y_true, y_pred, sample_weight)))
+            return loss(
+                *(x if x is None else all_gather(x) for x in (y_true, y_pred, sample_weight))
+            )
         if (
             isinstance(loss, keras.losses.CTC)
             or getattr(loss, "function", None) is keras.losses.ctc
@@ -113,15 +116,6 @@ def joining_loss_objects() -> contextlib.AbstractContextManager[None]:
     return wrapped(keras.losses.Loss, "__call__", call)
 
 
-def _joined(tensor: Any) -> Any:
-    if tensor is None:
-        return None
-    joined = all_gather(tensor)
-    if getattr(tensor, "_keras_mask", None) is not None:
-        joined._keras_mask = all_gather(tensor._keras_mask)
-    return joined
-
-
 def _fractions(
     loss: keras.losses.Loss, y_true: Any, y_pred: Any, sample_weight: Any
 ) -> list[tuple[tf.Tensor, tf.Tensor]]:
@@ -162,8 +156,16 @@ def _fractions(
         return [mean, summed(weighing) if loss.reduction == "sum" else averaged(weighing)]
     total = variant("sum", loss.call, sample_weight)
     if loss.reduction == "sum":
+        if has_gathered(total):
+            raise ValueError(
+                f'The loss {quoted(loss.name)} has reduction="sum" and uses kse.all_gather, so '
+                "each rank could count every example. Take a mean, or sum it in compute_loss."
+            )
         return [summed(total)]
-    return [(total, tf.math.divide_no_nan(count, variant(loss.reduction, ones, weights)))]
+    divisor = tf.math.divide_no_nan(count, variant(loss.reduction, ones, weights))
+    # A rank without examples may still have gathered ones, but it has no gradient to give.
+    is_active = tf.sign(_share(total))
+    return [(tf.math.multiply_no_nan(total, is_active), divisor * is_active)]
 
 
 def _changed(loss: keras.losses.Loss, **attributes: Any) -> keras.losses.Loss:

@@ -13,12 +13,14 @@ import tensorflow as tf
 from keras_sharded_emb.distributed import faults, job
 from keras_sharded_emb.distributed.collectives import share
 from keras_sharded_emb.distributed.meeting import meet
+from keras_sharded_emb.internals.members import all_layers
 from keras_sharded_emb.layers.census import count_rows
 from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.training.batches import count_examples
 from keras_sharded_emb.training.feed import Feed, Turn
 from keras_sharded_emb.training.float_ids import refuse_float_ids
 from keras_sharded_emb.training.idle import padding_empty_inputs
+from keras_sharded_emb.training.layer_state import lacks_vocabulary
 from keras_sharded_emb.training.metrics import overrides
 from keras_sharded_emb.training.optimizer import DistributedOptimizer
 from keras_sharded_emb.training.replicas import broadcast_variables, check_replicas
@@ -77,7 +79,9 @@ class Runner:
         def is_whole() -> bool:
             return all(layer.built for layer in model.layers)
 
-        if not (model.built and is_whole()):
+        # A lookup that waits for a checkpoint's vocabulary can be traced, but cannot run.
+        can_run = not any(map(lacks_vocabulary, all_layers(model))) or model.run_eagerly
+        if can_run and not (model.built and is_whole()):
             padding = contextlib.nullcontext() if count_examples(batch) else padding_empty_inputs()
             try:
                 with padding, folding_time():
@@ -88,7 +92,7 @@ class Runner:
                 if not overrides(model, f"{kind}_step") or isinstance(error, tf.errors.OpError):
                     raise
                 model.built = True
-        if not is_whole() and not (is_called and model.run_eagerly):
+        if not (model.built and is_whole()) and not (is_called and model.run_eagerly):
             Step(model, kind, self.given_metrics).trace(batch)
 
     def step_of(self, kind: str) -> Step:

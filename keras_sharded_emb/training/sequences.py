@@ -1,4 +1,4 @@
-"""`TimeDistributed` in one call, where Keras's call for each time step would go wrong."""
+"""Keras's layers for sequences, where a step's open axes would make them go wrong."""
 
 import contextlib
 import inspect
@@ -12,7 +12,20 @@ from keras_sharded_emb.layers.base import IdLayer
 
 
 def folding_time() -> contextlib.AbstractContextManager[None]:
+    """Runs `TimeDistributed` in one call."""
     return wrapped(keras.layers.TimeDistributed, "call", _call)
+
+
+def sizing_stateful_rnns() -> contextlib.AbstractContextManager[None]:
+    """Older versions of Keras need a static batch size there."""
+
+    def call(method: Any, layer: Any, sequences: Any, *args: Any, **kwargs: Any) -> Any:
+        if layer.stateful and isinstance(sequences, tf.Tensor) and sequences.shape[0] is None:
+            size = tf.nest.flatten(layer.states)[0].shape[0]
+            sequences = tf.ensure_shape(sequences, [size, *sequences.shape[1:]])
+        return method(layer, sequences, *args, **kwargs)
+
+    return wrapped(keras.layers.RNN, "call", call)
 
 
 def _call(call: Any, wrapper: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:

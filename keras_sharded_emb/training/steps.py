@@ -15,10 +15,10 @@ from keras_sharded_emb.lookup import phase
 from keras_sharded_emb.training import layer_state
 from keras_sharded_emb.training.batches import count_examples, to_floatx
 from keras_sharded_emb.training.idle import padding_empty_inputs
-from keras_sharded_emb.training.loss_forms import checking_losses
 from keras_sharded_emb.training.losses import joining_loss_objects
 from keras_sharded_emb.training.metrics import OutputLossWeight, SharedState, weighing_by_share
-from keras_sharded_emb.training.sequences import folding_time
+from keras_sharded_emb.training.own_steps import checking_gradients
+from keras_sharded_emb.training.sequences import folding_time, sizing_stateful_rnns
 
 PURPOSES = {"train": "model.fit", "test": "model.evaluate", "predict": "model.predict"}
 
@@ -92,6 +92,7 @@ class Step:
         with contextlib.ExitStack() as stack:
             stack.enter_context(phase.stepping(self._kind == "train"))
             stack.enter_context(folding_time())
+            stack.enter_context(sizing_stateful_rnns())
             if is_idle:
                 stack.enter_context(padding_empty_inputs())
             if not tf.executing_eagerly():
@@ -103,7 +104,7 @@ class Step:
             stack.enter_context(weighing_by_share(self._model))
             stack.enter_context(joining_loss_objects())
             if job.rank() == 0:
-                stack.enter_context(checking_losses())
+                stack.enter_context(checking_gradients())
             logs = step(batch)
         with tf.name_scope("global_metrics"):
             logs = state.make_global(logs)

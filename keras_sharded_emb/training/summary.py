@@ -11,7 +11,7 @@ from keras_sharded_emb.layers.census import known_rows
 from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.layers.variables import shown_whole
 from keras_sharded_emb.tables.plan import format_bytes
-from keras_sharded_emb.text import quoted, show
+from keras_sharded_emb.text import show
 
 
 def summarize(
@@ -30,11 +30,11 @@ def summarize(
     counts = {store: known_rows(store) for store in stores.values()}
     with shown_whole({store: rows for store, (rows, _) in counts.items()}):
         keras_summary(line_length, positions, print_fn, *args, **kwargs)
-    for name, store in stores.items():
+    for store in stores.values():
         (rows, is_exact), columns = counts[store], store.columns().values()
         row_bytes = sum(column.width * np.dtype(column.dtype).itemsize for column in columns)
         (print_fn or show)(
-            f" Table {quoted(name)}: {'' if is_exact else 'about '}{rows:,} rows of "
+            f" {store.label}: {'' if is_exact else 'about '}{rows:,} rows of "
             f"{store.output_dim}, {format_bytes(4 * rows * store.output_dim)}; "
             f"{format_bytes(rows * row_bytes)} with their state"
         )
