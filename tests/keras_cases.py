@@ -108,6 +108,37 @@ def case_a_py_dataset_hears_of_each_epoch():
     assert heard[0] == heard[1] and heard[1][-4:] == [1, 2, 3, 4]
 
 
+def case_an_unbuilt_model_trains_on_the_epochs_own_batches():
+    class Shifting(keras.utils.PyDataset):
+        num_batches, row = 1, 0
+
+        def __getitem__(self, index):
+            return np.array([[self.row]]), np.zeros(1)
+
+        def on_epoch_begin(self):
+            self.row += 1
+
+    model = kse.distribute(Subclassed())
+    model.table.write_rows(range(6), TENS)
+    model.compile(SGD(1.0), output_as_loss)
+    assert model.fit(Shifting(), epochs=2, verbose=0).history["loss"] == [20, 30]
+
+
+def case_a_counter_that_parts_is_noticed():
+    class Counting(keras.Layer):
+        def build(self, shape):
+            self.seen = self.add_weight((), "zeros", "int64", trainable=False, name="seen")
+
+        def call(self, values):
+            self.seen.assign_add(tf.size(values, tf.int64))
+            return values
+
+    model, count = bags_model(lambda ids: Counting()(tens()(ids))), mine(1, 2)
+    noticed = pytest.warns(UserWarning, match="seen differs .* kse.global_sum")
+    with noticed if kse.size() > 1 else contextlib.nullcontext():
+        model.fit(ragged([[0]] * count), np.zeros(count), verbose=0)
+
+
 def case_float64_batches_keep_their_digits():
     times = keras.Input((2,), dtype="float64")
     model = kse.distribute(keras.Model(times, times[:, 0] - times[:, 1]))

@@ -30,6 +30,25 @@ def test_a_built_layer_goes_through_the_operations_call_on_this_thread():
     assert seen == [True] and keras.Operation.__call__ is original
 
 
+def test_threads_may_stop_wrapping_in_any_order():
+    original, entered, left = keras.Operation.__call__, threading.Event(), threading.Event()
+    seen = []
+
+    def outlast():
+        with wrapped(keras.Operation, "__call__", lambda call, *args: seen.append(1)):
+            entered.set()
+            left.wait(10)
+            keras.Operation()(1)
+
+    other = threading.Thread(target=outlast)
+    with wrapped(keras.Operation, "__call__", lambda call, *args: seen.append(0)):
+        other.start()
+        entered.wait(10)
+    left.set()
+    other.join()
+    assert seen == [1] and keras.Operation.__call__ is original
+
+
 def test_pipelines_and_time_distributed_are_seen():
     seen = []
 

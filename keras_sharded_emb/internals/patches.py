@@ -1,6 +1,8 @@
 """Running code around a method of one of Keras's classes, which have no hooks for that."""
 
+import collections
 import contextlib
+import contextvars
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -8,6 +10,14 @@ from typing import Any
 
 # Takes the original method, and then its arguments.
 Around = Callable[..., Any]
+Method = tuple[type, str]
+
+# Threads may trace at once, so a method has one wrapper while any of them needs it.
+_lock = threading.Lock()
+_users: collections.Counter[Method] = collections.Counter()
+_originals: dict[Method, Any] = {}
+_active: contextvars.ContextVar[tuple[tuple[Method, Around], ...]]
+_active = contextvars.ContextVar("active", default=())
 
 
 def wrap(owner: type, name: str, around: Around) -> None:
@@ -23,18 +33,27 @@ def wrap(owner: type, name: str, around: Around) -> None:
 @contextlib.contextmanager
 def wrapped(owner: type, name: str, around: Around) -> Iterator[None]:
     """As `wrap`, for this thread and until the block ends."""
-    original, thread = vars(owner)[name], threading.get_ident()
-
-    def here(method: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return method(*args, **kwargs)
-        return around(method, *args, **kwargs)
-
-    wrap(owner, name, here)
+    key = owner, name
+    with _lock:
+        if not _users[key]:
+            _originals[key] = vars(owner)[name]
+            wrap(owner, name, functools.partial(_run_active, key))
+        _users[key] += 1
+    token = _active.set((*_active.get(), (key, around)))
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        _active.reset(token)
+        with _lock:
+            _users[key] -= 1
+            if not _users[key]:
+                setattr(owner, name, _originals.pop(key))
+
+
+def _run_active(key: Method, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for around in (around for other, around in _active.get() if other == key):
+        method = functools.partial(around, method)
+    return method(*args, **kwargs)
 
 
 def _never_converted(function: Any) -> Any:

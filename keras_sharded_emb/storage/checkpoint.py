@@ -127,13 +127,15 @@ def restore_checkpoint(
         files += dump.manifest.arrays.values() if tables is None else ()
         verify(dump.folder, dump.manifest, files, share=(job.rank(), job.size()))
     with together(RESTORE):
-        if tables is None:
-            manifest = dump.manifest
-            _check_optimizer(manifest.metadata.get("optimizer"), state.optimizer_name)
-            saved = SavedState(dump.read_arrays(), manifest.layers, manifest.owners)
-            load_state, moved = state.plan(saved)
-            names.update(moved if moved.keys() <= names.keys() else {})
+        manifest = dump.manifest
+        moved = state.saved_table_names(manifest.layers) if tables is None else {}
+        names.update(moved if moved.keys() <= names.keys() else {})
         loads = _plan(stores, dump, names, whole=tables is None)
+        if tables is None:
+            _check_optimizer(manifest.metadata.get("optimizer"), state.optimizer_name)
+            load_state = state.plan(
+                SavedState(dump.read_arrays(), manifest.layers, manifest.owners)
+            )
     with together(RESTORE):
         for name in names:
             if (candidates := stores[name].candidates) is not None:

@@ -111,9 +111,12 @@ class ReplicatedState:
                 arrays[f"{name}_{part}"] = np.concatenate(parts)
         return SavedState(arrays | outline.arrays, tuple(outline.records), self._owners)
 
-    def plan(self, saved: SavedState) -> tuple[Callable[[], None], dict[str, str]]:
-        """Raises ValueError if the state does not fit. Returns the function that loads it, and
-        the saved names of the unnamed tables, whose own depend on the order of the layers."""
+    def saved_table_names(self, layers: tuple[Layer, ...]) -> dict[str, str]:
+        """For the unnamed tables, whose names depend on the order of the layers."""
+        return Matching(Outline(self._model, self._names).records, layers).tables
+
+    def plan(self, saved: SavedState) -> Callable[[], None]:
+        """Raises ValueError if the state does not fit. Returns the function that loads it."""
         outline = Outline(self._model, self._names)
         matching = Matching(outline.records, saved.layers)
         sources = self._sources(saved, matching)
@@ -144,7 +147,7 @@ class ReplicatedState:
                 _retrace(layer)
             self._load_pending(saved.arrays, matching.tables)
 
-        return load, matching.tables
+        return load
 
     def _sources(self, saved: SavedState, matching: Matching) -> dict[str, str]:
         """The saved array for each variable."""

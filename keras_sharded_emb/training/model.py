@@ -140,6 +140,9 @@ class CollectiveModel(keras.Model):
             feed.open(initial_epoch)
             if feed.peek() is not None:
                 runner.prepare("train", feed.peek())
+            if isinstance(x, keras.utils.PyDataset):
+                # Its first batch may change when the epoch begins.
+                feed.close()
         callbacks.on_train_begin()
 
         done, logs = 0, None

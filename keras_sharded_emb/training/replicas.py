@@ -81,12 +81,18 @@ def check_replicas(model: keras.Model) -> None:
     first, *others = meet("model.fit", [zlib.crc32(weight.numpy().tobytes()) for weight in weights])
     for rank, other in enumerate(others, 1):
         for weight, ours, theirs in zip(weights, first, other, strict=False):
-            if ours != theirs:
+            if ours == theirs:
+                continue
+            parted = (
+                f"{weight.path} differs between ranks 0 and {rank}, so their models have parted."
+            )
+            if weight.trainable:
                 raise RuntimeError(
-                    f"{weight.path} differs between ranks 0 and {rank}, so their models have "
-                    "parted. Wrap every optimizer of the model in kse.DistributedOptimizer, and "
-                    "change weights on every rank alike: count examples with kse.global_sum."
+                    f"{parted} Wrap every optimizer of the model in kse.DistributedOptimizer, and "
+                    "change weights on every rank alike."
                 )
+            # No answer need depend on it: it may only keep something for the user to look at.
+            warnings.warn(f"{parted} Change it by kse.global_sum of the changes.", stacklevel=1)
 
 
 def is_rank_state(weight: keras.Variable) -> bool:

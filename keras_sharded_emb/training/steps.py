@@ -130,7 +130,7 @@ class Step:
         try:
             function = self._concrete(batch, specs, lambda tensor: tensor)
         except (TypeError, ValueError):
-            # A step of the user's own may count on floats of Keras's type, as it always could.
+            # A step of the user's own may mix the batch with the model's floats, without a cast.
             if not any(spec.dtype == tf.float64 for spec in specs):
                 raise
             function = self._concrete(batch, specs, to_floatx)
