@@ -42,9 +42,11 @@ def logs_in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
 def slot_owners(optimizer: keras.optimizers.Optimizer) -> dict[int, Any]:
     """The weight behind the `id` of each optimizer variable that belongs to one.
 
-    Keras's optimizers, and those written after its guide, keep a list with one for each weight.
+    Keras's optimizers, and those written after its guide, keep a list with one for each weight, or
+    a dict by its path.
     """
     owners, weights = {}, optimizer._trainable_variables
+    by_path = [x for x in weights if isinstance(x, keras.Variable)]
     inner = [*getattr(optimizer, "optimizers", []), getattr(optimizer, "inner_optimizer", None)]
     for each in filter(None, inner):
         owners.update(slot_owners(each))
@@ -52,6 +54,8 @@ def slot_owners(optimizer: keras.optimizers.Optimizer) -> dict[int, Any]:
         if isinstance(slots, list) and len(slots) == len(weights) and name != "_variables":
             pairs = zip(slots, weights, strict=True)
             owners.update({id(slot): weight for slot, weight in pairs if slot is not None})
+        elif isinstance(slots, dict):
+            owners.update({id(slots[x.path]): x for x in by_path if x.path in slots})
     return owners
 
 
