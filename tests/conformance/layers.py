@@ -159,6 +159,13 @@ def elastic(place):
     return Program(body, fit={"batch_size": min(place.batch_size, 4)}, predict={})
 
 
+def pooled_without_ties(vectors, ids, table):
+    """A repeated id makes ties, whose gradients differ with oneDNN on and off."""
+    ramp = np.arange(48, dtype="float32").reshape(VOLUME) / 100
+    return layers.MaxPooling3D(2)(layers.Reshape(VOLUME)(vectors) + ramp)
+
+
+use("MaxPooling3D", pooled_without_ties)
 use("MaxNumBoundingBoxes", boxes)
 use("Equalization", lambda x, *_: Equalized()(layers.Reshape(IMAGE)(x)))
 use("RandomCrop", cropped)
