@@ -25,7 +25,7 @@ test: setup
 	$(IN_VENV) pytest
 
 test-conformance: setup
-	$(IN_VENV) CONFORMANCE=all pytest tests/test_conformance.py
+	$(IN_VENV) CONFORMANCE=all pytest tests/end_to_end/test_conformance.py
 
 benchmark: setup
 	$(IN_VENV) .venv/bin/python -m benchmarks.compare

@@ -69,8 +69,8 @@ def run_rank(arguments: argparse.Namespace) -> None:
     import keras
 
     import keras_sharded_emb as kse
-    from keras_sharded_emb.distributed.meeting import meet
-    from keras_sharded_emb.storage.reader import Dump
+    from keras_sharded_emb.distributed.job import current_job
+    from keras_sharded_emb.dump.reader import Dump
 
     kse.init()
     rows = int(arguments.gigabytes * 1e9) // (4 * WIDTH)
@@ -89,11 +89,13 @@ def run_rank(arguments: argparse.Namespace) -> None:
             if path.is_file():
                 with open(path, "rb") as file:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        meet("benchmark")
+        current_job().all_gather_object("benchmark")
         Path("/proc/self/clear_refs").write_text("5")
         before, start = mebibytes("VmRSS"), time.perf_counter()
         work()
-        figures = meet("benchmark", [time.perf_counter() - start, mebibytes("VmHWM") - before])
+        figures = current_job().all_gather_object(
+            "benchmark", [time.perf_counter() - start, mebibytes("VmHWM") - before]
+        )
         return max(figure[0] for figure in figures), max(figure[1] for figure in figures)
 
     def compare(
@@ -106,7 +108,7 @@ def run_rank(arguments: argparse.Namespace) -> None:
                 plain.unlink(missing_ok=True)
                 if kse.rank() == 0 and name == "save":
                     shutil.rmtree(saved, ignore_errors=True)
-                meet("benchmark")
+                current_job().all_gather_object("benchmark")
             pairs.append((timed(theirs)[0], *timed(ours)))
         baselines, seconds, memory = zip(*pairs, strict=True)
         results[name] = {

@@ -21,8 +21,9 @@ from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 
 import keras_sharded_emb as kse
 from keras_sharded_emb.distributed import job
+from keras_sharded_emb.distributed.horovod_transport import HorovodTransport
 from keras_sharded_emb.kernels import KERNELS_VARIABLE
-from keras_sharded_emb.training.steps import Step
+from keras_sharded_emb.step.function import Compiled, Step
 
 # For each reason, ops by name or by signature.
 DELIBERATELY_ON_THE_HOST = {
@@ -122,12 +123,12 @@ def with_optimizers(optimizers: Any, wire_dtype: str | None = None) -> tuple[Loo
 
 
 def pretend_two_ranks() -> None:
-    """Horovod's real ops are traced, and meetings hear this rank's own answer twice."""
+    """Horovod's real ops are traced, and an allgather gives this rank's own answer twice."""
     import horovod.tensorflow as horovod
 
     horovod.init()
-    echo = {**vars(horovod), "allgather": lambda tensor: tf.concat([tensor, tensor], 0)}
-    job._job = job.Job(size=2, horovod=types.SimpleNamespace(**echo))
+    echo = {**vars(horovod), "allgather": lambda tensor, **_: tf.concat([tensor, tensor], 0)}
+    job._job = job.Job(size=2, transport=HorovodTransport(types.SimpleNamespace(**echo)))
 
 
 def trace(make: Any) -> Any:
@@ -141,7 +142,8 @@ def trace(make: Any) -> Any:
         for shard in tf.nest.flatten(table.store.variables):
             if not shard.device.endswith(wanted):
                 sys.exit(f"{table.store.label} has a variable on {shard.device}, not {wanted}.")
-    step = tf.function(lambda batch: Step(model, "train", []).run(batch), autograph=False)
+    run = Step(job.current_job(), model, "train", Compiled()).run
+    step = tf.function(lambda batch: run(batch), autograph=False)
     return step.get_concrete_function((specs, tf.TensorSpec((None, 1)))).graph.as_graph_def()
 
 

@@ -13,7 +13,7 @@ from keras_sharded_emb.cache import cache_folder
 from keras_sharded_emb.cli import installed
 from keras_sharded_emb.cli.errors import CommandError
 from keras_sharded_emb.cli.horovod_build.toolchain import COMPILER_CURE
-from keras_sharded_emb.cli.processes import output_of
+from keras_sharded_emb.cli.processes import version_line
 from keras_sharded_emb.cli.trials import run_trial
 
 _TOLERANCE = 1e-5
@@ -107,7 +107,7 @@ def _compiler(path: str | None) -> Finding:
     if path is None:
         cure = f"The native kernels and Horovod need a C++ compiler. {COMPILER_CURE}"
         return Finding("Compiler", "none found", "note", cure)
-    version = (output_of([path, "--version"]) or "").partition("\n")[0]
+    version = version_line(path)
     return Finding("Compiler", f"{path}: {version}" if version else path)
 
 

@@ -1,19 +1,22 @@
 """The commands that work on saved tables: inspect, verify, reshard and convert."""
 
 import argparse
+import contextlib
+import functools
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from keras_sharded_emb.cli.errors import CommandError
-from keras_sharded_emb.cli.file_progress import ProgressLine
-from keras_sharded_emb.tables.plan import format_bytes
+from keras_sharded_emb.specs.plan import format_bytes
 from keras_sharded_emb.text import aligned, quoted, show
 
 Report = dict[str, Any]
 ANY_SOURCE = "a checkpoint, an export, a SOK dump, or an HPS folder or configuration"
+# Short work shows no progress, and a log gets less of it than a terminal.
+QUIET_SECONDS, LOG_SECONDS = 2.0, 10.0
 FORMAT_NAMES = {
     "checkpoint": "checkpoint",
     "tables": "dump of tables",
@@ -90,23 +93,35 @@ def _run(work: Callable[[argparse.Namespace], Report], arguments: argparse.Names
     return 1 if problems else 0
 
 
+@contextlib.contextmanager
+def _progress_bar(label: str) -> Iterator[Callable[[int], Callable[[int], None]]]:
+    """Gives a function that takes the bytes of work, and returns one to call as they are done."""
+    from tqdm import tqdm
+
+    pause = 0.2 if sys.stderr.isatty() else LOG_SECONDS
+    looks = {"unit": "B", "unit_scale": True, "leave": False, "miniters": 1}
+    with contextlib.ExitStack() as stack:
+        bar = functools.partial(tqdm, desc=label, delay=QUIET_SECONDS, mininterval=pause, **looks)
+        yield lambda total: stack.enter_context(bar(total=total)).update
+
+
 def _inspect(arguments: argparse.Namespace) -> Report:
-    from keras_sharded_emb.storage.sources import open_source
+    from keras_sharded_emb.interop.sources import open_source
 
     return open_source(arguments.source, root=arguments.root).summary()
 
 
 def _verify(arguments: argparse.Namespace) -> Report:
-    from keras_sharded_emb.storage.sources import verify_source
+    from keras_sharded_emb.interop.sources import verify_source
 
-    with ProgressLine("Verifying") as line:
-        problems, notes = verify_source(arguments.source, root=arguments.root, progress=line.start)
+    with _progress_bar("Verifying") as start:
+        problems, notes = verify_source(arguments.source, root=arguments.root, progress=start)
     return {"path": str(arguments.source), "problems": problems, "notes": notes}
 
 
 def _convert(arguments: argparse.Namespace) -> Report:
-    from keras_sharded_emb.storage.conversion import Options, convert
-    from keras_sharded_emb.storage.sources import open_source
+    from keras_sharded_emb.interop.conversion import Options, convert
+    from keras_sharded_emb.interop.sources import open_source
 
     given = {key: value for key, value in vars(arguments).items() if value}
     target = given.get("to", "dump")
@@ -120,8 +135,8 @@ def _convert(arguments: argparse.Namespace) -> Report:
     )
     rows_only = options.rows_only or target == "hps"
     source = open_source(arguments.source, root=arguments.root, rows_only=rows_only)
-    with ProgressLine("Writing") as line:
-        notes = convert(source, arguments.destination, options, line.start)
+    with _progress_bar("Writing") as start:
+        notes = convert(source, arguments.destination, options, start)
     written = open_source(arguments.destination).summary()
     return {**written, "source_bytes": source.summary()["bytes"], "notes": notes}
 

@@ -2,8 +2,9 @@
 
 import importlib.metadata
 import importlib.util
-import json
 from pathlib import Path
+
+from keras_sharded_emb.internals import horovod_state
 
 _TENSORFLOW_DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tf-nightly", "tf-nightly-cpu")
 
@@ -39,10 +40,7 @@ def horovod_problem() -> str | None:
     folder = folder_of("horovod")
     if folder is None:
         return "Horovod is not installed."
-    try:
-        built_for = json.loads((folder / "metadata.json").read_text())["tensorflow"]
-    except (OSError, ValueError, KeyError):
-        built_for = None
+    built_for = horovod_state.built_for(folder)
     if built_for is None or horovod_library() is None:
         return "Horovod was built without TensorFlow."
     versions = sorted(set(tensorflow_versions().values()))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_sharded_emb.cli.errors import CommandError
-from keras_sharded_emb.tables.plan import PLACEMENTS, Demand, Plan, make_plan
+from keras_sharded_emb.specs.plan import PLACEMENTS, Demand, Plan, make_plan
 from keras_sharded_emb.text import show
 
 # An optimizer's state: its values for each weight, and for each row.

@@ -42,6 +42,10 @@ def pip(*arguments: str | Path) -> Command:
     return [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments]
 
 
+def pip_install_into(folder: Path, *requirements: str) -> Command:
+    return pip("install", "--no-user", "--only-binary=:all:", "--target", folder, *requirements)
+
+
 @contextlib.contextmanager
 def started(
     command: Command, environment: Mapping[str, str] | None = None

@@ -15,9 +15,9 @@ _TIME_LIMIT_SECONDS = 900  # The first run may also compile the native kernels.
 
 
 def run_trial(name: str, ranks: int) -> list[dict[str, Any]]:
-    """Runs one check of `distributed.self_check`, and returns each rank's report."""
+    """Runs one check of `self_check`, and returns each rank's report."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "keras_sharded_emb.distributed.self_check", name, folder]
+        command = [sys.executable, "-m", "keras_sharded_emb.cli.self_check", name, folder]
         if ranks > 1:
             launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", str(ranks)]
             command = [*launcher, "--start-timeout", str(_TIME_LIMIT_SECONDS), *command]

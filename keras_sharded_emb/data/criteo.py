@@ -52,7 +52,7 @@ def criteo_blocks(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layout:
+class _CriteoLayout:
     separator: str
     columns: list[str]
     header_line: int
@@ -127,13 +127,13 @@ def _is_whole(values: npt.NDArray[np.float32]) -> npt.NDArray[np.bool_]:
     return np.isfinite(values) & (values == np.rint(values))
 
 
-def _find_layout(sample: Lines, missing_integer: float) -> _Layout:
+def _find_layout(sample: Lines, missing_integer: float) -> _CriteoLayout:
     separator = find_separator(sample, ("\t", ",", ";"))
     rows = Fields(sample, separator).to_lists()
     if {"label", "i1", "c1"} & {field.lower() for field in rows[0]}:
         columns = _columns_from_header(sample, rows[0])
-        return _Layout(separator, columns, int(sample.numbers[0]), missing_integer)
-    return _Layout(separator, _columns_from_content(sample, rows), 0, missing_integer)
+        return _CriteoLayout(separator, columns, int(sample.numbers[0]), missing_integer)
+    return _CriteoLayout(separator, _columns_from_content(sample, rows), 0, missing_integer)
 
 
 def _columns_from_header(sample: Lines, header: list[str]) -> list[str]:

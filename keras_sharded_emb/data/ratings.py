@@ -42,7 +42,7 @@ def ratings_blocks(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layout:
+class _RatingsLayout:
     separator: str
     width: int
     positions: list[int]
@@ -72,7 +72,7 @@ class _Layout:
         )
 
 
-def _find_layout(sample: Lines, columns: Sequence[str | int] | None) -> _Layout:
+def _find_layout(sample: Lines, columns: Sequence[str | int] | None) -> _RatingsLayout:
     separator = find_separator(sample, ("\t", "::", ";", ",", "|"))
     rows = Fields(sample, separator).to_lists()
     first = rows[0]
@@ -92,7 +92,7 @@ def _find_layout(sample: Lines, columns: Sequence[str | int] | None) -> _Layout:
     else:
         _refuse_unclear_columns(sample, rows, width)
         positions = [0, 1, 2]
-    return _Layout(separator, width, positions, int(sample.numbers[0]) if has_header else 0)
+    return _RatingsLayout(separator, width, positions, int(sample.numbers[0]) if has_header else 0)
 
 
 def _position(sample: Lines, first: list[str], column: str | int) -> int:

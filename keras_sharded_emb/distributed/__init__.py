@@ -1,1 +1,1 @@
-"""The only code that imports Horovod."""
+"""The job and its collectives. It is the only code that imports Horovod."""

@@ -2,11 +2,11 @@
 
 import tensorflow as tf
 
-from keras_sharded_emb.distributed import job
-from keras_sharded_emb.distributed.collectives import all_to_all
+from keras_sharded_emb.distributed.job import Job
 
 
 def exchange(
+    job: Job,
     parts: list[tf.Tensor],
     sizes: tf.Tensor,
     name: str,
@@ -26,7 +26,7 @@ def exchange(
     Returns:
         Each part's pieces from all ranks, joined in rank order, and their sizes.
     """
-    me, ranks, count = job.rank(), job.size(), len(parts)
+    me, ranks, count = job.rank, job.size, len(parts)
     others = [rank for rank in range(ranks) if rank != me]
     pieces = [
         tf.split(part, part_sizes, num=ranks)
@@ -42,9 +42,11 @@ def exchange(
     lengths *= [int(rank != me) for rank in range(ranks)]
 
     if wire_dtype is None:
-        incoming, incoming_lengths = all_to_all(outgoing, lengths, name)
+        incoming, incoming_lengths = job.all_to_all(outgoing, lengths, name)
     else:
-        incoming, incoming_lengths = all_to_all(_narrowed(outgoing, wire_dtype), lengths, name)
+        # Horovod has no bfloat16, so both types travel as their bits.
+        narrowed = tf.bitcast(tf.cast(outgoing, wire_dtype), tf.int16)
+        incoming, incoming_lengths = job.all_to_all(narrowed, lengths, name)
         incoming = tf.cast(tf.bitcast(incoming, wire_dtype), tf.float32)
 
     if expected is None:
@@ -61,8 +63,3 @@ def exchange(
         from_others = arrived[stride - count + part :: stride]
         joined.append(tf.concat([*from_others[:me], own_piece, *from_others[me:]], 0))
     return joined, expected
-
-
-def _narrowed(values: tf.Tensor, wire_dtype: str) -> tf.Tensor:
-    # Horovod has no bfloat16, so both types travel as their bits.
-    return tf.bitcast(tf.cast(values, wire_dtype), tf.int16)

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from types import TracebackType
 
-from keras_sharded_emb.distributed.threads import seconds_since_shutdown
+from keras_sharded_emb.internals.horovod_state import is_shutdown, seconds_since_shutdown
 
 # Long enough for ranks that fail together to print before the launcher stops them.
 GRACE_SECONDS = 1.0
@@ -145,11 +145,6 @@ def watching_step(has_failed: Callable[[], bool]) -> Iterator[None]:
         yield
     finally:
         _steps.clear()
-
-
-def is_shutdown(error: BaseException) -> bool:
-    signs = ("Horovod has been shut down", "gloo/transport", "Horovod has not been initialized")
-    return any(sign in str(error) for sign in signs)
 
 
 def _lost(purpose: str) -> str:

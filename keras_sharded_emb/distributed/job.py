@@ -1,19 +1,20 @@
 """Joining the Horovod job, or running alone."""
 
 import contextlib
-import importlib.util
-import json
+import functools
 import math
 import os
-import socket
 import sys
-import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from keras_sharded_emb.distributed import faults, threads
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.distributed import faults
+from keras_sharded_emb.distributed.agreement import Agreement
+from keras_sharded_emb.distributed.collectives import Collectives
+from keras_sharded_emb.distributed.horovod_transport import HorovodTransport, start_horovod
+from keras_sharded_emb.distributed.stalls import watch_custom_loops
 
 TIMEOUT_VARIABLE = "KERAS_SHARDED_EMB_TIMEOUT"
 DEFAULT_TIMEOUT_SECONDS = 600.0
@@ -25,17 +26,22 @@ SIZE_VARIABLES = (
     "MV2_COMM_WORLD_SIZE",
     "SLURM_STEP_NUM_TASKS",
 )
-# Milliseconds between the rounds of Horovod's thread; docs/performance.md has the trade.
-CYCLE_TIME = "0.5"
 
 
-@dataclass(frozen=True)
-class Job:
-    rank: int = 0
-    size: int = 1
-    local_rank: int = 0
-    local_size: int = 1
-    horovod: Any = None
+class Job(Collectives, Agreement):
+    """One rank's view of all that train together. Public calls find it, and pass it down."""
+
+    # The collectives and the bytes of the votes that open the steps of `fit`.
+    _votes = (0, 0)
+
+    def count_vote(self) -> None:
+        """Adds the latest `all_gather_object` to `traffic`."""
+        self._votes = self._votes[0] + (self.size > 1), self._votes[1] + self.last_bytes
+
+    def traffic(self) -> dict[str, int]:
+        totals = [token.totals.numpy() for token in list(self.tokens.values())]
+        collectives, sent = np.sum([self._votes, *totals], 0).tolist()
+        return {"collectives": collectives, "bytes": sent}
 
 
 _job: Job | None = None
@@ -62,11 +68,11 @@ def init(*, timeout: float | None = None) -> None:
     if launched == 1 and not (imported and imported.is_initialized() and imported.size() > 1):
         _job = Job()
         return
-    horovod = _start_horovod(launched)
-    _job = Job(horovod.rank(), horovod.size(), horovod.local_rank(), horovod.local_size(), horovod)
-    from keras_sharded_emb.distributed.stalls import watch_custom_loops
-
-    faults.end_job_on_exception(_job.rank, _job.size, horovod.shutdown, watch_custom_loops)
+    horovod = start_horovod(launched)
+    place = horovod.rank(), horovod.size(), horovod.local_rank(), horovod.local_size()
+    _job = Job(*place, HorovodTransport(horovod))
+    watch = functools.partial(watch_custom_loops, _job.traffic)
+    faults.end_job_on_exception(_job.rank, _job.size, horovod.shutdown, watch)
     _share_the_host(_job)
     for action in _on_joining:
         action()
@@ -80,7 +86,7 @@ def on_joining(action: Callable[[], None]) -> None:
         action()
 
 
-def current() -> Job:
+def current_job() -> Job:
     init()
     assert _job is not None
     return _job
@@ -88,12 +94,21 @@ def current() -> Job:
 
 def rank() -> int:
     """Returns this process's number, from 0 to `size() - 1`. Any rank may call it alone."""
-    return current().rank
+    return current_job().rank
 
 
 def size() -> int:
     """Returns the number of ranks: 1 without a launcher. Any rank may call it alone."""
-    return current().size
+    return current_job().size
+
+
+def traffic() -> dict[str, int]:
+    """Returns what this rank's steps have sent so far: `{"collectives": ..., "bytes": ...}`.
+
+    An allreduce counts as a ring would send it. It takes no arguments, and any rank may call
+    it alone.
+    """
+    return current_job().traffic()
 
 
 def _launched_ranks() -> int:
@@ -118,62 +133,7 @@ def _checked_timeout(timeout: float | None) -> float:
     )
 
 
-def _start_horovod(launched: int) -> Any:
-    import tensorflow as tf
-
-    def refuse(problem: str) -> RuntimeError:
-        return RuntimeError(
-            f"This job was started on {launched} ranks, but {problem}, so they could not "
-            "synchronise. Run `keras-sharded-emb install-horovod` on every host. If the processes "
-            "are meant to be independent, set HOROVOD_SIZE=1."
-        )
-
-    found = importlib.util.find_spec("horovod")
-    if found is None or found.origin is None:
-        raise refuse("Horovod is not installed")
-    # Loading a library built for another TensorFlow can crash the process, so look first.
-    metadata = Path(found.origin).with_name("metadata.json")
-    built_for = json.loads(metadata.read_text()).get("tensorflow") if metadata.exists() else None
-    if built_for not in (None, tf.__version__):
-        raise refuse(f"Horovod was built for TensorFlow {built_for} and this is {tf.__version__}")
-
-    os.environ.setdefault("HOROVOD_CYCLE_TIME", CYCLE_TIME)
-    # Under MPI, Horovod warns of the missing ranks by number. Let it do so before the timeout.
-    warn_after = max(1, min(60, int(faults.timeout()) // 4))
-    os.environ.setdefault("HOROVOD_STALL_CHECK_TIME_SECONDS", str(warn_after))
-    _warn_of_a_loopback_name()
-    try:
-        import horovod.tensorflow as horovod
-
-        with threads.starting_horovod():
-            horovod.init()
-    except Exception as error:
-        raise refuse(f"Horovod does not start ({error})") from error
-    if horovod.size() == 1:
-        raise refuse("Horovod sees only this one (was it built without this MPI?)")
-    return horovod
-
-
-def _warn_of_a_loopback_name() -> None:
-    """Gloo also listens where the host's name points, whatever interface was chosen."""
-    launcher = os.environ.get("HOROVOD_GLOO_RENDEZVOUS_ADDR", "127.0.0.1")
-    one_host = os.environ.get("HOROVOD_SIZE") == os.environ.get("HOROVOD_LOCAL_SIZE")
-    if one_host or launcher.startswith("127."):
-        return
-    with contextlib.suppress(OSError):
-        name = socket.gethostname()
-        if (address := socket.gethostbyname(name)).startswith("127."):
-            warnings.warn(
-                f"The name of this host, {name}, resolves to {address}, where other hosts cannot "
-                "reach it, so Gloo will fail to connect. In /etc/hosts, give that name the "
-                "host's network address.",
-                stacklevel=1,
-            )
-
-
 def _share_the_host(job: Job) -> None:
-    import tensorflow as tf
-
     cores = max(1, (os.cpu_count() or 1) // job.local_size)
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))

@@ -4,23 +4,19 @@ Horovod has a stall check of its own, but over Gloo it never fires. This one loo
 main thread is running, now and then, so it adds nothing to a step.
 """
 
-import sys
-import threading
 import time
 from collections.abc import Callable
-from typing import Any
-
-import tensorflow as tf
 
 from keras_sharded_emb.distributed import faults
-from keras_sharded_emb.distributed.ledgers import traffic
-from keras_sharded_emb.distributed.threads import seconds_since_shutdown
+from keras_sharded_emb.internals.callers import main_thread_call
+from keras_sharded_emb.internals.horovod_state import seconds_since_shutdown
+from keras_sharded_emb.internals.ops import our_collectives
 
 LOOKS_PER_TIMEOUT = 20
 EAGER_COLLECTIVES = "keras_sharded_emb.distributed.collectives"
 
 
-def watch_custom_loops(give_up: Callable[[], None]) -> None:
+def watch_custom_loops(traffic: Callable[[], dict[str, int]], give_up: Callable[[], None]) -> None:
     """Calls `give_up` once a call with collectives has finished none for the whole timeout."""
     seen, since, looked = None, 0.0, 0.0
     while True:
@@ -29,32 +25,11 @@ def watch_custom_loops(give_up: Callable[[], None]) -> None:
         if now - looked < faults.timeout() / LOOKS_PER_TIMEOUT and not seconds_since_shutdown():
             continue
         looked = now
-        call = None if faults.is_waiting() else _running_call()
+        call = None if faults.is_waiting() else main_thread_call(EAGER_COLLECTIVES)
         state = None if call is None else (id(call), traffic()["collectives"])
         if state is None or state != seen:
             seen, since = state, now
-        elif faults.is_overdue(since):
-            if call is EAGER_COLLECTIVES or _has_collectives(call):
+        elif call is not None and faults.is_overdue(since):
+            if call is EAGER_COLLECTIVES or our_collectives(call.graph, at_any_depth=True):
                 give_up()
             since = now
-
-
-def _running_call() -> Any:
-    """The module of an eager collective, or the traced function that is running, or None."""
-    frame: Any = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
-        if module == EAGER_COLLECTIVES:
-            return EAGER_COLLECTIVES
-        if module.startswith("tensorflow.") and "self" in frame.f_code.co_varnames:
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, tf.types.experimental.ConcreteFunction):
-                return owner
-        frame = frame.f_back
-    return None
-
-
-def _has_collectives(function: Any) -> bool:
-    graph = function.graph.as_graph_def()
-    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
-    return any(node.op.startswith("Horovod") and "kse_" in node.name for node in nodes)

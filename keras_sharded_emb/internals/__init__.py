@@ -1,1 +1,1 @@
-"""Reliance on what Keras and TensorFlow do not promise. `tests/test_internals.py` pins each."""
+"""Reliance on what Keras, TensorFlow and Horovod do not promise, each pinned by a test."""

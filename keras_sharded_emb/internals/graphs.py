@@ -1,8 +1,9 @@
 """Where in a trace the present op goes, and gradients that end with their trace."""
 
 import concurrent.futures
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,6 +40,13 @@ def tape_graph() -> tf.Graph | None:
         if frame.f_code.co_name == "func_graph_from_py_func" and graph.is_control_flow_graph:
             graph = graph.outer_graph
     return None
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Keras may run a parent's `build` inside a trace, where an op would never run."""
+    with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
+        yield
 
 
 def outside_any_trace(make: Callable[[], Made]) -> Made:

@@ -1,8 +1,9 @@
-"""What a layer, an optimizer or a dataset is made of, which none of them lists in public."""
+"""What a layer, an optimizer, a dataset or a trace is made of, which none lists in public."""
 
 import functools
+import gc
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -39,6 +40,11 @@ def logs_in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
     return model._flatten_metrics_in_order(logs)
 
 
+def parts_of_optimizer(optimizer: keras.optimizers.Optimizer) -> list[Any]:
+    """Those inside a `MultiOptimizer`, which only some versions of Keras have."""
+    return list(getattr(optimizer, "optimizers", []))
+
+
 def slot_owners(optimizer: keras.optimizers.Optimizer) -> dict[int, Any]:
     """The weight behind the `id` of each optimizer variable that belongs to one.
 
@@ -47,7 +53,7 @@ def slot_owners(optimizer: keras.optimizers.Optimizer) -> dict[int, Any]:
     """
     owners, weights = {}, optimizer._trainable_variables
     by_path = [x for x in weights if isinstance(x, keras.Variable)]
-    inner = [*getattr(optimizer, "optimizers", []), getattr(optimizer, "inner_optimizer", None)]
+    inner = [*parts_of_optimizer(optimizer), getattr(optimizer, "inner_optimizer", None)]
     for each in filter(None, inner):
         owners.update(slot_owners(each))
     for name, slots in vars(optimizer).items():
@@ -67,6 +73,23 @@ def pipeline_layers(dataset: Any) -> list[keras.Layer]:
     for wrapper in dataset._functions():
         found += _referred_layers(wrapper._func, SEARCH_DEPTH)
     return list({id(layer): layer for layer in found}.values())
+
+
+def captured_objects(functions: Iterable[Any]) -> list[Any]:
+    """The variables, vocabularies and files that concrete functions use, and nothing else."""
+    objects: dict[int, Any] = {}
+    handles: set[int] = set()
+    for function in functions:
+        objects.update({id(variable.handle): variable for variable in function.variables})
+        captured = function.captured_inputs
+        handles.update(id(each) for each in captured if each.dtype in (tf.resource, tf.string))
+    if handles - objects.keys():
+        # No public link leads from a handle to its owner, which may sit in a Lambda's closure.
+        kinds = (tf.saved_model.experimental.TrackableResource, tf.saved_model.Asset)
+        for owner in [each for each in gc.get_objects() if issubclass(type(each), kinds)]:
+            for handle in handles.intersection(map(id, vars(owner).values())):
+                objects[handle] = owner
+    return list(objects.values())
 
 
 def _referred_layers(value: Any, depth: int) -> Iterator[keras.Layer]:

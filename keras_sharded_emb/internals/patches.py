@@ -20,6 +20,16 @@ _active: contextvars.ContextVar[tuple[tuple[Method, Around], ...]]
 _active = contextvars.ContextVar("active", default=())
 
 
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    """Tells the code inside the block something that Keras's calls in between cannot carry."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
 def wrap(owner: type, name: str, around: Around) -> None:
     method = getattr(owner, name)
 
@@ -39,11 +49,10 @@ def wrapped(owner: type, name: str, around: Around) -> Iterator[None]:
             _originals[key] = vars(owner)[name]
             wrap(owner, name, functools.partial(_run_active, key))
         _users[key] += 1
-    token = _active.set((*_active.get(), (key, around)))
     try:
-        yield
+        with setting(_active, (*_active.get(), (key, around))):
+            yield
     finally:
-        _active.reset(token)
         with _lock:
             _users[key] -= 1
             if not _users[key]:

@@ -3,15 +3,18 @@
 import functools
 import os
 import warnings
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from keras_sharded_emb.kernels.interface import Kernels
+import tensorflow as tf
+
+from keras_sharded_emb.kernels.interface import Kernels
+from keras_sharded_emb.kernels.native.build import BuildError
+from keras_sharded_emb.kernels.native.kernels import NativeKernels
+from keras_sharded_emb.kernels.portable.kernels import PortableKernels
 
 KERNELS_VARIABLE = "KERAS_SHARDED_EMB_KERNELS"
 
 
-def active() -> "Kernels":
+def active() -> Kernels:
     """The kernel set for tables made from now on."""
     return _load(os.environ.get(KERNELS_VARIABLE, ""))
 
@@ -26,13 +29,7 @@ def active_kernels() -> str:
 
 
 @functools.cache
-def _load(choice: str) -> "Kernels":
-    import tensorflow as tf
-
-    from keras_sharded_emb.kernels.native.build import BuildError
-    from keras_sharded_emb.kernels.native.kernels import NativeKernels
-    from keras_sharded_emb.kernels.portable.kernels import PortableKernels
-
+def _load(choice: str) -> Kernels:
     if choice not in ("", "native", "portable"):
         raise ValueError(f'{KERNELS_VARIABLE} is "{choice}". Use "native" or "portable".')
     if choice == "portable" or (not choice and tf.config.get_visible_devices("GPU")):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.rules import Rule
-from keras_sharded_emb.tables.partition import Partition
+from keras_sharded_emb.specs.partition import Partition
 
 # One column of a rank's rows. Address `a` is row `a // len(shards)` of shard `a % len(shards)`.
 Shards = list[tf.Variable]
@@ -36,7 +36,7 @@ class Route(NamedTuple):
     neither direction is larger. The owner need not know which it is.
 
     Attributes:
-        keys: The addresses on their owners, or a dynamic table's keys.
+        keys: What the owners are asked for; see `Partition.key`.
         lengths: int32, the number of keys in each request.
         weights: One for each key, if the feature has weights.
         key_counts: int32 `(ranks,)`, the number of keys for each owner.

@@ -1,7 +1,7 @@
 """The optimizers' arithmetic on touched rows, in Keras's own order of operations."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import tensorflow as tf
 
@@ -32,6 +32,10 @@ class Rule:
 
     def slots(self) -> list[Slot]:
         raise NotImplementedError
+
+    def state_width(self, width: int) -> int:
+        """The values that the slots hold for a row of this width."""
+        return sum(1 if slot.per_row else width for slot in self.slots())
 
     def native(self, rate: tf.Tensor, step: tf.Tensor) -> NativeForm | None:
         """None for an uncommon option, which then runs on stock ops."""
@@ -71,7 +75,7 @@ class Sgd(Rule):
 class Adagrad(Rule):
     initial_accumulator_value: float
     epsilon: float
-    per_row: bool = False
+    per_row: ClassVar[bool] = False
 
     def slots(self) -> list[Slot]:
         return [Slot("accumulator", self.initial_accumulator_value, self.per_row)]
@@ -85,6 +89,10 @@ class Adagrad(Rule):
         square = tf.square(gradient)
         accumulator = slots[0] + (tf.reduce_mean(square, 1, True) if self.per_row else square)
         return [row - rate * gradient / tf.sqrt(accumulator + self.epsilon), accumulator]
+
+
+class PerRowAdagrad(Adagrad):
+    per_row = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,26 +3,28 @@
 import hashlib
 import re
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.distributed import job
+from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.layers.variables import as_weights, refuse_unsynchronised_fit
-from keras_sharded_emb.lookup import inputs, phase
+from keras_sharded_emb.lookup import inputs, mode
 from keras_sharded_emb.lookup.engine import look_up
 from keras_sharded_emb.lookup.interception import Lookup
 from keras_sharded_emb.lookup.penalty import Penalty
+from keras_sharded_emb.specs.layout import ROW_DTYPE
 from keras_sharded_emb.tables.build import build_stores
-from keras_sharded_emb.tables.specs import Feature
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.tables.table import Feature
 from keras_sharded_emb.text import quoted
 
 WIRE_DTYPES = (None, "float16", "bfloat16")
 
 
+@keras.saving.register_keras_serializable("keras_sharded_emb")
 class Presence(keras.Operation):
     """The mask of an unpooled feature, as a node that a functional model can use."""
 
@@ -37,6 +39,16 @@ class Presence(keras.Operation):
         return keras.KerasTensor(ids.shape, "bool")
 
 
+class FeatureCall(NamedTuple):
+    """One feature's arguments in a call. `name` is None outside a collection."""
+
+    name: str | None
+    feature: Feature
+    store: Store
+    ids: Any
+    weights: Any
+
+
 class IdLayer(keras.Layer):
     """A layer whose inputs are ids: never cast, and never compiled by XLA."""
 
@@ -44,7 +56,7 @@ class IdLayer(keras.Layer):
         kwargs.pop("autocast", None)
         super().__init__(**{**kwargs, "name": _keras_name(kwargs.get("name"))}, autocast=False)
         self.supports_jit = False
-        if self.variable_dtype != "float32":
+        if self.variable_dtype != ROW_DTYPE:
             raise ValueError(
                 f'Tables are float32, but the layer\'s dtype is "{self.dtype_policy.name}". Use '
                 'dtype="float32", "mixed_float16" or "mixed_bfloat16".'
@@ -82,25 +94,20 @@ class TableLayer(IdLayer):
         if wire_dtype not in WIRE_DTYPES:
             raise ValueError(f"wire_dtype is {wire_dtype!r}. Use one of {WIRE_DTYPES}.")
         self.wire_dtype = wire_dtype
-        self.plan, stores = build_stores(features, batch_size, memory_budget)
+        self.plan, stores = build_stores(
+            current_job(), features, self.name, wire_dtype, batch_size, memory_budget
+        )
         self._penalty = Penalty()
         self._shards = [shard for store in stores.values() for shard in as_weights(store)]
         for shard in self._shards:
             shard.trainable = shard.trainable and self.trainable
-            shard.store.features = [
-                (feature.combiner, feature.padding_id, wire_dtype)
-                for feature in features
-                if feature.table is shard.store.table
-            ]
-            if shard.store.table.name is None:
-                shard.store.label = f"Table {quoted(self.name)}"
         return stores
 
     def look_up(self, lookups: list[Lookup], training: Any) -> list[tf.Tensor]:
         """The float32 result of each lookup's bags."""
         learning = {shard.store for shard in self._shards if shard.trainable and self.trainable}
-        training = phase.is_training(training)
-        if training and not learning and job.size() > 1:
+        training = mode.is_training(training)
+        if training and not learning and lookups[0].store.job.size > 1:
             refuse_unsynchronised_fit()
         results, served = look_up(lookups, learning, training, self.wire_dtype)
         penalised = {
@@ -112,9 +119,7 @@ class TableLayer(IdLayer):
             self.add_loss(self._penalty.charge(penalised, self.losses))
         return results
 
-    def _embed(
-        self, calls: list[tuple[str | None, Feature, Store, Any, Any]], training: Any
-    ) -> list[tf.Tensor]:
+    def _embed(self, calls: list[FeatureCall], training: Any) -> list[tf.Tensor]:
         lookups, reshapes = [], []
         for name, feature, store, ids, weights in calls:
             owner = store.label if name is None else f"Feature {quoted(name)}"
@@ -148,8 +153,8 @@ class TableLayer(IdLayer):
 def check_keras_files(stores: list[Store], alternative: str) -> None:
     """Keras's own files are whole only for fixed tables in one process."""
     for store in stores:
-        if job.size() > 1 or store.input_dim is None:
-            reason = "is dynamic" if job.size() == 1 else f"belongs to {job.size()} ranks"
+        if store.job.size > 1 or not store.rows_are_weights:
+            reason = "is dynamic" if store.job.size == 1 else f"belongs to {store.job.size} ranks"
             raise RuntimeError(
                 f"{store.label} {reason}, so a Keras file would hold only part of the model. Use "
                 f"{alternative}, on every rank."
@@ -158,8 +163,8 @@ def check_keras_files(stores: list[Store], alternative: str) -> None:
 
 def warn_of_partial_weights(stores: list[Store], method: str) -> None:
     for store in stores:
-        if store.input_dim is None or store.is_remote:
-            part = "none of its rows" if store.input_dim is None else "only this rank's rows"
+        if store.is_remote or not store.rows_are_weights:
+            part = "only this rank's rows" if store.rows_are_weights else "none of its rows"
             warnings.warn(
                 f"{store.label} has {part} in {method}(). Use read_rows and write_rows, or "
                 "kse.save and kse.restore.",

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_sharded_emb.layers.base import TableLayer, output_shape
+from keras_sharded_emb.layers.base import FeatureCall, TableLayer, output_shape
 from keras_sharded_emb.layers.rows import RowAccess
-from keras_sharded_emb.tables.specs import Feature, Table, with_objects
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.tables.table import Feature, Table, with_objects
 from keras_sharded_emb.text import quoted
 
 
@@ -82,11 +82,11 @@ class EmbeddingCollection(TableLayer):
     def call(self, ids: Any, weights: Any = None, training: Any = None) -> dict[str, tf.Tensor]:
         """The class has the shapes. Only in training do dynamic tables create rows."""
         names = self._names(ids, weights)
-        calls: list[Any] = []
+        calls = []
         for name in names:
             feature = self.features[name]
             store = self.tables[feature.table.name].store
-            calls.append((name, feature, store, ids[name], (weights or {}).get(name)))
+            calls.append(FeatureCall(name, feature, store, ids[name], (weights or {}).get(name)))
         vectors = dict(zip(names, self._embed(calls, training), strict=True))
         return {name: vectors[name] for name in ids}
 

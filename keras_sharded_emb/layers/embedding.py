@@ -1,16 +1,17 @@
 """The layers with one table."""
 
 import warnings
+from dataclasses import fields
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.kernels.portable.rows import VALUES_PER_CHUNK
-from keras_sharded_emb.layers.base import TableLayer, output_shape
+from keras_sharded_emb.layers.base import FeatureCall, TableLayer, output_shape
 from keras_sharded_emb.layers.rows import RowAccess
-from keras_sharded_emb.tables.specs import Feature, Table, with_objects
+from keras_sharded_emb.specs.layout import row_chunks
+from keras_sharded_emb.tables.table import Feature, Table, with_objects
 
 NO_LORA = "A step already changes only the rows that it touches, so train the table itself"
 NO_QUANTIZING = 'Train in float32, and quantize with kse.export(model, path, dtype="int8")'
@@ -21,16 +22,13 @@ REPLACEMENTS = {"lora_rank": NO_LORA, "lora_alpha": NO_LORA, "quantization_confi
 class OneTable(RowAccess, TableLayer):
     """A collection of one feature, split by row."""
 
-    def __init__(
-        self,
-        table_arguments: dict[str, Any],
-        combiner: str | None,
-        padding_id: int | None,
-        wire_dtype: str | None,
-        mask_zero: bool,
-        **kwargs: Any,
-    ) -> None:
-        table = Table(kwargs.get("name"), placement="rows", **table_arguments)
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """`arguments` are those of a subclass's constructor. The ones that `Table` has go there."""
+        kwargs, mask_zero = arguments["kwargs"], arguments["mask_zero"]
+        combiner, padding_id = arguments["combiner"], arguments["padding_id"]
+        table_arguments = {x.name: arguments[x.name] for x in fields(Table) if x.name in arguments}
+        given: dict[str, Any] = {"input_dim": None, **table_arguments}
+        table = Table(kwargs.get("name"), placement="rows", **given)
         _drop_stock_arguments(table.label, kwargs)
         if mask_zero and padding_id not in (None, 0):
             raise ValueError(f"{table.label} has mask_zero and padding_id={padding_id}. Drop one.")
@@ -46,13 +44,13 @@ class OneTable(RowAccess, TableLayer):
         self.embeddings_initializer = table.embeddings_initializer
         self.embeddings_regularizer = table.embeddings_regularizer
         self.embeddings_constraint = table.embeddings_constraint
-        self.store = self._make_tables([feature], wire_dtype)[table]
+        self.store = self._make_tables([feature], arguments["wire_dtype"])[table]
         self.built = True
 
     @property
     def embeddings(self) -> keras.Variable:
         """The whole table as one variable, which only a single shard in one process can be."""
-        if self.input_dim is None or self.store.partition.ranks > 1 or len(self._shards) > 1:
+        if not self.store.rows_are_weights or self.store.job.size > 1 or len(self._shards) > 1:
             raise AttributeError(
                 f"{self.store.label} is not one variable, so it has no `embeddings`. Call the "
                 "layer on ids for their vectors, or use read_rows, write_rows or "
@@ -77,20 +75,21 @@ class OneTable(RowAccess, TableLayer):
 
     def _fill(self, rows: Any) -> None:
         """Sets the rows from id 0 on, without a copy of them all."""
-        rows, step = np.asarray(rows), VALUES_PER_CHUNK // self.output_dim + 1
-        for start in range(0, len(rows), step):
-            chunk = rows[start : start + step].astype(np.float32)
-            self.write_rows(np.arange(start, start + len(chunk)), chunk)
+        rows = np.asarray(rows)
+        for start, stop in row_chunks(len(rows), self.output_dim):
+            self.write_rows(np.arange(start, stop), rows[start:stop])
 
     @property
     def shards(self) -> list[Any]:
         """The variables that hold this rank's rows, each `(rows, output_dim)`. Not collective."""
-        fixed = self.input_dim is not None and self.store.shards
-        return list(self._shards if fixed else self.store.shards)
+        are_weights = self.store.rows_are_weights and self.store.shards
+        return list(self._shards if are_weights else self.store.shards)
 
     def call(self, ids: Any, weights: Any = None, training: Any = None) -> tf.Tensor:
         """The class has the shapes. Only in training does a dynamic table create rows."""
-        return self._embed([(None, self._feature, self.store, ids, weights)], training)[0]
+        return self._embed([FeatureCall(None, self._feature, self.store, ids, weights)], training)[
+            0
+        ]
 
     def compute_output_spec(
         self, ids: Any, weights: Any = None, training: Any = None
@@ -106,7 +105,6 @@ class OneTable(RowAccess, TableLayer):
 
     def get_config(self) -> dict[str, Any]:
         table = self.store.table.get_config()
-        arguments = [name for name in self._table_arguments.split() if name != "input_dim"]
         config = {
             "name": self.name,
             "trainable": self.trainable,
@@ -116,11 +114,11 @@ class OneTable(RowAccess, TableLayer):
             "padding_id": self.padding_id,
             "wire_dtype": self.wire_dtype,
             "mask_zero": self.mask_zero,
-            **{name: table[name] for name in arguments},
+            **{name: table[name] for name in self._table_arguments.split()},
         }
         if self.activity_regularizer is not None:
             config["activity_regularizer"] = keras.regularizers.serialize(self.activity_regularizer)
-        return config if self.input_dim is None else {**config, "input_dim": self.input_dim}
+        return config
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "OneTable":
@@ -191,18 +189,6 @@ class ShardedEmbedding(OneTable):
     ) -> None:
         if input_dim is None:
             raise ValueError("input_dim is None. Give a number of rows, or use DynamicEmbedding.")
-        table = {
-            "input_dim": input_dim,
-            "output_dim": output_dim,
-            "num_shards": num_shards,
-            "partition": partition,
-            "embeddings_constraint": embeddings_constraint,
-            "embeddings_initializer": embeddings_initializer,
-            "embeddings_regularizer": embeddings_regularizer,
-            "optimizer": optimizer,
-            "seed": seed,
-            "host_memory": host_memory,
-        }
         if isinstance(weights, list | tuple) and len(weights) == 1 and np.ndim(weights[0]) == 2:
             (weights,) = weights
         if weights is not None and tuple(np.shape(weights)) != (input_dim, output_dim):
@@ -210,7 +196,7 @@ class ShardedEmbedding(OneTable):
                 f"weights has shape {np.shape(weights)}. Give the whole table, "
                 f"{(input_dim, output_dim)}, or set some rows with write_rows."
             )
-        super().__init__(table, combiner, padding_id, wire_dtype, mask_zero, **kwargs)
+        super().__init__(locals())
         if weights is not None:
             constraint = self.embeddings_constraint
             self._fill(weights if constraint is None else constraint(np.float32(weights)))
@@ -274,21 +260,7 @@ class DynamicEmbedding(OneTable):
                 "A DynamicEmbedding cannot take weights, which have no keys. Use write_rows or "
                 "kse.load_rows."
             )
-        table = {
-            "input_dim": None,
-            "output_dim": output_dim,
-            "admit_after": admit_after,
-            "candidate_capacity": candidate_capacity,
-            "capacity": capacity,
-            "eviction": eviction,
-            "embeddings_constraint": embeddings_constraint,
-            "embeddings_initializer": embeddings_initializer,
-            "embeddings_regularizer": embeddings_regularizer,
-            "optimizer": optimizer,
-            "seed": seed,
-            "host_memory": host_memory,
-        }
-        super().__init__(table, combiner, padding_id, wire_dtype, mask_zero, **kwargs)
+        super().__init__(locals())
 
 
 def _drop_stock_arguments(label: str, arguments: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from keras_sharded_emb.layers.collection import CollectionTable
 from keras_sharded_emb.layers.embedding import OneTable
 from keras_sharded_emb.lookup.inputs import flatten
 from keras_sharded_emb.lookup.interception import Lookup, interceptor
-from keras_sharded_emb.tables.specs import COMBINERS
+from keras_sharded_emb.tables.table import COMBINERS
 from keras_sharded_emb.text import quoted
 
 
@@ -89,15 +89,13 @@ class GroupEmbedding(IdLayer):
         super().__init__(**kwargs)
         self.combiner = combiner
         self.store = embedding.store
-        self.embedding: Any = getattr(embedding, "collection", embedding)
+        self.embedding: Any = embedding if isinstance(embedding, OneTable) else embedding.collection
         ids, splits, members = _sorted_groups(groups)
-        limit = self.store.input_dim
-        bad: Any = np.flatnonzero((members < 0) | (members >= limit)) if limit else []
-        if len(bad):
+        if len(bad := self.store.out_of_range(members)):
             group = ids[np.searchsorted(splits, bad[0], "right") - 1]
             raise ValueError(
-                f"{self.store.label} has {limit:,} rows, but group {group} has the member "
-                f"{members[bad[0]]}. Raise input_dim, or mend the group."
+                f"{self.store.label} has {self.store.input_dim:,} rows, but group {group} has the "
+                f"member {members[bad[0]]}. Raise input_dim, or mend the group."
             )
         self._memberships = Memberships(ids, splits, members)
         self.built = True

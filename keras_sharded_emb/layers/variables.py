@@ -2,24 +2,30 @@
 
 import contextlib
 import contextvars
-import functools
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
-import keras
 import tensorflow as tf
 
-from keras_sharded_emb.distributed import job
-from keras_sharded_emb.internals.callers import frames, is_called_from
+from keras_sharded_emb.internals.callers import training_models
 from keras_sharded_emb.internals.graphs import outside_any_trace
+from keras_sharded_emb.internals.patches import setting
+from keras_sharded_emb.internals.variables import GuardedVariable
+from keras_sharded_emb.lookup import mode
 from keras_sharded_emb.tables.store import Store
 
 _shown_rows: contextvars.ContextVar[dict[Store, int] | None]
 _shown_rows = contextvars.ContextVar("shown_rows", default=None)
 
 
-class Shard(keras.Variable):
+@runtime_checkable
+class KeepsReplicasEqual(Protocol):
+    """What `DistributedOptimizer` is to the layers, which cannot import it."""
+
+    def note_broadcast(self) -> None: ...
+
+
+class Shard(GuardedVariable):
     """One of a store's anchors. It shares the store's own `tf.Variable`."""
 
     store: Store
@@ -32,12 +38,10 @@ class Shard(keras.Variable):
         is_first = self.value is self.store.anchors[0]
         return tf.TensorShape((rows[self.store] * is_first, self.store.output_dim))
 
-    @property
-    def overwrite_with_gradient(self) -> bool:
-        # Keras's optimizers ask this before they allocate or change anything; ours never does.
+    def on_plain_optimizer(self) -> None:
         table = self.store.table
         own_rules = table.optimizer is not None or table.embeddings_constraint is not None
-        if job.size() > 1 or table.input_dim is None or own_rules:
+        if self.store.job.size > 1 or not self.store.rows_are_weights or own_rules:
             raise RuntimeError(
                 f"{self.store.label} is being trained by a plain Keras or Horovod optimizer, which "
                 "would neither keep the ranks equal nor update it row by row. Call "
@@ -48,57 +52,29 @@ class Shard(keras.Variable):
             "the whole table. Call kse.distribute(model).",
             stacklevel=1,
         )
-        return False
 
-    def assign(self, value: Any) -> Any:
-        _refuse_horovod(self.store)
-        return super().assign(value)
-
-    def ref(self) -> Any:
-        _refuse_horovod(self.store)
-        return self.value.ref()
-
-    def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        _refuse_horovod(self.store)
-        return super().__array__(*args, **kwargs)
+    def on_horovod(self) -> None:
+        if self.store.is_remote:
+            raise RuntimeError(
+                "Horovod's broadcast would overwrite this rank's rows with another's. "
+                f"{self.store.label} is sharded: use kse.broadcast_variables(model) or "
+                "kse.distribute(model) instead."
+            )
 
 
-@contextlib.contextmanager
-def shown_whole(rows: dict[Store, int]) -> Iterator[None]:
+def shown_whole(rows: dict[Store, int]) -> contextlib.AbstractContextManager[None]:
     """Makes Keras count each table's `rows`, in place of the shards on this rank."""
-    token = _shown_rows.set(rows)
-    try:
-        yield
-    finally:
-        _shown_rows.reset(token)
+    return setting(_shown_rows, rows)
 
 
 def refuse_unsynchronised_fit() -> None:
     """For a model whose tables are all frozen, which no optimizer will ever ask about."""
-    for frame in frames():
-        model = frame.f_locals.get("self") if frame.f_code.co_name == "train_step" else None
-        if isinstance(model, keras.Model) and not hasattr(model, "_runner"):
-            optimizer = getattr(model, "optimizer", None)
-            if optimizer is not None and not hasattr(optimizer, "replicated_variables"):
-                raise RuntimeError(
-                    "This model is being trained on several ranks, but nothing would keep them "
-                    "equal. Call kse.distribute(model), or use kse.DistributedOptimizer."
-                )
-
-
-def _refuse_horovod(store: Store) -> None:
-    """Horovod's broadcast looks like any other assignment, so only its caller gives it away."""
-    if store.is_remote and is_called_from("horovod."):
-        raise RuntimeError(
-            "Horovod's broadcast would overwrite this rank's rows with another's. "
-            f"{store.label} is sharded: use kse.broadcast_variables(model) or "
-            "kse.distribute(model) instead."
-        )
-
-
-def _guarded_assign(variable: tf.Variable, *args: Any, **kwargs: Any) -> Any:
-    _refuse_horovod(variable.sharded_store)
-    return type(variable).assign(variable, *args, **kwargs)
+    for model in () if mode.in_step() else training_models():
+        if not isinstance(getattr(model, "optimizer", None), KeepsReplicasEqual | None):
+            raise RuntimeError(
+                "This model is being trained on several ranks, but nothing would keep them "
+                "equal. Call kse.distribute(model), or use kse.DistributedOptimizer."
+            )
 
 
 def as_weights(store: Store) -> list[Shard]:
@@ -114,7 +90,7 @@ def as_weights(store: Store) -> list[Shard]:
     for shard in shards:
         shard.store = shard.value.sharded_store = store
         if store.is_remote:
-            shard.value.assign = functools.partial(_guarded_assign, shard.value)
+            shard.guard_value()
     return shards
 
 

@@ -1,1 +1,1 @@
-"""The one engine behind every layer: from ids to vectors, and gradients back."""
+"""From ids to vectors in five phases, and from their gradients back to the rows."""

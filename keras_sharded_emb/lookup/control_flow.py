@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.internals.graphs import custom_gradient, host_variable
+from keras_sharded_emb.internals.variables import UnwatchedView
 from keras_sharded_emb.kernels.interface import Bags, Gradient
 from keras_sharded_emb.lookup.gradients import Backward, as_dense, with_table_gradients
 from keras_sharded_emb.tables.store import Store
@@ -20,17 +21,17 @@ class Detour:
     """For one lookup. `outside` is the graph in which the tape was opened."""
 
     def __init__(self, stores: list[Store], outside: tf.Graph) -> None:
-        self._aside = {store: _Rows(store.output_dim) for store in stores}
+        self._aside = {store: _AsideGradients(store.output_dim) for store in stores}
         with outside.as_default():
             for rows in self._aside.values():
                 rows.clear()
             (self._token,) = with_table_gradients([tf.zeros(())], stores, self._collect)
             self._views = {
-                store: [_ShardView(shard) for shard in store.variables["rows"]] for store in stores
+                store: [UnwatchedView(shard) for shard in store.rows] for store in stores
             }
 
     def rows_of(self, store: Store) -> list[Any]:
-        return self._views.get(store, store.variables["rows"])
+        return self._views.get(store, store.rows)
 
     def attach(self, outputs: list[tf.Tensor], backward: Backward) -> list[tf.Tensor]:
         """As `with_table_gradients`."""
@@ -61,7 +62,7 @@ class Detour:
             return {store: [rows.take()] for store, rows in self._aside.items()}
 
 
-class _Rows:
+class _AsideGradients:
     """Gradients by address."""
 
     def __init__(self, width: int) -> None:
@@ -84,18 +85,3 @@ class _Rows:
 def _append(handle: tf.Tensor, part: tf.Tensor) -> tf.Operation:
     earlier = tf.raw_ops.ReadVariableOp(resource=handle, dtype=part.dtype)
     return tf.raw_ops.AssignVariableOp(resource=handle, value=tf.concat([earlier, part], 0))
-
-
-class _ShardView:
-    """A shard for reading, which no tape can trace back: a loop would give it dense zeros."""
-
-    def __init__(self, shard: tf.Variable) -> None:
-        self.shape, self.dtype, self.device = shard.shape, shard.dtype, shard.device
-        # The read comes after any earlier write to the shard, and so the view does.
-        with tf.control_dependencies([shard.sparse_read(tf.zeros(0, tf.int64))]):
-            self.handle = tf.stop_gradient(shard.handle)
-
-    def sparse_read(self, indices: tf.Tensor) -> tf.Tensor:
-        rows = tf.raw_ops.ResourceGather(resource=self.handle, indices=indices, dtype=self.dtype)
-        rows.set_shape([*indices.shape, *self.shape[1:]])
-        return rows

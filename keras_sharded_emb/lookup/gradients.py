@@ -6,15 +6,17 @@ from typing import Any
 import tensorflow as tf
 
 from keras_sharded_emb.internals.graphs import custom_gradient
+from keras_sharded_emb.internals.ops import parts_of
 from keras_sharded_emb.kernels.interface import Bags, Gradient
 from keras_sharded_emb.kernels.portable.rows import split_by_shard
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.tables.updates import Terms
 
 # On a traced gradient tensor: the terms that it would sum. An optimizer that gets the tensor
 # untouched merges and updates in one pass, and TensorFlow prunes the separate merge.
 TERMS = "_sharded_table_terms"
 
-Backward = Callable[[list[tf.Tensor]], dict[Store, list[Gradient]]]
+Backward = Callable[[list[tf.Tensor]], Terms]
 
 
 def with_table_gradients(
@@ -83,15 +85,11 @@ def _as_slices(store: Store, sums: Gradient, terms: list[Gradient]) -> list[tf.I
 def _deferred_terms(gradient: tf.IndexedSlices | None) -> list[Gradient] | None:
     if gradient is None or not tf.is_symbolic_tensor(gradient.values):
         return None
-    values, indices = [gradient.values], [gradient.indices]
-    # A tape joins the gradients of several calls like this.
-    if all(tensor.op.type == "ConcatV2" for tensor in (gradient.values, gradient.indices)):
-        values, indices = gradient.values.op.inputs[:-1], gradient.indices.op.inputs[:-1]
-    marks: list[Any] = [getattr(tensor, TERMS, (None, [])) for tensor in values]
-    untouched = len(marks) == len(indices) and all(
-        mark[0] is tensor for mark, tensor in zip(marks, indices, strict=True)
-    )
-    return [term for _, terms in marks for term in terms] if untouched else None
+    parts: list[Any] = [
+        (getattr(values, TERMS, (None, [])), ids) for values, ids in parts_of(gradient)
+    ]
+    is_untouched = all(marked is ids for (marked, _), ids in parts)
+    return [term for (_, terms), _ in parts for term in terms] if is_untouched else None
 
 
 def as_dense(gradient: Any, output: tf.Tensor) -> tf.Tensor:

@@ -1,23 +1,41 @@
-"""Refusing lookups that would leave ranks waiting for each other, or a table without rows."""
+"""Refusing bad ids, and lookups that would leave ranks waiting or a table without rows."""
 
-import warnings
-import weakref
-
+import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.distributed import job
-from keras_sharded_emb.distributed.collectives import require_same, sum_over_ranks
 from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.internals.callers import in_input_pipeline, time_distributed_inputs
 from keras_sharded_emb.internals.graphs import in_control_flow
 from keras_sharded_emb.kernels.interface import Bags
-from keras_sharded_emb.lookup import phase
+from keras_sharded_emb.lookup import mode
 from keras_sharded_emb.lookup.interception import Lookup
+from keras_sharded_emb.lookup.messages import LookupExchange
+from keras_sharded_emb.tables.addresses import Creation
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.text import quoted
 
 WHOLE_TENSOR = "Call the table on the whole tensor, without TimeDistributed: it takes any shape."
 
-_filled: "weakref.WeakSet[Store]" = weakref.WeakSet()
+
+def refuse_bad_ids(exchange: LookupExchange) -> tf.Tensor:
+    """An op that fails on the first of the ranks' faults."""
+    job, faults = exchange.job, exchange.faults
+    first_rank = 0 if exchange.legs else job.rank
+    subjects = [
+        f"{lookup.store.label} has {lookup.store.partition.rows:,} rows, but "
+        + ("a lookup" if lookup.feature is None else f"feature {quoted(lookup.feature)}")
+        for lookup in exchange.lookups
+    ]
+
+    def describe(found: np.ndarray) -> str:
+        culprit = int(np.argmax(found[:, 0] >= 0))
+        where = f" (on rank {first_rank + culprit})" if job.size > 1 else ""
+        return (
+            f"{subjects[found[culprit, 0]]} asked for id {found[culprit, 1]}{where}. "
+            "Raise input_dim, hash the ids, set padding_id, or use DynamicEmbedding."
+        )
+
+    return refuse_if(tf.reduce_any(faults[:, 0] >= 0), describe, faults)
 
 
 def in_lockstep(lookups: list[Lookup]) -> list[Lookup]:
@@ -35,12 +53,13 @@ def in_lockstep(lookups: list[Lookup]) -> list[Lookup]:
             f"{label} is looked up inside a tf.data pipeline, whose threads cannot exchange rows "
             "with the other ranks. Pass the ids to the model, and look them up there."
         )
-    if in_control_flow() and phase.in_step():
+    if in_control_flow() and mode.in_step():
         refuse_control_flow(remote)
     if steps is None:
         return lookups
     message = f"{label} is in a TimeDistributed whose length differs between the ranks. "
-    with tf.control_dependencies([require_same(steps.shape[0], message + WHOLE_TENSOR)]):
+    check = remote[0].job.require_same(steps.shape[0], "kse_same", message + WHOLE_TENSOR)
+    with tf.control_dependencies([check]):
         return [
             lookup._replace(bags=lookup.bags._replace(ids=tf.identity(lookup.bags.ids)))
             for lookup in lookups
@@ -51,34 +70,33 @@ def refuse_control_flow(stores: list[Store]) -> None:
     for store in (store for store in stores if store.is_remote):
         raise ValueError(
             f"{store.label} is looked up inside tf.cond, tf.while_loop or an RNN cell, which the "
-            f"{job.size()} ranks need not run equally often. Look the ids up before it and pass "
-            'the vectors in, or give a small table placement="replicated".'
+            f"{store.job.size} ranks need not run equally often. Look the ids up before it and "
+            'pass the vectors in, or give a small table placement="replicated".'
         )
 
 
-def note_filled(stores: set[Store]) -> None:
-    """These have rows on some rank, or a lookup that creates them."""
-    _filled.update(stores)
+def once_rows_exist(
+    upstream: list[tf.Tensor], served: dict[Store, list[Bags]], creation: Creation, lacks_flag: bool
+) -> list[tf.Tensor]:
+    """The gradients of a lookup outside training, whose keys may have no rows to train."""
+    checks = []
+    for store, requests in served.items():
+        if not lacks_flag:
+            store.warn_if_never_filled()
+        elif any(bags.gaps for bags in requests):
+            running = creation.condition() if creation.condition else 0
+            checks.append(_require_rows(store, requests, running))
+    with tf.control_dependencies(checks):
+        return list(map(tf.identity, upstream)) if checks else upstream
 
 
-def require_rows(store: Store, served: list[Bags], running: tf.Tensor) -> tf.Tensor:
+def _require_rows(store: Store, served: list[Bags], running: tf.Tensor | int) -> tf.Tensor:
     """Fails on every rank if a lookup without a flag is training keys that have no row."""
     missing = tf.add_n([tf.math.count_nonzero(bags.ids < 0) for bags in served])
-    (total,) = sum_over_ranks([tf.ensure_shape(missing, ())], "kse_missing_rows")
+    (total,) = store.job.sum_over_ranks([missing], "kse_missing_rows")
     return refuse_if(
         (total > 0) & tf.equal(running, 0),
         f"{store.label} is being trained, but it was called without `training`, so it made no "
         "rows for new keys and they would never learn. Call the model or the layer with "
         "training=True, or with training=False to train only the rows that exist.",
     )
-
-
-def warn_if_never_filled(store: Store) -> None:
-    with tf.init_scope():
-        is_empty = store not in _filled and not store.local_rows()
-    if is_empty:
-        warnings.warn(
-            f"{store.label} is being trained, but it is empty and was only called with "
-            "training=False, which creates no rows. Pass training=True, or freeze the table.",
-            stacklevel=1,
-        )

@@ -2,11 +2,12 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from keras_sharded_emb.internals.patches import setting
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.tables.store import Store
 
@@ -26,11 +27,6 @@ Answer = Callable[[list[Lookup]], list[tf.Tensor]]
 interceptor: contextvars.ContextVar[Answer | None] = contextvars.ContextVar("answer", default=None)
 
 
-@contextlib.contextmanager
-def intercepted(answer: Answer) -> Iterator[None]:
+def intercepted(answer: Answer) -> contextlib.AbstractContextManager[None]:
     """Inside it, layers use stock ops only and touch neither their stores nor other ranks."""
-    token = interceptor.set(answer)
-    try:
-        yield
-    finally:
-        interceptor.reset(token)
+    return setting(interceptor, answer)

@@ -2,7 +2,6 @@
 
 import tensorflow as tf
 
-from keras_sharded_emb.distributed.collectives import sum_over_ranks
 from keras_sharded_emb.kernels.interface import Bags, Gradient
 from keras_sharded_emb.kernels.portable.bags import tally
 from keras_sharded_emb.lookup.gradients import with_table_gradients
@@ -28,7 +27,7 @@ class Penalty:
                 copied += loss
             else:
                 own += loss
-        (total,) = sum_over_ranks([tf.ensure_shape(own, ())], "kse_penalty")
+        (total,) = store.job.sum_over_ranks([own], "kse_penalty")
         # Every rank reports the whole penalty, and takes the gradient of its own rows.
         self._last_loss = total + (own - tf.stop_gradient(own)) + copied
         return self._last_loss
@@ -37,10 +36,10 @@ class Penalty:
         addresses = tf.concat([bags.ids for bags in requests], 0)
         if store.partition.replicated:
             marks = tally(addresses, store.partition.rows)
-            addresses = tf.where(sum_over_ranks([marks], "kse_touched")[0] > 0)[:, 0]
+            addresses = tf.where(store.job.sum_over_ranks([marks], "kse_touched")[0] > 0)[:, 0]
         # Starting with -1 leaves out the keys that have no row.
         counted = self._counted.get(store, tf.constant([-1], tf.int64))
         self._counted[store] = tf.unique(tf.concat([counted, addresses], 0))[0]
         fresh = Bags(self._counted[store][tf.size(counted) :])
-        rows = store.kernels.pool([store.variables["rows"]], [fresh])
+        rows = store.kernels.pool([store.rows], [fresh])
         return with_table_gradients(rows, [store], lambda up: {store: [Gradient(fresh, up[0])]})[0]

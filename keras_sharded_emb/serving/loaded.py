@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.storage.errors import DumpError
-from keras_sharded_emb.storage.export_format import (
+from keras_sharded_emb.dump.errors import DumpError
+from keras_sharded_emb.dump.export_format import (
     PREPROCESS,
     SERVE,
     Description,
@@ -20,8 +20,8 @@ from keras_sharded_emb.storage.export_format import (
     mixed_export,
     read_description,
 )
-from keras_sharded_emb.storage.folders import SHARDS, surviving
-from keras_sharded_emb.storage.reader import Dump, TableReader
+from keras_sharded_emb.dump.folders import SHARDS, surviving
+from keras_sharded_emb.dump.reader import Dump, TableReader
 
 Tensors = dict[str, tf.Tensor]
 

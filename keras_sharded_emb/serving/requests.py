@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.storage.export_format import Description, Field
+from keras_sharded_emb.dump.export_format import Description, Field
 from keras_sharded_emb.text import quoted
 
 
-class Rows(NamedTuple):
+class RaggedRows(NamedTuple):
     """Values in row-major order, the lengths that divide them, and a sparse input's columns."""
 
     values: Any
@@ -127,7 +127,7 @@ def _uneven(field: Field, value: Any) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _rows(field: Field, value: Any, depth: int) -> Rows:
+def _rows(field: Field, value: Any, depth: int) -> RaggedRows:
     if hasattr(value, "tocoo"):
         entries = value.tocsr().tocoo()
         return _sparse_rows(entries.row, entries.col, entries.data, entries.shape[0])
@@ -152,13 +152,15 @@ def _rows(field: Field, value: Any, depth: int) -> Rows:
             raise _shape_error(field, "lacks a list for each example")
         lengths.append(np.array([len(row) for row in value], np.int64))
         value = list(itertools.chain.from_iterable(value))
-    return Rows(value, lengths)
+    return RaggedRows(value, lengths)
 
 
-def _sparse_rows(rows: np.ndarray, columns: np.ndarray, values: np.ndarray, count: int) -> Rows:
+def _sparse_rows(
+    rows: np.ndarray, columns: np.ndarray, values: np.ndarray, count: int
+) -> RaggedRows:
     order = np.lexsort((columns, rows))
     lengths = np.bincount(rows, minlength=count).astype(np.int64)
-    return Rows(values[order], [lengths], columns[order].astype(np.int64))
+    return RaggedRows(values[order], [lengths], columns[order].astype(np.int64))
 
 
 def _typed(field: Field, value: Any) -> np.ndarray:

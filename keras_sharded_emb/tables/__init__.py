@@ -1,1 +1,1 @@
-"""What a table is, where its rows live, and how a rank stores them."""
+"""What a table is, and the stores that hold a rank's rows."""

@@ -5,33 +5,40 @@ import json
 import random
 
 from keras_sharded_emb import kernels
-from keras_sharded_emb.distributed import job
-from keras_sharded_emb.distributed.meeting import meet
+from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.specs.plan import Demand, Plan, make_plan
 from keras_sharded_emb.tables.dynamic import DynamicStore
 from keras_sharded_emb.tables.fixed import FixedStore
-from keras_sharded_emb.tables.memory import check_fit
-from keras_sharded_emb.tables.optimizers import rule_for
-from keras_sharded_emb.tables.plan import Demand, Plan, make_plan
-from keras_sharded_emb.tables.specs import Feature, Table
-from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.tables.memory import Need, check_fit
+from keras_sharded_emb.tables.optimizer_rules import rule_for
+from keras_sharded_emb.tables.store import Store, StoreSpec
+from keras_sharded_emb.tables.table import Feature, Table
+from keras_sharded_emb.text import quoted
 
 
 def build_stores(
-    features: list[Feature], batch_size: int | None = None, memory_budget: int | None = None
+    job: Job,
+    features: list[Feature],
+    layer_name: str,
+    wire_dtype: str | None = None,
+    batch_size: int | None = None,
+    memory_budget: int | None = None,
 ) -> tuple[Plan, dict[Table, Store]]:
-    tables = list(dict.fromkeys(feature.table for feature in features))
-    demands = [_demand(table, features) for table in tables]
-    plan = make_plan(demands, job.size(), batch_size, memory_budget)
-    partitions = [placed.partition for placed in plan.tables]
-    values = [table.output_dim + (_state_width(table) or 0) for table in tables]
-    check_fit(list(zip(tables, partitions, values, values, strict=True)))
-    # Built before the ranks meet, since one of them may have to compile.
+    uses: dict[Table, list[Feature]] = {}
+    for feature in features:
+        uses.setdefault(feature.table, []).append(feature)
+    plan = make_plan(list(map(_demand, uses, uses.values())), job.size, batch_size, memory_budget)
+    partitions = {table: placed.partition for table, placed in zip(uses, plan.tables, strict=True)}
+    values = {table: table.output_dim + (_state_width(table) or 0) for table in uses}
+    check_fit(job, [Need(table, partitions[table], n, n) for table, n in values.items()])
+    # Built before any collective, since a rank may have to compile.
     chosen = kernels.active()
     stores: dict[Table, Store] = {}
-    for table, partition, seed in zip(tables, partitions, _seeds(tables), strict=True):
-        kind = DynamicStore if table.input_dim is None else FixedStore
-        stores[table] = kind(table, partition, chosen, seed)
-        stores[table].plan = plan
+    for table, seed in zip(uses, _seeds(job, list(uses)), strict=True):
+        label = f"Table {quoted(table.name or layer_name)}"
+        lookups = [(feature.combiner, feature.padding_id, wire_dtype) for feature in uses[table]]
+        spec = StoreSpec(table, partitions[table], plan, seed, label, lookups)
+        stores[table] = (DynamicStore if table.input_dim is None else FixedStore)(spec, job, chosen)
     return plan, stores
 
 
@@ -41,8 +48,7 @@ def _state_width(table: Table) -> int | None:
         return 0
     if table.optimizer is None:
         return None
-    slots = rule_for(table.optimizer, table.label).slots()
-    return sum(1 if slot.per_row else table.output_dim for slot in slots)
+    return rule_for(table.optimizer, table.label).state_width(table.output_dim)
 
 
 def _demand(table: Table, features: list[Feature]) -> Demand:
@@ -52,11 +58,7 @@ def _demand(table: Table, features: list[Feature]) -> Demand:
         table.input_dim or table.capacity or 0,
         table.output_dim,
         table.output_dim if state_width is None else state_width,
-        tuple(
-            (feature.ids_per_bag, feature.combiner is not None)
-            for feature in features
-            if feature.table is table
-        ),
+        tuple((feature.ids_per_bag, feature.combiner is not None) for feature in features),
         "hash" if table.input_dim is None else table.partition,
         table.placement,
         table.num_shards,
@@ -64,7 +66,7 @@ def _demand(table: Table, features: list[Feature]) -> Demand:
     )
 
 
-def _seeds(tables: list[Table]) -> list[int]:
+def _seeds(job: Job, tables: list[Table]) -> list[int]:
     """Each table's int64 seed, mixed with its name so that tables with one seed differ."""
     seeds = []
     for table in tables:
@@ -73,7 +75,8 @@ def _seeds(tables: list[Table]) -> list[int]:
         seeds.append(seed if isinstance(seed, int) else None)
     if None in seeds:
         # Python's generator is the one that keras.utils.set_random_seed fixes.
-        drawn = meet("the constructor of a table with seed=None", random.getrandbits(62))[0]
+        own = random.getrandbits(62)
+        drawn = job.all_gather_object("the constructor of a table with seed=None", own)[0]
         seeds = [drawn + place if seed is None else seed for place, seed in enumerate(seeds)]
     digests = [
         hashlib.sha256(json.dumps([seed, table.name]).encode()).digest()

@@ -1,19 +1,22 @@
 """Storage for a table that takes any int64 key and holds only the rows in use."""
 
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.kernels.interface import Kernels, KeyedRows, Shards
 from keras_sharded_emb.kernels.portable.rows import gather_rows, scatter_rows
+from keras_sharded_emb.specs.layout import Column
 from keras_sharded_emb.tables.eviction import choose_victims
-from keras_sharded_emb.tables.partition import Partition
-from keras_sharded_emb.tables.specs import Table
-from keras_sharded_emb.tables.store import Column, Segment, Store
+from keras_sharded_emb.tables.store import Segment, Store, StoreSpec
 
 # What an eviction keeps: the highest by the first column, then by the second, then by key.
 PRIORITIES = {"age": ("last_step", "count"), "frequency": ("count", "last_step")}
+INTEGERS = Column(1, dtype="int64")
 
 
 class DynamicStore(Store):
@@ -23,44 +26,48 @@ class DynamicStore(Store):
 
     Attributes:
         clock: The number of optimizer steps so far, in which ages are told.
-        candidates: The keys that wait for admission, as a store without rows.
     """
 
+    rows_are_weights = False
     candidates: "DynamicStore | None"
 
-    def __init__(
-        self, table: Table, partition: Partition, kernels: Kernels, seed: int, has_rows: bool = True
-    ) -> None:
-        super().__init__(table, partition, kernels)
+    def __init__(self, spec: StoreSpec, job: Job, kernels: Kernels, has_rows: bool = True) -> None:
+        super().__init__(spec, job, kernels)
+        table = spec.table
         self._initializer = table.row_initializer()
         self.capacity = table.capacity if has_rows else table.candidate_capacity
         self._priority = PRIORITIES[table.eviction if has_rows else "age"]
         self.counts_keys = table.capacity is not None or table.admit_after > 1
+        self._is_filled = False
+        # This rank's rows and everyone's, when the ranks last counted.
+        self._counted = (0, 0)
         if has_rows:
-            self._add_column("rows", Column("float32", table.output_dim))
+            self._add_column("rows", Column(table.output_dim))
         if self.counts_keys:
-            self._add_column("count", Column("int64", 1))
-            self._add_column("last_step", Column("int64", 1))
+            self._add_column("count", INTEGERS)
+            self._add_column("last_step", INTEGERS)
         if has_rows and table.admit_after > 1:
-            self.candidates = DynamicStore(table, partition, kernels, seed, has_rows=False)
-        with tf.init_scope(), self.device():
+            self.candidates = DynamicStore(spec, job, kernels, has_rows=False)
+        with tf.init_scope(), self._device():
             self.anchors = [tf.Variable(tf.zeros((0, table.output_dim)))]
-            self.clock, size, seed_variable = (
-                tf.Variable(value, dtype=tf.int64, trainable=False) for value in (0, 0, seed)
+            self.clock, size, seed = (
+                tf.Variable(value, dtype=tf.int64, trainable=False) for value in (0, 0, spec.seed)
             )
-            keys = self._new_column("keys", Column("int64", 1))
+            keys = self._new_column("keys", INTEGERS)
             rows, initial = self.variables.get("rows"), self._initializer.uniform
-            self.keyed = KeyedRows(kernels.new_index(), size, seed_variable, keys, rows, initial)
+            self.keyed = KeyedRows(kernels.new_index(), size, seed, keys, rows, initial)
 
     def find(self, keys: tf.Tensor, create: bool = False) -> tf.Tensor:
         before = self.keyed.size.read_value()
         addresses = self.kernels.find_rows([self.keyed], [keys], create)[0]
         if create and self.keyed.rows and not self._initializer.is_uniform:
             fresh = tf.range(before, self.keyed.size.read_value())
-            fresh_keys = gather_rows(self.keyed.keys, fresh)[:, 0]
-            values = self._initializer.rows(fresh_keys, self.output_dim, self.keyed.seed)
+            values = self._initializer.rows(self.keys_at(fresh), self.output_dim, self.keyed.seed)
             scatter_rows(self.keyed.rows, fresh, values)
         return addresses
+
+    def keys_at(self, addresses: tf.Tensor) -> tf.Tensor:
+        return gather_rows(self.keyed.keys, addresses)[:, 0]
 
     @property
     def is_plain(self) -> bool:
@@ -85,6 +92,31 @@ class DynamicStore(Store):
         if self.capacity is not None:
             tf.cond(total_rows > self.capacity, self._evict, lambda: tf.constant(False))
 
+    def total_rows(self) -> tuple[int, bool]:
+        own, (counted_own, total) = self.local_rows(), self._counted
+        if own == counted_own and self.is_remote:
+            return total, True
+        # A hash deals the keys evenly.
+        return own * self.partition.ranks, not self.is_remote
+
+    def note_total_rows(self, rows: int) -> None:
+        self._counted = self.local_rows(), rows
+        self._is_filled |= rows > 0
+
+    def note_filled(self) -> None:
+        """A lookup that creates rows has been run or traced."""
+        self._is_filled = True
+
+    def warn_if_never_filled(self) -> None:
+        with tf.init_scope():
+            is_empty = not (self._is_filled or self.local_rows())
+        if is_empty:
+            warnings.warn(
+                f"{self.label} is being trained, but it is empty and was only called with "
+                "training=False, which creates no rows. Pass training=True, or freeze the table.",
+                stacklevel=1,
+            )
+
     def segments(self) -> list[Segment]:
         return [Segment(int(self.keyed.size), None)]
 
@@ -92,13 +124,10 @@ class DynamicStore(Store):
         return np.asarray(gather_rows(self._reserved(column), self._range(start, stop)))
 
     def segment_keys(self, index: int, start: int, stop: int) -> np.ndarray:
-        return self.ids_at(self._range(start, stop))
+        return np.asarray(self.keys_at(self._range(start, stop)))
 
-    def ids_at(self, addresses: np.ndarray) -> np.ndarray:
-        return np.asarray(gather_rows(self.keyed.keys, tf.convert_to_tensor(addresses)))[:, 0]
-
-    def clear(self) -> None:
-        removed = gather_rows(self.keyed.keys, tf.range(self.keyed.size.read_value()))[:, 0]
+    def clear(self, overwritten: Sequence[str] = ()) -> None:
+        removed = self.keys_at(tf.range(self.keyed.size.read_value()))
         self.keyed.size.assign(0)
         for shards in (self.keyed.keys, *self.variables.values()):
             for shard in shards:
@@ -139,7 +168,7 @@ class DynamicStore(Store):
         columns = {name: self._reserved(name) for name in self._columns}
         ranked = [*(columns[name] for name in self._priority), self.keyed.keys]
         scores = tf.concat([gather_rows(shards, tf.range(size)) for shards in ranked], 1)
-        evicted = choose_victims(scores, self.capacity - self.capacity // 10)
+        evicted = choose_victims(self.job, scores, self.capacity - self.capacity // 10)
         kept = size - tf.math.count_nonzero(evicted)
         # The last rows fill the holes, so that addresses stay contiguous.
         holes = tf.where(evicted[:kept])[:, 0]
@@ -159,9 +188,6 @@ class DynamicStore(Store):
         shards = self.variables[column]
         self.kernels.reserve(shards, self.keyed.size.read_value(), self._columns[column].fill)
         return shards
-
-    def _addresses(self, ids: np.ndarray, create: bool) -> np.ndarray:
-        return np.asarray(self.find(tf.constant(ids), create))
 
     def _new_column(self, name: str, column: Column) -> Shards:
         empty = tf.zeros((0, column.width), column.dtype)

@@ -2,10 +2,10 @@
 
 import tensorflow as tf
 
-from keras_sharded_emb.distributed.collectives import sum_over_ranks
+from keras_sharded_emb.distributed.job import Job
 
 
-def choose_victims(scores: tf.Tensor, keep: int) -> tf.Tensor:
+def choose_victims(job: Job, scores: tf.Tensor, keep: int) -> tf.Tensor:
     """Marks this rank's rows that are not among the `keep` highest of all ranks.
 
     `scores` is int64 `(rows, columns)`, compared column by column, with no two rows equal. The
@@ -19,7 +19,7 @@ def choose_victims(scores: tf.Tensor, keep: int) -> tf.Tensor:
         shifted = tf.bitwise.right_shift(scores[:, place // 8], 56 - 8 * (place % 8))
         digits = tf.bitwise.bitwise_xor(tf.bitwise.bitwise_and(shifted, 255), signs[place % 8])
         local = tf.math.unsorted_segment_sum(tf.cast(tied, tf.float64), digits, 256)
-        (histogram,) = sum_over_ranks([tf.ensure_shape(local, (256,))], "kse_eviction")
+        (histogram,) = job.sum_over_ranks([tf.ensure_shape(local, (256,))], "kse_eviction")
         histogram = tf.cast(histogram, tf.int64)
         above = tf.cumsum(histogram, exclusive=True, reverse=True)
         cut = tf.math.count_nonzero(above >= wanted)

@@ -1,23 +1,35 @@
 """Storage for a table whose ids run from 0 to `input_dim - 1`."""
 
 import numpy as np
+import tensorflow as tf
 
-from keras_sharded_emb.distributed import job
+from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.internals.buffers import Fill, read_run, use_huge_pages, write_rows
 from keras_sharded_emb.kernels.interface import Kernels, Shards, Uniform
 from keras_sharded_emb.kernels.portable.rows import fill_in_chunks
-from keras_sharded_emb.tables.buffers import Fill, read_run, use_huge_pages, write_rows
-from keras_sharded_emb.tables.partition import Partition
-from keras_sharded_emb.tables.specs import Table
-from keras_sharded_emb.tables.store import Column, Segment, Store
+from keras_sharded_emb.specs.layout import Column
+from keras_sharded_emb.tables.store import Segment, Store, StoreSpec
 
 
 class FixedStore(Store):
-    def __init__(self, table: Table, partition: Partition, kernels: Kernels, seed: int) -> None:
-        super().__init__(table, partition, kernels)
-        self._seed = seed
-        self._ids = list(map(partition.shard_ids, partition.local_shards(job.rank())))
-        self._add_column("rows", Column("float32", table.output_dim))
-        self.anchors = self.variables["rows"]
+    """Every row exists from the start, and its key is its address."""
+
+    rows_are_weights = True
+
+    def __init__(self, spec: StoreSpec, job: Job, kernels: Kernels) -> None:
+        super().__init__(spec, job, kernels)
+        self._ids = list(map(spec.partition.shard_ids, spec.partition.local_shards(job.rank)))
+        self._add_column("rows", Column(self.output_dim))
+        self.anchors = self.rows
+
+    def find(self, keys: tf.Tensor, create: bool = False) -> tf.Tensor:
+        return keys
+
+    def keys_at(self, addresses: tf.Tensor) -> tf.Tensor:
+        return addresses
+
+    def out_of_range(self, ids: np.ndarray) -> np.ndarray:
+        return np.flatnonzero((ids < 0) | (ids >= self.partition.rows))
 
     def segments(self) -> list[Segment]:
         return [Segment(len(ids), ids) for ids in self._ids]
@@ -32,21 +44,15 @@ class FixedStore(Store):
     def write_segment(self, index: int, column: str, count: int, fill: Fill) -> None:
         write_rows(self.variables[column][index], count, fill)
 
-    def ids_at(self, addresses: np.ndarray) -> np.ndarray:
-        return self.partition.ids_at(addresses, job.rank())
-
-    def _addresses(self, ids: np.ndarray, create: bool) -> np.ndarray:
-        return np.asarray(self.partition.address(ids))
-
     def _new_column(self, name: str, column: Column) -> Shards:
-        initializer = self.table.row_initializer()
+        initializer, seed = self.table.row_initializer(), self.spec.seed
         initial = initializer.uniform if name == "rows" else Uniform(column.fill, 0.0)
         shards = []
         for ids in self._ids or [range(0)]:
-            shards.append(self.kernels.new_shard(ids, column.width, self._seed, initial))
+            shards.append(self.kernels.new_shard(ids, column.width, seed, initial))
             if name == "rows" and not initializer.is_uniform:
                 fill_in_chunks(
-                    shards[-1], ids, lambda ids: initializer.rows(ids, column.width, self._seed)
+                    shards[-1], ids, lambda ids: initializer.rows(ids, column.width, seed)
                 )
             if self.kernels.name == "portable":
                 use_huge_pages(shards[-1])

@@ -5,6 +5,8 @@ import re
 import sys
 from pathlib import Path
 
+import psutil
+
 from keras_sharded_emb.cli import installed
 from keras_sharded_emb.cli.horovod_build import cuda, toolchain
 from keras_sharded_emb.cli.horovod_build.recipe import COMPILE_FLAGS, Recipe
@@ -65,7 +67,7 @@ def compile_library(recipe: Recipe, source: Path, scratch: Path, steps: Steps) -
         [cmake, "--build", folder, "--target", "tensorflow", "--parallel", jobs],
         cure=f"{cure} If memory ran out, set CMAKE_BUILD_PARALLEL_LEVEL=1.",
         environment=environment,
-        on_line=Progress().show,
+        on_line=BuildProgress().show,
     )
 
 
@@ -82,7 +84,7 @@ def build_environment(recipe: Recipe) -> dict[str, str]:
     return environment | recipe.variables | {"CXX": recipe.compiler}
 
 
-class Progress:
+class BuildProgress:
     """Prints each tenth of the build as CMake reaches it."""
 
     def __init__(self) -> None:
@@ -107,5 +109,5 @@ def _prepend(environment: dict[str, str], name: str, folder: Path) -> None:
 
 
 def _jobs() -> int:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = psutil.virtual_memory().total
     return max(1, min(len(os.sched_getaffinity(0)), memory // _MEMORY_PER_JOB))

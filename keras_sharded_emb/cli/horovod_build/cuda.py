@@ -8,7 +8,7 @@ from typing import NamedTuple
 from keras_sharded_emb.cli import installed
 from keras_sharded_emb.cli.errors import CommandError
 from keras_sharded_emb.cli.horovod_build.source import INDEX_CURE
-from keras_sharded_emb.cli.processes import Steps, pip, version_line
+from keras_sharded_emb.cli.processes import Steps, pip_install_into, version_line
 
 HOME_VARIABLE = "HOROVOD_CUDA_HOME"
 
@@ -59,7 +59,7 @@ def toolkit(scratch: Path, steps: Steps) -> Path:
         return Path(chosen).resolve()
     steps.run(
         "Downloading the CUDA compiler",
-        pip("install", "--no-user", "--only-binary=:all:", "--target", scratch / "cuda", *_TOOLKIT),
+        pip_install_into(scratch / "cuda", *_TOOLKIT),
         cure=f"{INDEX_CURE} Or name a CUDA toolkit in {HOME_VARIABLE}.",
     )
     home = scratch / "cuda/nvidia/cu13"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from keras_sharded_emb.cli.errors import CommandError
 from keras_sharded_emb.cli.horovod_build.source import INDEX_CURE
-from keras_sharded_emb.cli.processes import Steps, output_of, pip, version_line
+from keras_sharded_emb.cli.processes import Steps, output_of, pip_install_into, version_line
 
 COMPILER_CURE = (
     "Install one (g++ on Debian and Ubuntu, gcc-c++ on Red Hat), or name it in the variable CXX."
@@ -57,14 +57,7 @@ def cmake(scratch: Path, steps: Steps) -> Path:
     requirement = "cmake>={}.{}".format(*_OLDEST_CMAKE)
     steps.run(
         "Downloading CMake",
-        pip(
-            "install",
-            "--no-user",
-            "--only-binary=:all:",
-            "--target",
-            scratch / "cmake",
-            requirement,
-        ),
+        pip_install_into(scratch / "cmake", requirement),
         cure=f"{INDEX_CURE} Or install {requirement} yourself.",
     )
     return scratch / "cmake/cmake/data/bin/cmake"

@@ -16,7 +16,7 @@ from keras_sharded_emb.kernels.interface import (
 from keras_sharded_emb.kernels.native.build import library_path
 from keras_sharded_emb.kernels.portable.rows import apply_rule
 from keras_sharded_emb.kernels.rules import NATIVE_RULES
-from keras_sharded_emb.tables.partition import Partition
+from keras_sharded_emb.specs.partition import Partition
 
 # The order of `Partition::Kind` in core/route.h.
 PARTITION_KINDS = ("mod", "div", "hash")

@@ -1,10 +1,12 @@
 """Sums over bags, and their transposes."""
 
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
-from keras_sharded_emb.kernels.interface import Bags, Gradient
+from keras_sharded_emb.kernels.interface import Bags, Gradient, Shards
+from keras_sharded_emb.kernels.portable.rows import gather_rows, split_by_shard
 
 
 def bag_count(bags: Bags) -> tf.Tensor:
@@ -29,29 +31,56 @@ def splits_of(lengths: tf.Tensor) -> tf.Tensor:
     return tf.concat([tf.zeros(1, tf.int64), tf.cumsum(tf.cast(lengths, tf.int64))], 0)
 
 
-def sum_bags(source: tf.Tensor, bags: Bags) -> tf.Tensor:
-    """Pools rows of a tensor."""
-    if bags.splits is not None and bags.weights is None:
-        return tf.sparse.segment_sum(
-            source, bags.ids, bag_numbers(bags), num_segments=bag_count(bags)
-        )
-    rows = tf.gather(source, bags.ids)
-    if bags.weights is not None:
-        rows *= bags.weights[:, None]
-    if bags.splits is None:
-        return rows
-    return tf.math.unsorted_segment_sum(rows, bag_numbers(bags), bag_count(bags))
+def sum_shards(shards: Shards, bags: Bags) -> tf.Tensor:
+    """Pools each shard's own addresses, and adds the results."""
+    if len(shards) == 1:
+        return sum_bags(shards[0], bags)
+    if bags.splits is None and bags.weights is None:
+        return gather_rows(shards, bags.ids)
+    numbers, sums = bag_numbers(bags), []
+    for shard, (offsets, places) in zip(
+        shards, split_by_shard(len(shards), bags.ids, tf.range(tf.size(bags.ids))), strict=True
+    ):
+        weights = None if bags.weights is None else tf.gather(bags.weights, places)
+        own = tf.gather(numbers, places)
+        sums.append(_look_up_sparse(shard, offsets, own, weights, bag_count(bags)))
+    return tf.add_n(sums)
+
+
+def sum_bags(source: tf.Tensor | tf.Variable, bags: Bags) -> tf.Tensor:
+    """Pools rows of one matrix."""
+    if bags.splits is None and bags.weights is None:
+        return tf.gather(source, bags.ids)
+    return _look_up_sparse(source, bags.ids, bag_numbers(bags), bags.weights, bag_count(bags))
 
 
 def pool_bags(gather: Callable[[tf.Tensor], tf.Tensor], bags: Bags) -> tf.Tensor:
-    """Pools rows of a table as `tf.nn.embedding_lookup_sparse` does, each distinct row read once.
-
-    That function itself drops empty bags at the end and needs two-column sparse indices.
-    """
+    """Pools rows that must be fetched first, each distinct one once."""
     if bags.splits is None and bags.weights is None:
         return gather(bags.ids)
     distinct, positions = tf.unique(bags.ids)
     return sum_bags(gather(distinct), bags._replace(ids=positions))
+
+
+def _look_up_sparse(
+    source: Any, ids: tf.Tensor, numbers: tf.Tensor, weights: tf.Tensor | None, count: tf.Tensor
+) -> tf.Tensor:
+    """Always the sum: `mean` and `sqrtn` divide later, by what the whole bag holds."""
+    size = tf.size(ids, tf.int64)
+    indices = tf.stack([tf.cast(numbers, tf.int64), tf.range(size)], 1)
+    sparse = tf.SparseTensor(indices, ids, tf.stack([tf.cast(count, tf.int64), size]))
+    sums = tf.nn.embedding_lookup_sparse(
+        source,
+        sparse,
+        None if weights is None else sparse.with_values(weights),
+        combiner="sum",
+        # The fast way reads its source whole, and a later write would then copy a shard.
+        allow_fast_lookup=not isinstance(source, tf.Variable),
+    )
+    # It leaves out the empty bags at the end.
+    padded = tf.pad(sums, [[0, count - tf.shape(sums)[0]], [0, 0]])
+    padded.set_shape((None, source.shape[1]))
+    return padded
 
 
 def spread_bags(gradient: Gradient, count: tf.Tensor) -> tf.Tensor:

@@ -17,7 +17,7 @@ from keras_sharded_emb.kernels.interface import (
 from keras_sharded_emb.kernels.portable import bags, rows
 from keras_sharded_emb.kernels.portable.random import uniform_rows
 from keras_sharded_emb.kernels.portable.route import route_bags
-from keras_sharded_emb.tables.partition import Partition
+from keras_sharded_emb.specs.partition import Partition
 
 
 class PortableKernels:
@@ -45,11 +45,7 @@ class PortableKernels:
             return list(map(route_bags, features, partitions, may_merge))
 
     def pool(self, tables: list[Shards], features: list[Bags]) -> list[tf.Tensor]:
-        sums = []
-        for shards, feature in zip(tables, features, strict=True):
-            gather = rows.gather_or_fill if feature.gaps else rows.gather_rows
-            sums.append(bags.pool_bags(functools.partial(gather, shards), feature))
-        return sums
+        return list(map(_pool, tables, features))
 
     def combine(self, sources: list[tf.Tensor], features: list[Bags]) -> list[tf.Tensor]:
         return list(map(bags.sum_bags, sources, features))
@@ -119,6 +115,15 @@ class PortableKernels:
             self.reserve(table.rows, after, 0)
             values = _initial_rows(fresh, table.rows[0].shape[1], table.seed, table.initial)
             rows.scatter_rows(table.rows, addresses, values)
+
+
+def _pool(shards: Shards, feature: Bags) -> tf.Tensor:
+    if all(isinstance(shard, tf.Variable) and shard.shape[0] is not None for shard in shards):
+        return bags.sum_shards(shards, feature)
+    # A dynamic table's stripes are one shard. A restore deals the rows to them anew, so sums by
+    # stripe would round differently afterwards.
+    gather = rows.gather_or_fill if feature.gaps else rows.gather_rows
+    return bags.pool_bags(functools.partial(gather, shards), feature)
 
 
 def _initial_rows(ids: tf.Tensor, width: int, seed: Any, initial: Uniform) -> tf.Tensor:

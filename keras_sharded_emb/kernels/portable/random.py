@@ -2,13 +2,13 @@
 
 import tensorflow as tf
 
-from keras_sharded_emb.tables.partition import MIX_LAST_SHIFT, MIX_STEPS
+from keras_sharded_emb.specs.partition import MIX_LAST_SHIFT, MIX_STEPS
 
 GOLDEN_RATIO_BITS = 0x9E3779B97F4A7C15
 
 
 def mix(bits: tf.Tensor) -> tf.Tensor:
-    """`tables.partition.mix`, on the bits of int64 tensors."""
+    """`specs.partition.mix`, on the bits of int64 tensors."""
     for shift, multiplier in MIX_STEPS:
         bits = tf.bitwise.bitwise_xor(bits, shift_right(bits, shift)) * _signed(multiplier)
     return tf.bitwise.bitwise_xor(bits, shift_right(bits, MIX_LAST_SHIFT))

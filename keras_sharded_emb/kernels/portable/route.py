@@ -5,7 +5,7 @@ import tensorflow as tf
 from keras_sharded_emb.kernels.interface import Bags, Route
 from keras_sharded_emb.kernels.portable.bags import bag_count, bag_numbers, splits_of, tally
 from keras_sharded_emb.kernels.portable.random import mix, shift_right
-from keras_sharded_emb.tables.partition import Partition
+from keras_sharded_emb.specs.partition import Partition
 
 
 def owners_of(ids: tf.Tensor, partition: Partition) -> tf.Tensor:
@@ -42,7 +42,7 @@ def _ask_for_rows(
     places = tf.cast(tf.math.invert_permutation(order), tf.int64)
     counts = tally(owners, partition.ranks)
     return Route(
-        _keys(tf.gather(distinct, order), partition),
+        partition.key(tf.gather(distinct, order), tf),
         tf.ones_like(order),
         None if bags.weights is None else tf.ones_like(order, tf.float32),
         counts,
@@ -58,7 +58,7 @@ def _ask_for_sums(bags: Bags, partition: Partition, owners: tf.Tensor, lengths: 
     positions = tf.boolean_mask(tf.transpose(places), tf.transpose(lengths) > 0)
     weighted = bags.weights is not None
     return Route(
-        _keys(_group(bags.ids, owners, partition), partition),
+        partition.key(_group(bags.ids, owners, partition), tf),
         tf.boolean_mask(lengths, lengths > 0),
         _group(bags.weights, owners, partition) if weighted else None,
         tf.reduce_sum(lengths, 1),
@@ -69,10 +69,6 @@ def _ask_for_sums(bags: Bags, partition: Partition, owners: tf.Tensor, lengths: 
             tf.ones_like(positions, tf.float32) if weighted else None,
         ),
     )
-
-
-def _keys(ids: tf.Tensor, partition: Partition) -> tf.Tensor:
-    return ids if partition.kind == "hash" else partition.address(ids, tf)
 
 
 def _group(values: tf.Tensor, owners: tf.Tensor, partition: Partition) -> tf.Tensor:

@@ -6,8 +6,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Gradient, Shards, Update
 from keras_sharded_emb.kernels.rules import Adagrad, Rule
-
-VALUES_PER_CHUNK = 1 << 21
+from keras_sharded_emb.specs.layout import row_chunks
 
 
 def split_by_shard(
@@ -49,9 +48,8 @@ def fill_in_chunks(
     shard: tf.Variable, ids: range, values: Callable[[tf.Tensor], tf.Tensor]
 ) -> None:
     """Sets each row of a shard from its id, with small temporaries."""
-    step = VALUES_PER_CHUNK // shard.shape[1] + 1
-    for start in range(0, len(ids), step):
-        offsets = tf.range(start, min(start + step, len(ids)), dtype=tf.int64)
+    for start, stop in row_chunks(len(ids), shard.shape[1]):
+        offsets = tf.range(start, stop, dtype=tf.int64)
         scatter_rows([shard], offsets, values(offsets * ids.step + ids.start))
 
 

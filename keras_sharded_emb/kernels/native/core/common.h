@@ -17,7 +17,7 @@ using Parallel = std::function<void(int64_t count, const std::function<void(int6
 
 constexpr uint64_t kGolden = 0x9E3779B97F4A7C15ULL;
 
-// SplitMix64's finalizer, as in tables/partition.py.
+// SplitMix64's finalizer, as in specs/partition.py.
 inline uint64_t Mix(uint64_t bits) {
   bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9ULL;
   bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBULL;

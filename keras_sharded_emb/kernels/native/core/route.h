@@ -23,7 +23,7 @@ class Divisor {
   int shift_;
 };
 
-// The same arithmetic as tables/partition.py.
+// The same arithmetic as specs/partition.py.
 class Partition {
  public:
   enum Kind { kMod, kDiv, kHash };

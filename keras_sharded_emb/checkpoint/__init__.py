@@ -1,0 +1,1 @@
+"""Moving a live model's state into a dump, and back."""

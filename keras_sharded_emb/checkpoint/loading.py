@@ -1,0 +1,95 @@
+"""Moves a saved table into one rank's store: first the checks, then the rows."""
+
+from functools import partial
+
+import numpy as np
+
+from keras_sharded_emb.checkpoint.snapshot import TableSnapshot
+from keras_sharded_emb.dump.encoding import decode
+from keras_sharded_emb.dump.manifest import COUNTS_AND_AGES, ROWS, SAME_SLOTS, SCALE
+from keras_sharded_emb.dump.reader import TableReader
+from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.text import quoted
+
+
+class TableLoad:
+    """Making one raises ValueError if the rows do not fit, and changes nothing.
+
+    Attributes:
+        optimizer_mismatch: Why the saved optimizer state cannot be used, or None.
+    """
+
+    def __init__(self, name: str, store: Store, reader: TableReader) -> None:
+        self.reader, self._store, self._name = reader, store, quoted(name)
+        saved, live = reader.table, TableSnapshot(name, store, False, None).table
+        if ROWS in live.columns:
+            self._check_rows()
+        shared = [
+            key
+            for key, column in live.columns.items()
+            if key in saved.columns and saved.columns[key].width == column.width
+        ]
+        kinds = {SAME_SLOTS.get(table.optimizer or "", table.optimizer) for table in (saved, live)}
+        same = len(kinds) == 1 and set(saved.slots) == set(live.slots) <= set(shared)
+        self.optimizer_mismatch = None
+        if saved.optimizer and live.optimizer and not same:
+            saved_as, live_as = (
+                f"{table.optimizer} ({', '.join(table.slots) or 'no state'})"
+                for table in (saved, live)
+            )
+            self.optimizer_mismatch = (
+                f"Table {self._name} was saved with {saved_as}, but now has {live_as}."
+            )
+        self._columns = [key for key in shared if same or key in (ROWS, *COUNTS_AND_AGES)]
+        self._overwritten = self._columns if saved.input_dim == live.input_dim else []
+
+    def run(self) -> None:
+        store, saved = self._store, self.reader.table
+        # First, because the rows that a dynamic store creates take their age from its clock.
+        state = store.get_state()
+        known = {k: v for k, v in saved.state.items() if k in state and type(v) is type(state[k])}
+        if known:
+            store.set_state({**state, **known})
+        store.clear(self._overwritten)
+        names = self._columns + ([SCALE] if SCALE in saved.columns else [])
+        if store.input_dim is None or saved.input_dim is None:
+            for keys, values in self.reader.chunks(names, store.owns):
+                if len(keys):
+                    rows = {ROWS: decode(values)} if ROWS in values else {}
+                    store.write(keys, {name: values[name] for name in self._columns} | rows)
+            return
+        for index, segment in enumerate(store.segments()):
+            held = segment.ids or range(0)
+            ids = range(held.start, min(held.stop, saved.input_dim), held.step)
+            for name in self._columns:
+                store.write_segment(index, name, len(ids), partial(self._fill, ids, name))
+
+    def _fill(self, ids: range, name: str, start: int, target: np.ndarray) -> None:
+        ids, saved = ids[start : start + len(target)], self.reader.table.columns
+        names = [name, SCALE] if name == ROWS and SCALE in saved else [name]
+        if names == [name] and saved[name].dtype == target.dtype:
+            self.reader.read_into(ids, {name: target})
+        else:
+            values = self.reader.read_range(ids, names)
+            target[:] = decode(values) if name == ROWS else values[name]
+
+    def _check_rows(self) -> None:
+        store, saved = self._store, self.reader.table
+        if saved.output_dim != store.output_dim:
+            raise ValueError(
+                f"Table {self._name} has width {store.output_dim}, but was saved with width "
+                f"{saved.output_dim}. Use that width, or leave it out with tables=[...]."
+            )
+        if store.input_dim is None:
+            return
+        if saved.input_dim is not None and saved.input_dim > store.input_dim:
+            raise ValueError(
+                f"Table {self._name} has {store.input_dim:,} rows, but was saved with "
+                f"{saved.input_dim:,}. A table can grow, not shrink: raise input_dim."
+            )
+        for keys, _ in self.reader.keys() if saved.input_dim is None else ():
+            for place in store.out_of_range(keys):
+                raise ValueError(
+                    f"Table {self._name} has {store.input_dim:,} rows, but was saved with key "
+                    f"{keys[place]}. Raise input_dim, or use DynamicEmbedding."
+                )

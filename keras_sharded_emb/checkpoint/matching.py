@@ -1,0 +1,102 @@
+"""Which saved layer, weight and optimizer slot belongs to which of a model's."""
+
+import collections
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+from keras_sharded_emb.dump.manifest import StoredLayer
+from keras_sharded_emb.text import quoted
+
+Item = TypeVar("Item", bound=Hashable)
+
+
+class Matching:
+    """Pairs layers by the names that the user chose, then by attribute, and last by position.
+
+    Attributes:
+        layers: The saved layer's place for each of the model's that has one.
+        arrays: The saved array for each of the model's variables that has one.
+        doubts: Layers that were paired by position although their names suggest otherwise.
+    """
+
+    def __init__(self, live: Sequence[StoredLayer], saved: Sequence[StoredLayer]) -> None:
+        self._live, self._saved = live, saved
+        self._children = [_children(layers) for layers in (live, saved)]
+        self.layers: dict[int, int] = {}
+        self.arrays: dict[str, str] = {}
+        self.doubts: list[str] = []
+        if saved:
+            self._adopt({0: 0})
+            # What is left may have moved into another layer, or out of one.
+            self._match(range(len(live)), range(len(saved)))
+
+    @property
+    def ambiguous(self) -> list[StoredLayer]:
+        """The model's unpaired layers for which a saved one of their kind has state to spare."""
+        taken = set(self.layers.values())
+        spare = {x.kind for place, x in enumerate(self._saved) if x.state and place not in taken}
+        unpaired = (x for place, x in enumerate(self._live) if place not in self.layers)
+        return [layer for layer in unpaired if layer.kind in spare]
+
+    @property
+    def tables(self) -> dict[str, str]:
+        """The saved name of each unnamed table, if the layers tell for all of them."""
+        pairs = ((self._live[a].table, self._saved[b].table) for a, b in self.layers.items())
+        names = {ours: theirs for ours, theirs in pairs if ours and theirs}
+        return names if names.keys() == set(names.values()) else {}
+
+    def _match(self, ours: Iterable[int], theirs: Iterable[int]) -> None:
+        keys: list[Callable[[StoredLayer], Hashable]] = [
+            lambda layer: layer.name if layer.is_named else None,
+            lambda layer: layer.attribute,
+            lambda layer: layer.kind,
+        ]
+        ours, theirs = list(ours), list(theirs)
+        for key in keys:
+            taken = set(self.layers.values())
+            live = {place: key(self._live[place]) for place in ours if place not in self.layers}
+            saved = {place: key(self._saved[place]) for place in theirs if place not in taken}
+            pairs = pair(live, saved)
+            if key is keys[-1]:
+                self._note_doubts(pairs)
+            self._adopt(pairs)
+
+    def _adopt(self, pairs: dict[int, int]) -> None:
+        self.layers.update(pairs)
+        for ours, theirs in pairs.items():
+            names = [
+                {array: re.sub(r"^variable_\d+$", "variable", name) for array, name in own.items()}
+                for own in (self._live[ours].variables, self._saved[theirs].variables)
+            ]
+            self.arrays.update(pair(names[0], names[1]))
+            self._match(self._children[0][ours], self._children[1][theirs])
+
+    def _note_doubts(self, pairs: dict[int, int]) -> None:
+        found = [(self._live[ours], self._saved[theirs]) for ours, theirs in pairs.items()]
+        names = [sorted(layer.name for layer in side) for side in zip(*found, strict=True)]
+        for live, saved in found:
+            if live.name != saved.name and (names[0] == names[1] or live.is_named & saved.is_named):
+                self.doubts.append(f"{quoted(live.name)} takes the state of {quoted(saved.name)}")
+
+
+def pair(live: Mapping[Item, Hashable], saved: Mapping[Item, Hashable]) -> dict[Item, Item]:
+    """Pairs, in order, the items of each key that both sides have equally often, except None."""
+    ours, theirs = (_grouped(side) for side in (live, saved))
+    return {
+        one: other
+        for key, group in ours.items()
+        if key is not None and len(group) == len(theirs[key])
+        for one, other in zip(group, theirs[key], strict=True)
+    }
+
+
+def _grouped(keys: Mapping[Item, Hashable]) -> dict[Hashable, list[Item]]:
+    groups = collections.defaultdict(list)
+    for item, key in keys.items():
+        groups[key].append(item)
+    return groups
+
+
+def _children(layers: Sequence[StoredLayer]) -> dict[Hashable, list[int]]:
+    return _grouped({place: layer.parent for place, layer in enumerate(layers)})

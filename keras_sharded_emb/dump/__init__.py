@@ -1,0 +1,1 @@
+"""The files that hold rows: their format, and reading, writing and replacing them. NumPy only."""

@@ -1,0 +1,122 @@
+"""Reads arrays that lie in files, a window at a time or through one lasting memory map."""
+
+import math
+import mmap
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from keras_sharded_emb.dump.errors import DumpError
+from keras_sharded_emb.dump.files import open_regular
+
+CHUNK_BYTES = 8 << 20
+# Mapped pages count as the process's memory, so streaming never maps more than this at once.
+WINDOW_BYTES = 32 << 20
+
+
+def spans(count: int, row_bytes: int, limit: int | None = None) -> Iterator[tuple[int, int]]:
+    """Cuts `count` rows into (start, stop) spans of a chunk each, or of `limit` bytes."""
+    step = max(1, (limit or CHUNK_BYTES) // max(row_bytes, 1))
+    for start in range(0, count, step):
+        yield start, min(start + step, count)
+
+
+def as_array(ids: range | np.ndarray) -> np.ndarray:
+    if isinstance(ids, range):
+        return np.arange(ids.start, ids.stop, ids.step, dtype=np.int64)
+    return ids
+
+
+def as_records(rows: np.ndarray) -> np.ndarray:
+    """A 1-D view with one opaque item per row, which NumPy copies and compares whole."""
+    return rows.view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
+
+
+@dataclass(frozen=True)
+class FileArray:
+    """A row-major array at `offset` in a file. It holds no descriptor and no memory."""
+
+    path: Path
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    follow_links: bool = False
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def window(self, start: int, stop: int, *, populate: bool = False) -> np.ndarray:
+        """Read-only rows `start` to `stop`, mapped for as long as the result lives."""
+        shape = (stop - start, *self.shape[1:])
+        if not math.prod(shape):
+            return np.empty(shape, self.dtype)
+        first, last = (self.offset + row * self.row_bytes for row in (start, stop))
+        skip = first % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
+        with open_regular(self.path, follow_links=self.follow_links) as file:
+            if os.fstat(file.fileno()).st_size < last:
+                raise DumpError(f"{self.path} is cut short. Copy it again.")
+            mapped = mmap.mmap(
+                file.fileno(), last - first + skip, flags, mmap.PROT_READ, offset=first - skip
+            )
+        return np.ndarray(shape, self.dtype, mapped, skip)
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """The rows at `positions`, in bounded memory."""
+        result = np.empty((len(positions), *self.shape[1:]), self.dtype)
+        order = np.argsort(positions, kind="stable")
+        ascending = positions[order]
+        reach = max(1, WINDOW_BYTES // self.row_bytes)
+        done = 0
+        while done < len(ascending):
+            start = int(ascending[done])
+            end = int(np.searchsorted(ascending, start + reach))
+            rows = self.window(start, int(ascending[end - 1]) + 1)
+            result[order[done:end]] = rows.take(ascending[done:end] - start, axis=0)
+            done = end
+        return result
+
+    def searchsorted(self, keys: np.ndarray) -> np.ndarray:
+        """Where `keys` would go in this ascending 1-D array, in bounded memory."""
+        order = np.argsort(keys, kind="stable")
+        ascending = keys[order]
+        positions = np.full(len(keys), len(self), np.int64)
+        done = 0
+        while done < len(ascending):
+            start = int(self.window(0, len(self)).searchsorted(ascending[done]))
+            if start >= len(self):
+                break
+            known = self.window(start, min(start + WINDOW_BYTES // self.row_bytes, len(self)))
+            end = max(done + 1, int(ascending.searchsorted(known[-1], "right")))
+            positions[order[done:end]] = start + known.searchsorted(ascending[done:end])
+            done = end
+        return positions
+
+
+class MappedArray:
+    """A `FileArray` mapped once. It stays readable after its file is replaced or removed."""
+
+    def __init__(self, array: FileArray) -> None:
+        self._rows = array.window(0, len(array))
+        # Lookups are scattered: reading ahead would evict useful pages of a large table.
+        if isinstance(self._rows.base, mmap.mmap):
+            self._rows.base.madvise(mmap.MADV_RANDOM)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def window(self, start: int, stop: int, *, populate: bool = False) -> np.ndarray:
+        return self._rows[start:stop]
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        return self._rows.take(positions, axis=0)
+
+    def searchsorted(self, keys: np.ndarray) -> np.ndarray:
+        return self._rows.searchsorted(keys)

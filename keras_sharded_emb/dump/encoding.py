@@ -1,0 +1,81 @@
+"""Stores rows as float32, as float16, or as int8 with a scale per row."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from keras_sharded_emb.dump.manifest import ROWS, SCALE, StoredColumn
+from keras_sharded_emb.text import quoted
+
+ROW_DTYPES = ("float32", "float16", "int8")
+INT8_LIMIT = 127
+
+
+def check_dtype(dtype: str) -> None:
+    if dtype not in ROW_DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(ROW_DTYPES)}, but is {dtype!r}.")
+
+
+def decode(values: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The rows in stored columns, as floats of at least 32 bits."""
+    rows = values[ROWS]
+    if SCALE in values:
+        return np.asarray(rows * values[SCALE])
+    return rows.astype(np.promote_types(rows.dtype, np.float32), copy=False)
+
+
+class Encoder:
+    """Converts the rows of one table to `dtype`, and measures what that loses.
+
+    With `dtype=None`, or the dtype that the rows already have, values pass unchanged.
+    """
+
+    def __init__(self, name: str, columns: Mapping[str, StoredColumn], dtype: str | None) -> None:
+        self.columns = dict(columns)
+        self._name = name
+        self._dtype = None if dtype is None or dtype == columns[ROWS].dtype else dtype
+        self._largest = self._squares = self._count = 0.0
+        if self._dtype is not None:
+            check_dtype(self._dtype)
+            self.columns[ROWS] = StoredColumn(self._dtype, columns[ROWS].width)
+            self.columns.pop(SCALE, None)
+            if self._dtype == "int8":
+                self.columns[SCALE] = StoredColumn("float32", 1)
+
+    def __call__(self, values: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if self._dtype is None:
+            return values
+        rows = decode(values)
+        result = {name: column for name, column in values.items() if name != SCALE}
+        with np.errstate(all="ignore"):
+            if self._dtype == "int8":
+                scale = (np.abs(rows).max(axis=1, keepdims=True) / INT8_LIMIT).astype(np.float32)
+                levels = np.rint(rows / np.where(scale > 0, scale, 1))
+                result[ROWS] = levels.clip(-INT8_LIMIT, INT8_LIMIT).astype(np.int8)
+                result[SCALE] = scale
+            else:
+                result[ROWS] = rows.astype(self._dtype)
+            errors = np.abs(decode(result) - rows)
+        largest = float(errors.max(initial=0))
+        if not math.isfinite(largest):
+            raise ValueError(
+                f"Table {quoted(self._name)} holds {rows[~np.isfinite(errors)][0]}, which "
+                f"{self._dtype} cannot represent. Keep it as float32, or repair the row."
+            )
+        self._largest = max(self._largest, largest)
+        self._squares += float(np.square(errors, dtype=np.float64).sum())
+        self._count += errors.size
+        return result
+
+    def tally(self) -> list[float]:
+        """The error so far, in the form that `total_error` adds up."""
+        return [self._largest, self._squares, self._count]
+
+
+def total_error(tallies: Iterable[Sequence[float]]) -> dict[str, float] | None:
+    """The largest and the root-mean-square error, or None if nothing was converted."""
+    largest, squares, counts = zip(*tallies, strict=True)
+    if not sum(counts):
+        return None
+    return {"max": max(largest), "rms": math.sqrt(sum(squares) / sum(counts))}

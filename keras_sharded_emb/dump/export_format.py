@@ -1,0 +1,145 @@
+"""`export.json`, which ties an export's signatures to its tables. docs/serving.md specifies it."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from keras_sharded_emb.dump.errors import DumpError
+from keras_sharded_emb.dump.folders import LITTER, SHARDS, dump_objection
+from keras_sharded_emb.dump.manifest import Manifest, checksum
+from keras_sharded_emb.dump.parsing import check_format, damaged, peek, read_json
+from keras_sharded_emb.text import quoted
+
+FORMAT = "keras_sharded_emb.export"
+VERSION = 1
+DESCRIPTION_NAME = "export.json"
+PREPROCESS, SERVE = "preprocess", "serving_default"
+GRAPH_NAME = "saved_model.pb"
+VARIABLE_NAMES = ("variables/variables.index", "variables/variables.data-*")
+CONTENTS = (DESCRIPTION_NAME, SHARDS, GRAPH_NAME, "fingerprint.pb", "variables", "assets")
+
+
+@dataclass(frozen=True)
+class Field:
+    """An input or output of the model, and the names of its tensors in the signatures.
+
+    Attributes:
+        row_lengths: One name for each ragged axis, outermost first. A sparse field has one.
+        columns: Set for a sparse input of known width whose columns the model reads.
+        packed: The model reads the columns of this sparse input, but they do not travel: each
+            row's values must fill its first columns.
+        is_id: Ids derive from this input, so a float must not be cast to it.
+    """
+
+    name: str
+    kind: str
+    dtype: str
+    shape: list[int | None]
+    values: str
+    row_lengths: list[str]
+    columns: str | None = None
+    packed: bool = False
+    is_id: bool = False
+
+
+@dataclass(frozen=True)
+class LookupNames:
+    """Three outputs of `preprocess`, and the input of `serving_default` that answers them."""
+
+    table: str
+    width: int
+    ids: str
+    row_lengths: str
+    weights: str
+    vectors: str
+
+
+@dataclass(frozen=True)
+class Description:
+    """A structure is a field's number, None, or one of "list", "tuple" and "dict" of structures."""
+
+    id: str
+    self_contained: bool
+    inputs: list[Field]
+    input_structure: Any
+    outputs: list[Field]
+    output_structure: Any
+    lookups: list[LookupNames]
+
+    def write(self, folder: Path) -> None:
+        document = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        text = json.dumps({**document, "checksum": checksum(document)}, indent=1)
+        (folder / DESCRIPTION_NAME).write_text(text + "\n")
+
+
+def read_description(folder: Path) -> Description:
+    path = folder / DESCRIPTION_NAME
+    if not os.path.lexists(path):
+        reason = f"it has no {DESCRIPTION_NAME}" if folder.exists() else "it does not exist"
+        raise FileNotFoundError(
+            f"There is no export at {folder}: {reason}. Give a folder that kse.export wrote."
+        )
+    document = read_json(path)
+    check_format(document, path, FORMAT, VERSION)
+    try:
+        return msgspec.convert(document, Description)
+    except msgspec.ValidationError as error:
+        raise damaged(path, error) from None
+
+
+def is_export(folder: Path) -> bool:
+    """Whether it is one, or what is left of one."""
+    remains = (folder / SHARDS).is_dir() and (folder / GRAPH_NAME).exists()
+    return remains or os.path.lexists(folder / DESCRIPTION_NAME)
+
+
+def check_export(folder: Path) -> Description:
+    """Raises DumpError unless the description is sound and TensorFlow's files are there."""
+    for name in (DESCRIPTION_NAME, GRAPH_NAME, *VARIABLE_NAMES):
+        if not any(path.is_file() and path.stat().st_size for path in folder.glob(name)):
+            raise DumpError(f"{folder / name} is missing or empty. Copy the export again, whole.")
+    return read_description(folder)
+
+
+def check_shards(folder: Path, description: Description, manifest: Manifest) -> None:
+    if manifest.metadata.get("export", description.id) != description.id:
+        raise mixed_export(folder, f"{SHARDS} folder")
+    for lookup in description.lookups:
+        table = manifest.tables.get(lookup.table)
+        if table is None or table.output_dim != lookup.width:
+            raise DumpError(
+                f"{folder / SHARDS} has no table {quoted(lookup.table)} of width {lookup.width}. "
+                "Export again."
+            )
+
+
+def mixed_export(folder: Path, part: str) -> DumpError:
+    return DumpError(
+        f"The {part} in {folder} is from another export than the rest. Copy an export to a new "
+        "folder, whole, before serving it."
+    )
+
+
+def assemble(structure: Any, leaves: Sequence[Any]) -> Any:
+    """Puts the value of each field at its place in a structure."""
+    if not isinstance(structure, dict):
+        return None if structure is None else leaves[structure]
+    ((kind, content),) = structure.items()
+    if kind == "dict":
+        return {key: assemble(part, leaves) for key, part in content}
+    return (list if kind == "list" else tuple)(assemble(part, leaves) for part in content)
+
+
+def export_objection(folder: Path) -> str | None:
+    """Why a folder with files in it is not simply an export, or None if it is."""
+    for name in sorted(os.listdir(folder)):
+        if name not in CONTENTS and not LITTER.fullmatch(name):
+            return f"it holds {quoted(name)}, which is no part of an export"
+    if peek(folder / DESCRIPTION_NAME, FORMAT) is None:
+        return f"it has no {DESCRIPTION_NAME} that kse.export wrote"
+    return dump_objection(folder / SHARDS, "tables") if (folder / SHARDS).is_dir() else None

@@ -1,0 +1,96 @@
+"""The file system's calls that dumps are read, written and committed with."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import shutil
+import stat
+from pathlib import Path
+from typing import BinaryIO
+
+from keras_sharded_emb.dump.errors import DumpError
+
+AT_FDCWD = -100
+RENAME_EXCHANGE = 2
+
+
+def open_regular(path: Path, *, follow_links: bool = False) -> BinaryIO:
+    """Opens a plain file. A link could lead out of the folder, and a pipe would never answer."""
+    flags = os.O_RDONLY | os.O_NONBLOCK | (0 if follow_links else os.O_NOFOLLOW)
+    try:
+        descriptor = os.open(path, flags)
+    except FileNotFoundError:
+        raise DumpError(f"{path} is missing. Copy the folder again, whole.") from None
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+        raise DumpError(f"{path} is a symbolic link. Put the file itself there.") from None
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise DumpError(f"{path} is not a plain file.")
+    return os.fdopen(descriptor, "rb", buffering=0)
+
+
+def allow_open_files(count: int) -> None:
+    """Raises the soft limit on descriptors, often 1,024, when `count` more could pass it."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # Two readers overlap while a server changes over to a newer dump.
+    wanted = 4 * count + 512
+    if soft != resource.RLIM_INFINITY and wanted > soft:
+        allowed = wanted if hard == resource.RLIM_INFINITY else hard
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+
+
+def create(path: Path) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+
+def write_all(descriptor: int, data: memoryview, offset: int) -> None:
+    while len(data):
+        count = os.pwrite(descriptor, data, offset)
+        data, offset = data[count:], offset + count
+
+
+def write_through(descriptor: int, data: memoryview, offset: int) -> None:
+    write_all(descriptor, data, offset)
+    if hasattr(os, "posix_fadvise"):
+        # Linux starts writing these pages out, so the disk works before the final fsync.
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(descriptor, offset, len(data), os.POSIX_FADV_DONTNEED)
+
+
+def link_or_copy(source: Path, destination: Path) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copyfile(source, destination)
+
+
+def make_folders(folder: Path) -> None:
+    if not folder.is_dir():
+        make_folders(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swaps two folders in one step. NFS and systems other than Linux cannot."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    paths = (AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second))
+    return rename is not None and rename(*paths, RENAME_EXCHANGE) == 0

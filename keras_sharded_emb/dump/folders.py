@@ -1,0 +1,184 @@
+"""Replaces a folder so that a crash at any moment leaves the old one or the new one, whole."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from keras_sharded_emb.dump import files
+from keras_sharded_emb.dump.errors import DumpError
+from keras_sharded_emb.dump.manifest import FORMAT, MANIFEST_NAME, new_id
+from keras_sharded_emb.dump.parsing import FILE_NAME, peek
+from keras_sharded_emb.text import quoted
+
+SHARDS = "shards"
+# What file systems and file browsers leave in any folder.
+LITTER = re.compile(r"\.DS_Store|Thumbs\.db|\.nfs[0-9a-f]+|\.fuse_hidden[0-9a-f]+")
+Objection = Callable[[Path], str | None]
+
+
+def surviving(path: Path) -> Path:
+    """`path`, or the folder that was there if a crash came between the two renames of a swap."""
+    if not path.exists():
+        previous = _sibling(path.resolve(), "previous")
+        if previous.is_dir():
+            return previous
+    return path
+
+
+def step_folder(directory: Path, step: int) -> Path:
+    return directory / f"step-{step:09d}"
+
+
+def saved_steps(directory: Path) -> list[int]:
+    """The steps at which the `Checkpoint` callback has saved in `directory`, oldest first."""
+    names = os.listdir(directory) if directory.is_dir() else []
+    matches = (re.fullmatch(r"step-([0-9]{9,18})|\.step-([0-9]{9,18})\.previous", n) for n in names)
+    return sorted({int(match[1] or match[2]) for match in matches if match})
+
+
+def find_dump(path: Path) -> Path:
+    """The folder with the manifest: `path`, an export's `shards`, or a callback's newest save."""
+    found = surviving(path)
+    for folder in (found, surviving(found / SHARDS)):
+        if os.path.lexists(folder / MANIFEST_NAME):
+            return folder
+    if steps := saved_steps(found):
+        return surviving(step_folder(found, steps[-1]))
+    if found.is_dir() and any(map(FILE_NAME.fullmatch, os.listdir(found))):
+        raise DumpError(f"{found / MANIFEST_NAME} is missing. Copy the folder again, whole.")
+    if found.exists():
+        raise FileNotFoundError(
+            f"{path} is not a checkpoint or an export: {path / MANIFEST_NAME} is missing."
+        )
+    raise FileNotFoundError(f"There is no checkpoint or export at {path}: it does not exist.")
+
+
+def dump_objection(folder: Path, kind: str) -> str | None:
+    """Why a folder with files in it is not simply a dump of this kind, or None if it is."""
+    names = [name for name in sorted(os.listdir(folder)) if not LITTER.fullmatch(name)]
+    for name in names:
+        if name != MANIFEST_NAME and not FILE_NAME.fullmatch(name):
+            return f"it holds {quoted(name)}, which is no part of a saved {_noun(kind)}"
+    if (document := peek(folder / MANIFEST_NAME, FORMAT)) is None:
+        # Shard files are known by their names, so a damaged manifest does not block the next save.
+        return f"its {MANIFEST_NAME} is not ours" if names == [MANIFEST_NAME] else None
+    if document.get("kind") != kind:
+        return f"it is a {_noun(document.get('kind'))}, not a {_noun(kind)}"
+    return None
+
+
+class Replacement:
+    """A new folder on its way to `path`.
+
+    The stages are `prepare`, writing into `staging`, and `commit`, which is `sync`, `swap` and
+    `clean`. A `with` block runs them all, and abandons the new folder on an exception. Of
+    several ranks, each makes this object with one `token`, and only one runs the stages.
+
+    Args:
+        objection: Given an existing folder with files in it, says why it must not be replaced,
+            or returns None. By default no such folder is replaced.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        objection: Objection | None = None,
+        token: str | None = None,
+    ) -> None:
+        self.path = Path(path).resolve()
+        self.token = token or new_id()
+        self.staging = _sibling(self.path, f"saving-{self.token}")
+        self._previous = _sibling(self.path, "previous")
+        self._objection = objection or (lambda _: "it is not empty")
+
+    def __enter__(self) -> Path:
+        self.prepare()
+        return self.staging
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        try:
+            if error_type is None:
+                self.commit()
+        finally:
+            self.abandon()
+
+    def prepare(self) -> None:
+        if self._previous.is_dir() and not self.path.exists():
+            os.rename(self._previous, self.path)
+        self._check()
+        files.make_folders(self.path.parent)
+        self.clean()
+        self.staging.mkdir()
+
+    def commit(self) -> None:
+        self.sync()
+        self.swap()
+        self.clean()
+
+    def sync(self) -> None:
+        for folder, _, names in os.walk(self.staging, topdown=False):
+            for name in names:
+                files.sync(Path(folder, name))
+            files.sync(Path(folder))
+
+    def swap(self) -> None:
+        # Again, because a long save leaves time for someone to put files there.
+        self._check()
+        if not self.path.exists():
+            os.rename(self.staging, self.path)
+        else:
+            with contextlib.suppress(OSError):
+                shutil.copymode(self.path, self.staging)
+            if not files.exchange(self.staging, self.path):
+                os.rename(self.path, self._previous)
+                os.rename(self.staging, self.path)
+        files.sync(self.path.parent)
+
+    def clean(self) -> None:
+        """Removes the replaced folder, and whatever interrupted saves to this path left."""
+        pattern = re.escape(f".{self.path.name}.") + r"(previous|(saving|trash)-[0-9a-f]{16})"
+        for name in os.listdir(self.path.parent):
+            if re.fullmatch(pattern, name):
+                discard(self.path.parent / name, self.path)
+
+    def abandon(self) -> None:
+        shutil.rmtree(self.staging, ignore_errors=True)
+        if self._previous.is_dir() and not self.path.exists():
+            with contextlib.suppress(OSError):
+                os.rename(self._previous, self.path)
+
+    def _check(self) -> None:
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            reason: str | None = "it is a file"
+        elif os.path.ismount(self.path) or self.path.samefile("."):
+            reason = "a mount point or the working directory cannot be swapped for another folder"
+        elif all(LITTER.fullmatch(name) for name in os.listdir(self.path)):
+            reason = None
+        else:
+            reason = self._objection(self.path)
+        if reason:
+            raise FileExistsError(
+                f"Refusing to replace {self.path}: {reason}. Choose a new folder, such as one "
+                "inside or beside it."
+            )
+
+
+def discard(folder: Path, beside: Path) -> None:
+    """Deletes a folder, renaming it first so that nobody finds or commits half of it."""
+    trash = _sibling(beside, f"trash-{new_id()}")
+    with contextlib.suppress(OSError):
+        os.rename(folder, trash)
+    shutil.rmtree(trash, ignore_errors=True)
+
+
+def _noun(kind: object) -> str:
+    return "checkpoint" if kind == "checkpoint" else "dump of tables"
+
+
+def _sibling(path: Path, suffix: str) -> Path:
+    return path.parent / f".{path.name}.{suffix}"

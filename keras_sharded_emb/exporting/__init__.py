@@ -1,0 +1,1 @@
+"""Turning a model into a SavedModel. (`kse.export` is the function, hence this name.)"""

@@ -1,0 +1,72 @@
+"""Tables as variables inside a self-contained export."""
+
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.dump.manifest import ROWS, SCALE
+from keras_sharded_emb.dump.reader import TableReader
+from keras_sharded_emb.kernels.interface import Bags
+from keras_sharded_emb.kernels.portable.bags import pool_bags
+from keras_sharded_emb.text import quoted
+
+
+class EmbeddedTable:
+    """A dump's table, whole and in its stored type.
+
+    A dynamic table has its keys in ascending order, then one row of zeros for all unknown keys.
+    """
+
+    def __init__(self, reader: TableReader) -> None:
+        self._table = table = reader.table
+        size = reader.num_rows() + (table.input_dim is None)
+        self._columns = {
+            name: _variable(name, (size, column.width), np.zeros((), column.dtype))
+            for name, column in table.columns.items()
+        }
+        if table.input_dim is None:
+            self._keys = _variable("keys", (size,), np.array(np.iinfo(np.int64).max))
+        start = 0
+        for ids, values in reader.chunks():
+            for name, variable in self._columns.items():
+                _write(variable, start, values[name])
+            if table.input_dim is None:
+                _write(self._keys, start, ids)
+            start += len(ids)
+
+    def pool(self, bags: Bags) -> tf.Tensor:
+        return tf.ensure_shape(pool_bags(self._gather, bags), (None, self._table.output_dim))
+
+    def _gather(self, ids: tf.Tensor) -> tf.Tensor:
+        places = self._find(ids) if self._table.input_dim is None else self._checked(ids)
+        rows = tf.cast(self._columns[ROWS].sparse_read(places), tf.float32)
+        return rows * self._columns[SCALE].sparse_read(places) if SCALE in self._columns else rows
+
+    def _find(self, ids: tf.Tensor) -> tf.Tensor:
+        # After one sparse read of a variable, each plain read would copy all of it.
+        keys = self._keys.read_value()
+        places = tf.searchsorted(keys, ids, out_type=tf.int64)
+        unknown = tf.constant(keys.shape[0] - 1, tf.int64)
+        return tf.where(tf.equal(tf.gather(keys, places), ids), places, unknown)
+
+    def _checked(self, ids: tf.Tensor) -> tf.Tensor:
+        limit, least, most = self._table.input_dim, tf.reduce_min(ids), tf.reduce_max(ids)
+        opening = f"Table {quoted(self._table.name)} has {limit:,} rows, but id "
+        wrong = tf.strings.as_string(tf.where(least < 0, least, most))
+        message = tf.strings.join([opening, wrong, " was asked for."])
+        with tf.control_dependencies(
+            [tf.debugging.Assert((least >= 0) & (most < limit), [message])]
+        ):
+            return tf.identity(ids)
+
+
+def _write(variable: tf.Variable, start: int, rows: np.ndarray) -> None:
+    # `variable[start:stop].assign` would first read, and so copy, the whole variable.
+    begin, end, strides = (tf.constant([each], tf.int64) for each in (start, start + len(rows), 1))
+    tf.raw_ops.ResourceStridedSliceAssign(
+        ref=variable.handle, begin=begin, end=end, strides=strides, value=tf.constant(rows)
+    )
+
+
+def _variable(name: str, shape: tuple[int, ...], fill: np.ndarray) -> tf.Variable:
+    with tf.device("/CPU:0"):
+        return tf.Variable(lambda: tf.fill(tf.constant(shape, tf.int64), fill), False, name=name)

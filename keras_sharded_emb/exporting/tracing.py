@@ -1,0 +1,163 @@
+"""Runs a model on named tensors, with its lookups answered by something else."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharded_emb.dump.export_format import Field
+from keras_sharded_emb.exporting.fields import (
+    Names,
+    Tensors,
+    join_input,
+    leaf_name,
+    leaves_of,
+    make_field,
+    map_leaves,
+    split_outputs,
+    structure_of,
+    tensor_specs,
+)
+from keras_sharded_emb.exporting.inputs import input_choices
+from keras_sharded_emb.fit.distribute import is_distributed
+from keras_sharded_emb.fit.runner import runner_of
+from keras_sharded_emb.internals.ops import all_nodes, ancestors, reads_columns
+from keras_sharded_emb.kernels.portable.bags import bag_count
+from keras_sharded_emb.layers.variables import store_of
+from keras_sharded_emb.lookup.interception import Answer, Lookup, intercepted
+from keras_sharded_emb.step.sequences import folding_time
+
+UNSERVABLE = re.compile("Horovod|Kse|(Eager)?PyFunc")
+
+
+class ModelGraph:
+    """The model's graph, in which a stand-in takes the place of each lookup's result.
+
+    Attributes:
+        function: The graph, ready to be pruned.
+        feeds: The tensors of all input fields.
+        stand_ins: One for each of `lookups`.
+        results: The tensors of all output fields.
+    """
+
+    def __init__(self, model: keras.Layer, inputs: Any, inline: bool) -> None:
+        self._model, self._nesting, self._inline = model, inputs, inline
+        self.names = Names()
+        self.input_structure = structure_of(inputs)
+        self.inputs = [
+            make_field(leaf_name(keys, leaf.name, "input"), leaf.spec, self.names)
+            for keys, leaf in leaves_of(inputs)
+        ]
+        self._record()
+        fields = list(map(self._as_used, self.inputs, self._joined))
+        changed = tensor_specs(fields).keys() != self.feeds.keys()
+        self.inputs = fields
+        if changed:
+            self._record()
+        _check_servable(self.function.graph)
+
+    def call(self, tensors: Tensors, answer: Answer) -> Tensors:
+        """Adds the model to the current graph."""
+        self._joined = [join_input(field, tensors) for field in self.inputs]
+        joined = iter(self._joined)
+        inputs = map_leaves(lambda *_: next(joined), self._nesting)
+        with intercepted(answer), folding_time(), _undisturbed(self._model, self._inline):
+            outputs = self._model(inputs, training=False)
+        self.output_structure = structure_of(outputs)
+        self.outputs, results = split_outputs(outputs, getattr(self._model, "output_names", []))
+        return results
+
+    def _record(self) -> None:
+        self.lookups: list[Lookup] = []
+        self.stand_ins: list[tf.Tensor] = []
+        specs = tensor_specs(self.inputs)
+
+        def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            self.feeds = dict(zip(specs, tensors, strict=True))
+            self._graph = tf.compat.v1.get_default_graph()
+            self.results = self.call(self.feeds, self._stand_in)
+            return list(self.results.values())
+
+        # Unlike a tf.function, this graph can be cut at any tensor.
+        self.function = tf.compat.v1.wrap_function(run, list(specs.values()))
+
+    def _stand_in(self, lookups: list[Lookup]) -> list[tf.Tensor]:
+        if not self._inline and tf.compat.v1.get_default_graph() is not self._graph:
+            # The function would keep this trace, and go on to train with it.
+            raise ValueError(
+                f"{lookups[0].store.label} is looked up inside a tf.function of a model that "
+                "needs AutoGraph. Call the layer outside that function."
+            )
+        stand_ins = [
+            tf.compat.v1.placeholder_with_default(
+                tf.zeros((bag_count(lookup.bags), lookup.store.output_dim)),
+                (None, lookup.store.output_dim),
+            )
+            for lookup in lookups
+        ]
+        self.lookups += lookups
+        self.stand_ins += stand_ins
+        return stand_ins
+
+    def _as_used(self, field: Field, joined: Any) -> Field:
+        """The field, with what the graph shows of the way that the model reads it."""
+        ids = [lookup.bags.ids.op for lookup in self.lookups]
+        behind = ancestors(ids, lambda tensor: not tensor.dtype.is_floating, True)
+        # Ids inside control flow are in another graph, so they could come from any input.
+        hidden = any(op.graph is not self._graph for op in ids)
+        is_id = "int" in field.dtype and (hidden or self.feeds[field.values].op in behind)
+        if field.kind != "sparse":
+            return replace(field, is_id=is_id)
+        if reads_columns(joined.indices):
+            return replace(field, is_id=is_id, packed=field.columns is None)
+        return replace(field, is_id=is_id, columns=None, shape=[field.shape[0], None])
+
+
+def trace_model(model: keras.Layer, input_signature: Any) -> ModelGraph:
+    """Traces with the most general inputs that the model accepts."""
+
+    def attempt(inputs: Any) -> ModelGraph:
+        try:
+            return ModelGraph(model, inputs, inline=True)
+        except tf.errors.OperatorNotAllowedInGraphError:
+            # Inlining a tf.function turns off its AutoGraph.
+            return ModelGraph(model, inputs, inline=False)
+
+    *hopeful, last = input_choices(model, input_signature)
+    for inputs in hopeful:
+        # A model that needs a static size can fail in any way without it.
+        with contextlib.suppress(Exception):
+            return attempt(inputs)
+    return attempt(last)
+
+
+@contextlib.contextmanager
+def _undisturbed(model: keras.Layer, inline: bool) -> Iterator[None]:
+    """Keeps a trace from changing the model: its tf.functions, or what it saw last."""
+    runner = runner_of(model) if is_distributed(model) else None
+    eager = tf.config.functions_run_eagerly()
+    last_call = runner and runner.input_spec
+    tf.config.run_functions_eagerly(inline)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(eager)
+        if runner is not None:
+            runner.input_spec = last_call
+
+
+def _check_servable(graph: tf.Graph) -> None:
+    for store in filter(None, map(store_of, graph.variables)):
+        raise ValueError(
+            f"{store.label} is read through its shards, which an export cannot follow. Reach its "
+            "rows only by calling the layer, outside any tf.function that needs AutoGraph."
+        )
+    for node in (node for node in all_nodes(graph) if UNSERVABLE.match(node.op)):
+        raise ValueError(
+            f"The model uses the op {node.op} ({node.name}), which a server cannot run. "
+            "Use TensorFlow's own ops in its place when training is False."
+        )

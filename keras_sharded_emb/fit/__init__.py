@@ -1,0 +1,1 @@
+"""The collective loops behind `fit`, `evaluate` and `predict`."""

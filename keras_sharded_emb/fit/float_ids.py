@@ -1,0 +1,98 @@
+"""Refusing float ids before a functional model casts them to its integer inputs."""
+
+import functools
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.internals.classes import set_untracked
+from keras_sharded_emb.internals.ops import ancestors
+from keras_sharded_emb.kernels.portable.bags import bag_count
+from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.lookup.inputs import check_id_type
+from keras_sharded_emb.lookup.interception import Lookup, intercepted, interceptor
+
+
+def guard_inner_models(model: keras.Model) -> None:
+    """A model inside the distributed one casts its inputs too."""
+    for inner in model.layers:
+        if isinstance(inner, keras.Model) and named_stores(inner):
+            # A Sequential would cast floats to its input's type before `call` sees them.
+            inner.autocast = inner.autocast and "int" not in inner.input_dtype
+            set_untracked(inner, "call", _guarded_call(inner))
+            guard_inner_models(inner)
+
+
+def _guarded_call(model: keras.Model) -> Any:
+    call = model.call
+
+    @functools.wraps(call)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if args:
+            refuse_float_ids(model, args[0])
+        return call(*args, **kwargs)
+
+    return guarded
+
+
+def refuse_float_ids(model: keras.Model, inputs: Any) -> None:
+    declared = _declared_inputs(model)
+    if not declared or interceptor.get() is not None:
+        return
+    if isinstance(inputs, dict) and all(spec.name in inputs for spec in declared):
+        given = [inputs[spec.name] for spec in declared]
+    else:
+        given = keras.tree.flatten(inputs)
+    suspects = {
+        place: _dtype(value)
+        for place, (spec, value) in enumerate(zip(declared, given, strict=False))
+        if "int" in spec.dtype and "float" in _dtype(value)
+    }
+    for place in _inputs_behind_ids(model, declared) if suspects else []:
+        if place in suspects:
+            check_id_type(suspects[place], f'The input "{declared[place].name}"')
+
+
+def _declared_inputs(model: keras.Model) -> list[keras.KerasTensor]:
+    try:
+        return list(model.inputs or [])
+    except (AttributeError, ValueError):
+        return []
+
+
+def _dtype(value: Any) -> str:
+    dtype = getattr(value, "dtype", None)
+    if isinstance(dtype, (np.dtype, tf.DType)):
+        return str(dtype.name)
+    return dtype if isinstance(dtype, str) else ""
+
+
+def _inputs_behind_ids(model: keras.Model, declared: list[keras.KerasTensor]) -> list[int]:
+    """Traces the model, and walks back from each lookup's ids as far as values stay integers."""
+    ids: list[tf.Operation] = []
+    places: dict[str, int] = {}
+
+    def record(lookups: list[Lookup]) -> list[tf.Tensor]:
+        ids.extend(lookup.bags.ids.op for lookup in lookups)
+        return [tf.zeros((bag_count(each.bags), each.store.output_dim)) for each in lookups]
+
+    def run(*tensors: Any) -> None:
+        for place, tensor in enumerate(tensors):
+            parts = tf.nest.flatten(tensor, expand_composites=True)
+            places[parts[int(isinstance(tensor, tf.SparseTensor))].op.name] = place
+        is_nested = len(tensors) > 1
+        with intercepted(record):
+            model(keras.tree.pack_sequence_as(model.input, tensors) if is_nested else tensors[0])
+
+    tf.function(run, list(map(_spec, declared)), autograph=False).get_concrete_function()
+    behind = {op.name for op in ancestors(ids, lambda tensor: not tensor.dtype.is_floating)}
+    return [place for name, place in places.items() if name in behind]
+
+
+def _spec(declared: keras.KerasTensor) -> tf.TypeSpec:
+    if declared.sparse:
+        return tf.SparseTensorSpec(declared.shape, declared.dtype)
+    kind = tf.RaggedTensorSpec if getattr(declared, "ragged", False) else tf.TensorSpec
+    return kind(declared.shape, declared.dtype)

@@ -1,0 +1,242 @@
+"""The collective loops behind `fit`, `evaluate` and `predict`."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.distributed import faults
+from keras_sharded_emb.distributed.job import Job, current_job
+from keras_sharded_emb.fit.feed import Feed, Turn
+from keras_sharded_emb.fit.float_ids import refuse_float_ids
+from keras_sharded_emb.fit.hooks import resuming
+from keras_sharded_emb.fit.sources import BatchSource
+from keras_sharded_emb.internals.classes import overrides, set_untracked
+from keras_sharded_emb.internals.members import all_layers, parts_of_optimizer
+from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
+from keras_sharded_emb.replicas.broadcast import (
+    check_pipeline,
+    check_replicas,
+    check_same,
+    make_replicas_equal,
+)
+from keras_sharded_emb.replicas.layer_state import lacks_vocabulary
+from keras_sharded_emb.step.batches import count_examples
+from keras_sharded_emb.step.function import PURPOSES, Compiled, Step
+from keras_sharded_emb.step.idle import padding_empty_inputs
+from keras_sharded_emb.step.sequences import folding_time
+from keras_sharded_emb.tables.census import count_rows
+
+STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+IDLE = (
+    "\nThis rank had no examples in this step, so it ran on an empty batch. Make your own layers, "
+    "losses and steps accept one, or give every rank the same number of batches."
+)
+UNEQUAL_RATES = (
+    "The ranks' learning rates are {0.first}, {0.other}, so their models have parted. Change the "
+    "rate on every rank alike."
+)
+
+
+class Runner:
+    """A distributed model's state, out of the reach of Keras's tracking.
+
+    Attributes:
+        input_spec: The inputs of the last call, for the export of a subclassed model.
+        shuffle_seed: Orders this rank's arrays in the current `fit`.
+    """
+
+    def __init__(self, job: Job, model: keras.Model) -> None:
+        self.job, self.model = job, model
+        self.compiled = Compiled()
+        self.input_spec: Any = None
+        self.steps: dict[str, Step] = {}
+        self.shuffle_seed = 0
+        self.is_broadcast = False
+        self._has_compared = False
+
+    def open_feed(
+        self, kind: str, x: Any, source: BatchSource, arguments: dict[str, Any], class_weight: Any
+    ) -> Feed:
+        """The ranks must agree on `arguments`, and on the preprocessing in `x`."""
+        job, purpose = self.job, PURPOSES[kind]
+        check_same(job, purpose, [f"{name}={value}" for name, value in arguments.items()])
+        check_pipeline(job, purpose, x)
+        lengths = job.all_gather_object(purpose, source.length)
+        return Feed(job, purpose, source, class_weight, None if None in lengths else max(lengths))
+
+    def prepare(self, kind: str, batch: Any) -> None:
+        """Builds the model and its optimizer, and makes the replicas equal."""
+        model = self.model
+        inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
+        # After another `compile`, the model may use layers that it did not before.
+        if not self.step_of(kind).has_built_model:
+            with faults.waiting(PURPOSES[kind]):
+                self._build(kind, batch)
+            self.step_of(kind).has_built_model = True
+        refuse_float_ids(model, inputs)
+        if kind == "train" and model.optimizer is not None and not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+            self.is_broadcast = False
+        if kind == "train" and isinstance(model.optimizer, DistributedOptimizer):
+            model.optimizer.claim_tables()
+        if not self.is_broadcast:
+            make_replicas_equal(self.job, model)
+            self.is_broadcast = True
+
+    def _build(self, kind: str, batch: Any) -> None:
+        """Keras builds during the first step, but the ranks must agree before it."""
+        model, is_called = self.model, False
+
+        def is_whole() -> bool:
+            return model.built and all(layer.built for layer in model.layers)
+
+        # A lookup that waits for a checkpoint's vocabulary can be traced, but cannot run.
+        can_run = not any(map(lacks_vocabulary, all_layers(model))) or model.run_eagerly
+        if can_run and not is_whole():
+            padding = contextlib.nullcontext() if count_examples(batch) else padding_empty_inputs()
+            try:
+                with padding, folding_time():
+                    model(keras.utils.unpack_x_y_sample_weight(batch)[0])
+                is_called = True
+            except Exception as error:
+                # A step of the user's own need not call the model so, or at all.
+                if not overrides(model, f"{kind}_step") or isinstance(error, tf.errors.OpError):
+                    raise
+                model.built = True
+        if not is_whole() and not (is_called and model.run_eagerly):
+            Step(self.job, model, kind, self.compiled).trace(batch)
+
+    def step_of(self, kind: str) -> Step:
+        if kind not in self.steps:
+            self.steps[kind] = Step(self.job, self.model, kind, self.compiled)
+        return self.steps[kind]
+
+    def step(self, kind: str, turn: Turn) -> Any:
+        self.step_of(kind).output_losses.set_for(turn.examples)
+        if not turn.is_traced and self.job.size > 1:
+            self.step_of(kind).trace_on_all_ranks(turn.batch)
+        with faults.waiting(PURPOSES[kind]), _weighing(self.job, turn.batch_fraction):
+            try:
+                return self.step_of(kind)(turn.batch)
+            except tf.errors.OpError as error:
+                if turn.batch_fraction or faults.is_shutdown(error):
+                    raise
+                raise type(error)(error.node_def, error.op, error.message + IDLE) from None
+
+    def run_pass(
+        self, kind: str, feed: Feed, callbacks: Any, limit: int | None, done: int = 0
+    ) -> Iterator[Any]:
+        """Steps until the data ends, `limit` is reached or a rank stops. Yields each result."""
+        model, first = self.model, done
+        per_call = model.steps_per_execution or 1
+        watchers = resuming(callbacks)
+        result, open_call = None, False
+        feed.source.on_epoch_begin()
+        while limit is None or done < limit:
+            stop = done > first and not open_call and getattr(model, STOP_FLAGS[kind])
+            is_preempted = not open_call and any(each.is_preempted for each in watchers)
+            turn = feed.next_turn(stop, is_preempted, self.step_of(kind).trace_for)
+            for watcher in watchers if turn.is_preempted else []:
+                watcher.on_preemption()
+            if turn.stop:
+                setattr(model, STOP_FLAGS[kind], True)
+                break
+            if turn.batch is None:
+                feed.close()
+                break
+            if done == first:
+                self.prepare(kind, turn.batch)
+            if not open_call:
+                getattr(callbacks, f"on_{kind}_batch_begin")(done)
+            result = self.step(kind, turn)
+            if kind == "train" and not self._has_compared:
+                self._has_compared = True
+                check_replicas(self.job, model)
+            yield result
+            done += 1
+            open_call = (done - first) % per_call != 0
+            if not open_call:
+                _end_batch(callbacks, kind, done - 1, result)
+        if open_call:
+            _end_batch(callbacks, kind, done - 1, result)
+        if not getattr(model, STOP_FLAGS[kind]):
+            feed.source.on_epoch_end()
+
+    def final_logs(self, results: Iterator[Any]) -> dict[str, Any]:
+        """Runs a pass, and returns its metrics, or else what its last step logged."""
+        logs = None
+        for logs in results:  # noqa: B007
+            pass
+        if logs is None:
+            return {}
+        metrics = self.model.get_metrics_result()
+        return plain(metrics if set(logs) == set(metrics) else logs)
+
+    def train_epoch(
+        self, feed: Feed, callbacks: Any, epoch: int, steps: int | None, done: int
+    ) -> dict[str, Any]:
+        if not feed.is_open:
+            feed.open(epoch)
+        logs = self.final_logs(self.run_pass("train", feed, callbacks, steps, done))
+        if not feed.is_open and (steps is not None or not feed.taken):
+            warnings.warn(
+                "Your input ran out of data on every rank, so this epoch is short. Repeat the "
+                "dataset, or lower steps_per_epoch. A generator gives only one pass.",
+                stacklevel=4,
+            )
+        if steps is None or (feed.length is not None and feed.taken >= feed.length):
+            feed.close()
+        return logs
+
+    def agree_to_stop(self) -> bool:
+        model = self.model
+        stop = any(self.job.all_gather_object("model.fit", bool(model.stop_training)))
+        optimizers = parts_of_optimizer(model.optimizer) or filter(None, [model.optimizer])
+        rate = " and ".join(repr(float(tf.convert_to_tensor(x.learning_rate))) for x in optimizers)
+        self.job.agree("model.fit", rate, UNEQUAL_RATES.format, RuntimeError)
+        check_replicas(self.job, model)
+        count_rows(self.job, "model.fit", named_stores(model).values())
+        model.stop_training = stop
+        return stop
+
+
+def runner_of(model: keras.Model) -> Runner:
+    """Made on first use, since Keras clones a model by calling its class."""
+    if "_own_runner" not in vars(model):
+        set_untracked(model, "_own_runner", Runner(current_job(), model))
+    return vars(model)["_own_runner"]
+
+
+def plain(logs: Any) -> dict[str, Any]:
+    """Logs as Python numbers, or as arrays where they are not scalars."""
+    flat: dict[str, Any] = {}
+    for name, value in (logs or {}).items():
+        if isinstance(value, dict):
+            flat.update(plain(value))
+        else:
+            flat[name] = float(value) if np.ndim(value) == 0 else value
+    return flat
+
+
+def _end_batch(callbacks: Any, kind: str, batch: int, result: Any) -> None:
+    logs = {"outputs": result} if kind == "predict" else result
+    getattr(callbacks, f"on_{kind}_batch_end")(batch, logs)
+
+
+@contextlib.contextmanager
+def _weighing(job: Job, fraction: float) -> Iterator[None]:
+    even = 1 / job.size
+    if fraction == even:
+        yield
+        return
+    job.batch_fraction.assign(fraction)
+    try:
+        yield
+    finally:
+        job.batch_fraction.assign(even)

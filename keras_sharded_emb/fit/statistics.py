@@ -1,0 +1,74 @@
+"""A callback that shows where a step's ids and bytes go."""
+
+import importlib.util
+import os
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.distributed.job import current_job
+from keras_sharded_emb.layers.discovery import named_stores
+
+
+class TableStatistics(keras.callbacks.Callback):
+    """Reports each table's load, as means over an epoch's training steps.
+
+    The epoch's logs gain `tables/NAME/ids`, `unique_ids` and `bytes`, summed over the ranks, and
+    `imbalance`: the most ids that a rank served, over the mean. Each rank's own three follow as
+    `tables/NAME/rank_R/...`. Every rank must pass it to `fit`, ahead of loggers that should see it.
+
+    Args:
+        log_dir: A folder where rank 0 also writes them for TensorBoard. It needs the
+            `tensorboard` package.
+    """
+
+    def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
+        super().__init__()
+        if log_dir is not None and importlib.util.find_spec("tensorboard") is None:
+            raise ImportError("log_dir needs TensorBoard. Run `pip install tensorboard`.")
+        self._log_dir = log_dir
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._stores = named_stores(self.model)
+        for store in self._stores.values():
+            store.measure_load(True)
+        self.model.make_train_function(force=True)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._steps = 0
+        for store in self._stores.values():
+            store.take_load()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._first = batch
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._steps += batch + 1 - self._first
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        job, own = current_job(), [store.take_load() for store in self._stores.values()]
+        counts = np.array(job.all_gather_object("TableStatistics", own)) / max(self._steps, 1)
+        report = {}
+        for place, name in enumerate(self._stores):
+            ids, served, unique, sent = counts[:, place].T
+            for measure, by_rank in (("ids", ids), ("unique_ids", unique), ("bytes", sent)):
+                report[f"tables/{name}/{measure}"] = float(by_rank.sum())
+                for rank, value in enumerate(by_rank):
+                    report[f"tables/{name}/rank_{rank}/{measure}"] = float(value)
+            imbalance = served.max() / served.mean() if served.any() else 1.0
+            report[f"tables/{name}/imbalance"] = float(imbalance)
+        if logs is not None:
+            logs.update(report)
+        if self._log_dir is not None and job.rank == 0:
+            writer = tf.summary.create_file_writer(os.path.join(self._log_dir, "tables"))
+            with writer.as_default():
+                for name, value in report.items():
+                    tf.summary.scalar(name, value, step=epoch)
+            writer.close()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        for store in self._stores.values():
+            store.measure_load(False)
+        self.model.make_train_function(force=True)

@@ -1,0 +1,58 @@
+"""Changing the class of a model that the user has made, which is how `distribute` works in place.
+
+A wrapper model would lose the user's own methods, and every reference that they already hold.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+
+def set_untracked(owner: Any, name: str, value: Any) -> None:
+    """Keras's own `__setattr__` would list, save and wrap what the value holds."""
+    object.__setattr__(owner, name, value)
+
+
+def insert_base(model: keras.Model, base: type) -> None:
+    """Puts `base` between the model's own class and `keras.Model`."""
+    own: type = type(model)
+    set_untracked(model, "__class__", _with_base(own, base))
+
+
+@contextlib.contextmanager
+def without_base(model: keras.Model, base: type) -> Iterator[None]:
+    """Undoes `insert_base` for a while, since a Keras file names the class to load."""
+    config, joined = model.get_compile_config(), type(model)
+    own = joined.__bases__[0]
+    set_untracked(model, "get_compile_config", lambda: config)
+    set_untracked(model, "__class__", keras.Model if own is base else own)
+    try:
+        yield
+    finally:
+        set_untracked(model, "__class__", joined)
+        del vars(model)["get_compile_config"]
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+
+
+def changed_copy(loss: keras.losses.Loss, **attributes: Any) -> keras.losses.Loss:
+    # copy.copy would save the loss to a Keras file and load it back.
+    changed = object.__new__(type(loss))
+    vars(changed).update(vars(loss), **attributes)
+    return changed
+
+
+@functools.cache
+def _with_base(own: type, base: type) -> type:
+    names = {"__module__": own.__module__, "__qualname__": own.__qualname__, "__doc__": own.__doc__}
+    joined = type(own)(own.__name__, (base,) if own is keras.Model else (own, base), names)
+    package, is_registered, name = keras.saving.get_registered_name(own).partition(">")
+    # Both classes are saved under that name, and the one registered last is loaded.
+    for kind in (joined, own) if is_registered else ():
+        keras.saving.register_keras_serializable(package, name)(kind)
+    return joined

@@ -1,0 +1,96 @@
+"""Reading a traced graph. Which ops TensorFlow emits for a piece of Python is not promised."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+# The ops that may lie between reading a metric's variable and writing its new sum.
+ADDING_OPS = {"Add", "AddN", "AddV2", "Sub", "TensorScatterAdd", "Cast", "Identity", "Reshape"}
+ADDING_OPS |= {"SelectV2", "If", "StatelessIf"}
+
+
+def ancestors(
+    ends: Iterable[tf.Operation],
+    through: Callable[[tf.Tensor], bool] = lambda _: True,
+    with_control_inputs: bool = False,
+) -> set[tf.Operation]:
+    """The ops behind `ends`. The walk reaches a tensor's op, and goes on if `through` agrees."""
+    pending = list(ends)
+    reached, expanded = set(pending), set()
+    while pending:
+        op = pending.pop()
+        if op not in expanded:
+            expanded.add(op)
+            awaited = op.control_inputs if with_control_inputs else []
+            reached.update((*awaited, *(tensor.op for tensor in op.inputs)))
+            pending += [*awaited, *(tensor.op for tensor in op.inputs if through(tensor))]
+    return reached
+
+
+def all_nodes(graph: tf.Graph) -> list[Any]:
+    """Also those inside its conditions, loops and functions."""
+    definition = graph.as_graph_def()
+    return [*definition.node, *(x for inner in definition.library.function for x in inner.node_def)]
+
+
+def our_collectives(graph: tf.Graph, at_any_depth: bool = False) -> list[str]:
+    """Their names, sorted."""
+    if at_any_depth:
+        found = [(node.op, node.name) for node in all_nodes(graph)]
+    else:
+        found = [(op.type, op.name) for op in graph.get_operations()]
+    names = (name.rpartition("/")[2] for kind, name in found if kind.startswith("Horovod"))
+    return sorted(name for name in names if name.startswith("kse_"))
+
+
+def has_gathered(tensor: tf.Tensor) -> bool:
+    """Whether a traced tensor's values come from an allgather."""
+    ends = [tensor.op] if tf.is_symbolic_tensor(tensor) else []
+    return any(op.type == "HorovodAllgather" for op in ancestors(ends))
+
+
+def parts_of(gradient: tf.IndexedSlices) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """The values and indices of each use of a variable, which a tape has concatenated.
+
+    Taking them apart lets one op merge and update. If this stops matching, only speed is lost.
+    """
+    values, indices = gradient.values.op, gradient.indices.op
+    if values.type == indices.type == "ConcatV2" and len(values.inputs) == len(indices.inputs):
+        return list(zip(values.inputs[:-1], indices.inputs[:-1], strict=True))
+    return [(gradient.values, gradient.indices)]
+
+
+def is_check(op: tf.Operation) -> bool:
+    # tf.debugging wraps most assertions in a condition, which runs only if its result is used.
+    guard = op.type == "Identity" and op.inputs[0].op.type == "If"
+    return bool(op.type == "Assert" or (guard and not op.outputs[0].consumers()))
+
+
+def reads_columns(indices: tf.Tensor) -> bool:
+    """Whether a sparse tensor's indices do more than order its values and divide them by row."""
+    return any(
+        reads_columns(op.outputs[0])
+        if op.type in ("Identity", "SparseReorder")
+        else op.type not in ("StridedSlice", "Reshape", "Shape", "Size")
+        for op in indices.consumers()
+    )
+
+
+def is_overwritten(variable: tf.Variable) -> bool:
+    """Whether the current trace changes a variable in another way than by adding to it."""
+    captures = tf.compat.v1.get_default_graph().captures
+    return any(
+        op.type == "AssignVariableOp" and not _adds_to(op.inputs[1].op, inner)
+        for outer, inner in captures
+        if outer is variable.handle
+        for op in inner.consumers()
+    )
+
+
+def _adds_to(op: tf.Operation, handle: tf.Tensor) -> bool:
+    if op.type == "ReadVariableOp":
+        return op.inputs[0] is handle
+    return op.type in ADDING_OPS and any(
+        tensor is handle or _adds_to(tensor.op, handle) for tensor in op.inputs
+    )

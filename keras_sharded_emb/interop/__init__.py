@@ -1,0 +1,1 @@
+"""Conversions between dumps and NVIDIA's SOK and HPS files. NumPy only."""

@@ -1,0 +1,161 @@
+"""Opens any folder of tables (a dump, SOK or HPS) behind one interface."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from keras_sharded_emb.dump.errors import DumpError
+from keras_sharded_emb.dump.export_format import check_export, check_shards, is_export
+from keras_sharded_emb.dump.folders import SHARDS, find_dump, surviving
+from keras_sharded_emb.dump.manifest import HEADER_BYTES, MANIFEST_NAME, StoredTable
+from keras_sharded_emb.dump.parsing import read_manifest
+from keras_sharded_emb.dump.reader import Dump, TableReader
+from keras_sharded_emb.dump.verification import Progress, find_problems
+from keras_sharded_emb.interop import hps, sok
+from keras_sharded_emb.interop.foreign import Chunks, ForeignTable
+from keras_sharded_emb.text import quoted
+
+EXPORT_NOTE = "The SavedModel's files are there. Only TensorFlow can check their contents."
+
+
+@dataclass(frozen=True)
+class SourceTable:
+    """`chunks(columns, scratch folder)` gives the rows by ascending id."""
+
+    table: StoredTable
+    num_rows: int
+    num_bytes: int
+    chunks: Callable[[list[str], Path], Chunks]
+
+    @staticmethod
+    def of(source: TableReader | ForeignTable) -> "SourceTable":
+        if isinstance(source, TableReader):
+            size = sum(HEADER_BYTES + file.data_bytes for file in source.table.files())
+            return SourceTable(
+                source.table, source.num_rows(), size, lambda names, _: source.chunks(names)
+            )
+        size = sum(array.path.stat().st_size for array in (source.keys, *source.columns.values()))
+        return SourceTable(source.describe(), len(source.keys), size, source.chunks)
+
+    def summary(self) -> dict[str, Any]:
+        table = self.table
+        return {
+            "name": table.name,
+            "dynamic": table.input_dim is None,
+            "rows": self.num_rows,
+            "width": table.output_dim,
+            "columns": {name: column.dtype for name, column in table.columns.items()},
+            "optimizer": table.optimizer,
+            "shards": len(table.pieces) or None,
+            "increments": len(table.increments),
+            "bytes": self.num_bytes,
+            "error": table.error,
+        }
+
+
+@dataclass(frozen=True)
+class TableFolder:
+    """`format` is "checkpoint", "tables", "sok" or "hps"; the first two have a `dump`."""
+
+    path: Path
+    format: str
+    tables: dict[str, SourceTable]
+    dump: Dump | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def summary(self) -> dict[str, Any]:
+        manifest = self.dump.manifest if self.dump else None
+        table_bytes = sum(table.num_bytes for table in self.tables.values())
+        return {
+            "path": str(self.path),
+            "format": self.format,
+            "id": manifest.id if manifest else None,
+            "step": manifest.metadata.get("step") if manifest else None,
+            "arrays": len(manifest.arrays) if manifest else 0,
+            "bytes": manifest.total_bytes if manifest else table_bytes,
+            "tables": [table.summary() for table in self.tables.values()],
+            "notes": self.notes,
+        }
+
+
+def open_source(path: Path, *, root: Path | None = None, rows_only: bool = False) -> TableFolder:
+    """Tells the format by the files. `root` is for HPS, and `rows_only` skips SOK's slots."""
+    if _is_dump(path):
+        dump = Dump(path, streaming=True)
+        tables = {name: SourceTable.of(reader) for name, reader in dump.tables.items()}
+        return TableFolder(path, dump.manifest.kind, tables, dump)
+    kind, foreign, notes = _read_foreign(path, root, rows_only)
+    return TableFolder(
+        path, kind, {table.name: SourceTable.of(table) for table in foreign}, None, notes
+    )
+
+
+def verify_source(
+    path: Path, *, root: Path | None = None, progress: Callable[[int], Progress]
+) -> tuple[list[str], list[str]]:
+    """The problems in a folder, and notes. `progress` is first given the bytes to read."""
+    try:
+        if is_export(surviving(path)):
+            return _verify_export(surviving(path), progress), [EXPORT_NOTE]
+        if _is_dump(path):
+            return _verify_dump(find_dump(path), progress), []
+        kind, tables, notes = _read_foreign(path, root, False)
+        advance = progress(8 * sum(len(table.keys) for table in tables))
+        for table in tables:
+            for keys, _ in table.ascending(Path(tempfile.gettempdir())):
+                advance(keys.nbytes)
+    except DumpError as error:
+        return [str(error)], []
+    return [], [*notes, f"{kind.upper()} files have no checksums: sizes and keys were checked."]
+
+
+def _verify_export(folder: Path, progress: Callable[[int], Progress]) -> list[str]:
+    description = check_export(folder)
+    if not description.lookups:
+        return []
+    shards = find_dump(folder / SHARDS)
+    check_shards(folder, description, read_manifest(shards))
+    return _verify_dump(shards, progress)
+
+
+def _verify_dump(folder: Path, progress: Callable[[int], Progress]) -> list[str]:
+    manifest = read_manifest(folder)
+    advance = progress(sum(file.data_bytes for file in manifest.files()))
+    return find_problems(folder, manifest, progress=advance)
+
+
+def _is_dump(path: Path) -> bool:
+    try:
+        find_dump(path)
+    except FileNotFoundError:
+        if not path.exists():
+            raise FileNotFoundError(f"{path} does not exist.") from None
+        return False
+    return True
+
+
+def _read_foreign(
+    path: Path, root: Path | None, rows_only: bool
+) -> tuple[str, list[ForeignTable], list[str]]:
+    if path.is_dir() and (names := sok.table_names(path)):
+        return "sok", [sok.read_table(path, name, rows_only=rows_only) for name in names], []
+    if is_export(path):
+        raise ValueError(
+            f"The export {path} has no {SHARDS} folder. A self-contained one keeps its tables "
+            "inside the SavedModel: use a checkpoint or a default export."
+        )
+    if path.name == MANIFEST_NAME:
+        raise ValueError(f"{path} is a manifest. Give its folder instead.")
+    tables, notes = hps.read_tables(path, root)
+    if not tables:
+        raise DumpError(
+            f"{path} is not a checkpoint, an export, a SOK dump or an HPS folder: it has no "
+            f"{MANIFEST_NAME}, no *-key file and no {hps.KEYS} file."
+        )
+    names = [table.name for table in tables]
+    for name in names:
+        if names.count(name) > 1:
+            raise DumpError(f"{path} has two tables named {quoted(name)}.")
+    return "hps", tables, notes

@@ -1,0 +1,1 @@
+"""Applying a step's gradients: the dense ones on every rank, a table's on its owners."""

@@ -1,0 +1,89 @@
+"""A step's gradients, dense and per table, and what is done to all of them together."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.kernels.interface import Bags, Gradient
+from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.tables.updates import Terms, by_kernels
+
+Merged = dict[Store, Gradient]
+
+
+def merge(tables: Terms) -> Merged:
+    merged: Merged = {}
+    for kernels, stores in by_kernels(tables).items():
+        merged.update(zip(stores, kernels.merge([tables[key] for key in stores]), strict=True))
+    return merged
+
+
+def scaled(tables: Merged, factor: tf.Tensor | float) -> Merged:
+    return {key: each._replace(values=each.values * factor) for key, each in tables.items()}
+
+
+def average_replicas(
+    job: Job, dense: list[tf.Tensor], tables: Terms
+) -> tuple[list[tf.Tensor], Terms]:
+    """Averages dense gradients and those of replicated tables, in one allreduce."""
+    if job.size == 1:
+        return dense, tables
+    copied = {key: terms for key, terms in tables.items() if not key.is_remote}
+    wide = tf.float64 if any(gradient.dtype == tf.float64 for gradient in dense) else tf.float32
+    # A rank without examples may have NaN gradients, and its fraction is zero.
+    weight = tf.cast(job.batch_fraction, wide)
+    parts = [tf.math.multiply_no_nan(tf.cast(gradient, wide), weight) for gradient in dense]
+    whole = _whole_gradients(job, copied)
+    parts += [tf.cast(part, wide) for pair in whole.values() for part in pair]
+    sums = iter(job.sum_over_ranks(parts, "kse_gradients"))
+    dense = [tf.cast(next(sums), gradient.dtype) for gradient in dense]
+    tables = dict(tables)
+    for store in whole:
+        values, touched = tf.cast(next(sums), tf.float32), tf.reshape(next(sums), (-1,))
+        addresses = tf.where(touched > 0, tf.range(touched.shape[0], dtype=tf.int64), -1)
+        tables[store] = [Gradient(Bags(addresses, gaps=True), values)]
+    return dense, tables
+
+
+def _whole_gradients(job: Job, tables: Terms) -> dict[Store, list[tf.Tensor]]:
+    """Each replicated table's gradient in its full shape, and a column that marks touched rows."""
+    whole = {}
+    for kernels, stores in by_kernels(tables).items():
+        terms, counts = [], []
+        for store in stores:
+            for bags, values in tables[store]:
+                ones = tf.ones((tf.shape(values)[0], 1))
+                terms += [Gradient(bags, values), Gradient(bags._replace(weights=None), ones)]
+                counts += [store.partition.rows] * 2
+        spread = iter(kernels.spread(terms, tf.constant(counts), job.batch_fraction.read_value()))
+        for store in stores:
+            pairs = [(next(spread), next(spread)) for _ in tables[store]]
+            whole[store] = [tf.add_n(list(column)) for column in zip(*pairs, strict=True)]
+            for part in whole[store]:
+                part.set_shape((store.partition.rows, None))
+    return whole
+
+
+def squared_norms(job: Job, tables: Merged) -> dict[Store, tf.Tensor]:
+    """Of each whole table's gradient; not finite if any of its values is not."""
+    squares = [
+        tf.reduce_sum(tf.square(tf.cast(gradient.values, tf.float64)))
+        * (1.0 if store.is_remote or job.rank == 0 else 0.0)
+        for store, gradient in tables.items()
+    ]
+    return dict(zip(tables, job.sum_over_ranks(squares, "kse_norms"), strict=True))
+
+
+def clip_factor(squared_norm: tf.Tensor, limit: float) -> tf.Tensor:
+    return tf.cast(limit / tf.maximum(tf.sqrt(squared_norm), limit), tf.float32)
+
+
+def clipped(gradient: Gradient, optimizer: Any, squared_norm: tf.Tensor | None) -> Gradient:
+    """Applies the `clipnorm` or `clipvalue` of a table's optimizer."""
+    values, limit = gradient.values, optimizer.clipvalue
+    if optimizer.clipnorm:
+        values *= clip_factor(squared_norm, optimizer.clipnorm)
+    elif limit:
+        values = tf.clip_by_value(values, -limit, limit)
+    return gradient._replace(values=values)

@@ -1,0 +1,1 @@
+"""Keeping the ranks' copies of the dense model equal."""

@@ -1,0 +1,1 @@
+"""The arithmetic of a table: its bytes, its owners and its placement. NumPy only."""

@@ -1,1 +1,0 @@
-"""Shard dumps, checkpoints, exports and NVIDIA's file layouts."""

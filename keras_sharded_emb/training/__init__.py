@@ -1,1 +1,0 @@
-"""Collective training: the optimizer wrapper, table updates and the fit loop."""

@@ -1,0 +1,88 @@
+"""The examples, run on real ranks. A case returns what the rank printed."""
+
+import contextlib
+import io
+
+import keras
+import numpy as np
+from support.paths import REAL_DATA
+
+import keras_sharded_emb as kse
+from examples import (
+    dlrm,
+    group_average,
+    matrix_factorization,
+    wide_logistic_regression,
+    word_language_model,
+)
+from keras_sharded_emb.data import read_text
+
+
+def output_of(example, *arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        example.main([str(argument) for argument in arguments])
+    return output.getvalue()
+
+
+def case_generated_dlrm(folder):
+    return output_of(dlrm, "--out", folder, "--epochs", 4, "--rows", 1000)
+
+
+def case_generated_group_average():
+    return output_of(group_average)
+
+
+def case_generated_matrix_factorization():
+    return output_of(matrix_factorization)
+
+
+def case_generated_wide_logistic_regression():
+    return output_of(wide_logistic_regression, "--features", 1_000_000)
+
+
+def case_generated_word_language_model():
+    return output_of(word_language_model)
+
+
+def case_real_criteo(folder):
+    return output_of(dlrm, "--data", REAL_DATA / "criteo/day_0_sample.tsv", "--out", folder)
+
+
+def case_real_movielens():
+    return output_of(matrix_factorization, "--data", REAL_DATA / "movielens/ratings.csv")
+
+
+def case_real_movietweetings():
+    data = REAL_DATA / "movietweetings/ratings_100K.dat"
+    return output_of(matrix_factorization, "--data", data, "--epochs", 2)
+
+
+def case_real_a9a():
+    data = ["--data", REAL_DATA / "a9a/a9a", "--test", REAL_DATA / "a9a/a9a.t"]
+    return output_of(wide_logistic_regression, *data)
+
+
+def case_language_model_losses(folder):
+    """Each epoch's losses for the sharded model, and for a stock one on the joined batches."""
+    example, path = word_language_model, folder / f"text.{kse.rank()}"
+    example.generate_text(path, seed=0, count=320)
+    vocabulary = example.find_vocabulary(read_text(path, 64, rank=0, size=1), limit=45)
+    num_ids = example.FIRST_WORD + len(vocabulary)
+
+    table = kse.ShardedEmbedding(num_ids, 8, padding_id=example.PADDING)
+    sharded = kse.distribute(example.build_model(table, num_ids, 8))
+    stock = example.build_model(keras.layers.Embedding(num_ids, 8, mask_zero=True), num_ids, 8)
+    table.write_rows(np.arange(num_ids), stock.layers[1].get_weights()[0])
+    for ours, theirs in zip(sharded.layers[-2:], stock.layers[-2:], strict=True):
+        ours.set_weights(theirs.get_weights())
+
+    def losses(model, lines):
+        example.compile_model(model, learning_rate=5.0)
+        batches = example.to_examples(lines, vocabulary)
+        history = model.fit(batches, epochs=6, shuffle=False, verbose=0).history
+        return [history["loss"], history["per_word"]]
+
+    return {
+        "sharded": losses(sharded, read_text(path, 16 // kse.size())),
+        "stock": losses(stock, read_text(path, 16, rank=0, size=1)),
+    }

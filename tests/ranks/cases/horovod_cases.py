@@ -1,0 +1,47 @@
+"""Each case fails when Horovod changes something that `internals/` relies on. For two ranks.
+
+`test_faults.py` covers the text of its errors, and the end of its thread.
+"""
+
+from pathlib import Path
+
+import pytest
+import tensorflow as tf
+
+import keras_sharded_emb as kse
+from keras_sharded_emb.internals import horovod_state, ops
+from keras_sharded_emb.internals.variables import GuardedVariable
+
+
+def case_horovods_build_and_thread_are_found():
+    import horovod
+
+    assert horovod_state.built_for(Path(horovod.__file__).parent) == tf.__version__
+    assert horovod_state._background is not None and not horovod_state.seconds_since_shutdown()
+
+
+def case_horovods_ops_are_found_in_a_trace():
+    gathered = []
+
+    def run(x):
+        results = kse.global_sum(x), kse.all_gather(x)
+        gathered.extend(map(ops.has_gathered, results))
+        return results
+
+    graph = tf.function(run, autograph=False).get_concrete_function(tf.TensorSpec([2])).graph
+    assert gathered == [False, True]
+    assert ops.our_collectives(graph) == ["kse_all_gather", "kse_global_sum", "kse_shapes"]
+
+
+def case_horovods_broadcast_gives_itself_away():
+    import horovod.tensorflow as hvd
+
+    class Refusing(GuardedVariable):
+        def on_horovod(self):
+            raise RuntimeError("Noticed")
+
+    variable = Refusing(1.0)
+    variable.guard_value()
+    variable.assign(2.0)
+    with pytest.raises(RuntimeError, match="Noticed"):
+        hvd.broadcast_variables([variable.value], 0)

@@ -1,0 +1,65 @@
+"""Runs the core's cases on one, two and three real ranks, in one launch for each."""
+
+import functools
+
+import pytest
+from support.launch import Launch, case_names
+
+EVERYWHERE = ["lookup_cases", "update_cases", "traffic_cases", "dynamic_cases", "equivalence_cases"]
+EVERYWHERE.append("global_cases")
+AS_IN_KERAS = ["keras_cases", "phase_cases", "state_cases"]
+MODULES = {
+    1: [*EVERYWHERE, *AS_IN_KERAS, "docs_cases", "single_cases"],
+    2: [*EVERYWHERE, *AS_IN_KERAS, "training_cases", "optimizer_cases", "callback_cases"],
+    3: EVERYWHERE,
+}
+MODULES[2] += ["model_cases", "horovod_cases"]
+# Three ranks share two cores, so they run only the cases where a third rank makes a difference.
+ON_THREE_RANKS = (
+    "fewer_rows",
+    "a_bad_id",
+    "random_collections",
+    "every_optimizer",
+    "initial_values",
+    "shards_and_row_methods",
+    "long_bags",
+    "groups_match",
+    "dynamic_trains",
+    "only_training",
+    "growth_keeps",
+    "fit_equals",
+    "values_of_every_type",
+    "in_batch_negatives",
+)
+CASES = [
+    (ranks, name)
+    for ranks, modules in MODULES.items()
+    for module in modules
+    for name in case_names(module)
+    if ranks < 3 or name.removeprefix("case_").startswith(ON_THREE_RANKS)
+]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    @functools.cache
+    def launch(ranks):
+        folder = tmp_path_factory.mktemp(f"ranks_{ranks}")
+        names = [name for count, name in CASES if count == ranks]
+        return Launch(",".join(MODULES[ranks]), ranks, folder, names, deadline=1500)
+
+    return launch
+
+
+@pytest.mark.parametrize(("ranks", "name"), CASES)
+def test_case(job, ranks, name):
+    job(ranks).result(name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["case_initial_values_ignore_the_sharding", "case_only_training_and_writing_create_rows"],
+)
+def test_initial_values_ignore_the_number_of_ranks(job, name):
+    alone = job(1).result(name)[0]
+    assert all(rows == alone for ranks in (2, 3) for rows in job(ranks).result(name))

@@ -1,0 +1,37 @@
+"""Checkpoints on real ranks, and from one job to the next."""
+
+import json
+
+import pytest
+from ranks.cases import checkpoint_cases
+from support.checkpoint_models import build, state_of
+from support.launch import Launch, case_names, run_ranks
+
+import keras_sharded_emb as kse
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return Launch("checkpoint_cases", 2, tmp_path_factory.mktemp("job"))
+
+
+@pytest.mark.parametrize("name", case_names("checkpoint_cases"))
+def test_on_two_ranks(job, name):
+    job.result(name)
+
+
+def test_two_ranks_restore_on_one(job):
+    model, _ = build(seed=1, partition="div", num_shards=4)
+    kse.restore(model, job.folder / "case_first_job" / "saved")
+    assert state_of(model) == job.result("case_first_job")[0]["saved"]
+
+
+@pytest.mark.parametrize("ranks, stages", [(2, ["saved", "later"]), (3, ["saved"])])
+def test_a_new_job_continues_and_must_save_on_every_rank(job, tmp_path, ranks, stages):
+    first, report = job.result("case_first_job")[0], tmp_path / "report.json"
+    arguments = [checkpoint_cases.__file__, job.folder / "case_first_job" / "saved", report]
+    outcome = run_ranks(arguments, ranks, tmp_path)
+    assert report.exists(), outcome.output
+    assert json.loads(report.read_text()) == {stage: first[stage] for stage in stages}
+    assert outcome.returncode != 0 and "every rank must call kse.save" in outcome.output
+    assert not list(tmp_path.glob("*alone*"))

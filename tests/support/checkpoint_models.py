@@ -1,0 +1,73 @@
+"""A small model with every kind of table, for the checkpoint tests."""
+
+import keras
+import numpy as np
+
+import keras_sharded_emb as kse
+from keras_sharded_emb.distributed.job import current_job
+from keras_sharded_emb.layers.discovery import named_stores, replicated_weights
+
+ITEMS = "../items/é"
+KEYS = np.array([0, -1, 2**63 - 1, -(2**63), *range(5, 15)], np.int64)
+
+
+def build(optimizer="adam", rows=6, seed=0, width=2, units=1, **placement):
+    """Returns the model and its collection."""
+    keras.utils.set_random_seed(seed)
+    tables = {
+        "item": kse.Table(ITEMS, rows, width, placement="rows", **placement),
+        "tag": kse.Table("tags", 6, 2, placement="replicated"),
+        "user": kse.Table("users", None, 2, admit_after=2, capacity=8),
+    }
+    collection = kse.EmbeddingCollection({n: kse.Feature(table) for n, table in tables.items()})
+    inputs = {name: keras.Input((), dtype="int64", name=name) for name in tables}
+    joined = keras.layers.Concatenate()(list(collection(inputs).values()))
+    model = keras.Model(inputs, keras.layers.Dense(units)(keras.layers.Dropout(0.2)(joined)))
+    if optimizer:
+        kse.distribute(model).compile(optimizer, "mse", metrics=["mae"])
+    return model, collection
+
+
+def batch(step, size=6):
+    random = np.random.default_rng([step, kse.rank()])
+    inputs = {name: random.integers(6, size=size) for name in ("item", "tag")}
+    return {**inputs, "user": random.choice(KEYS, size)}, random.normal(size=(size, 1))
+
+
+def train(model, steps):
+    for step in steps:
+        model.train_on_batch(*batch(step))
+
+
+def store_contents(store):
+    """Every column of every row on any rank, read from the store itself and keyed by id."""
+
+    def everyone(parts, shape, dtype):
+        own = np.concatenate([np.zeros(shape, dtype), *parts])
+        return np.concatenate(current_job().all_gather_array("test", own)).tolist()
+
+    sizes = [(index, segment.size) for index, segment in enumerate(store.segments())]
+    ids = everyone([store.segment_keys(index, 0, size) for index, size in sizes], 0, "int64")
+    contents = {}
+    for name, column in store.columns().items():
+        parts = [store.read_segment(index, name, 0, size) for index, size in sizes]
+        values = everyone(parts, (0, column.width), column.dtype)
+        contents[name] = dict(zip(map(str, ids), values, strict=True))
+    return contents
+
+
+def state_of(model):
+    """The training state as JSON data, which does not depend on where rows live."""
+    state = {"dense": [weight.numpy().tolist() for weight in replicated_weights(model)]}
+    if getattr(model, "optimizer", None):
+        state["optimizer"] = [v.numpy().tolist() for v in model.optimizer.replicated_variables]
+    for name, store in named_stores(model).items():
+        state[name] = store_contents(store)
+        if store.candidates:
+            state["waiting"] = {**store_contents(store.candidates), **store.get_state()}
+    return state
+
+
+def plain_model(layer):
+    inputs = keras.Input((), dtype="int64")
+    return keras.Model(inputs, layer(inputs))

@@ -1,0 +1,129 @@
+"""Builds dumps for tests without TensorFlow, from a store kept in a Python dict."""
+
+import json
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+
+from keras_sharded_emb.checkpoint.snapshot import TableSnapshot
+from keras_sharded_emb.dump.folders import Replacement, dump_objection
+from keras_sharded_emb.dump.manifest import Manifest, checksum, new_id
+from keras_sharded_emb.dump.reader import Dump
+from keras_sharded_emb.dump.writer import DumpWriter, carry_over, write_manifest
+from keras_sharded_emb.specs.layout import Column
+from keras_sharded_emb.specs.partition import Partition
+
+EXTREME_KEYS = [0, -1, 2**63 - 1, -(2**63)]
+
+
+class DictStore:
+    """One rank's view of `rows`, which maps an id to its row. Slots are multiples of the row."""
+
+    def __init__(self, rows, width, partition, rank, optimizer=None, slots=()):
+        self.rows, self.width, self.partition, self.rank = rows, width, partition, rank
+        self.optimizer_name, self.names = optimizer, ["rows", *slots]
+        self.input_dim = None if partition.kind == "hash" else partition.rows
+
+    def columns(self):
+        return dict.fromkeys(self.names, Column(self.width))
+
+    def get_state(self):
+        return {}
+
+    def owns(self, ids):
+        return self.partition.owner(ids) == self.rank
+
+    def contains(self, ids):
+        return np.array([key in self.rows for key in ids.tolist()], bool)
+
+    def segments(self):
+        ids = self.ids()
+        return [SimpleNamespace(size=len(ids), ids=None if self.input_dim is None else ids)]
+
+    def ids(self):
+        if self.input_dim is not None:
+            return self.partition.shard_ids(self.rank)
+        keys = np.array(list(self.rows), np.int64)
+        return keys[self.owns(keys)]
+
+    def segment_keys(self, index, start, stop):
+        return self.ids()[start:stop]
+
+    def read_segment(self, index, column, start, stop):
+        return self.read(self.ids()[start:stop], column)
+
+    def read(self, ids, column):
+        rows = np.array([self.rows[int(key)] for key in ids], np.float32)
+        return rows * (self.names.index(column) + 1)
+
+
+def random_rows(ids, width=3, seed=0):
+    values = np.random.default_rng(seed).normal(size=(len(ids), width)).astype(np.float32)
+    return dict(zip(ids, values, strict=True))
+
+
+def write_dump(
+    path, tables, *, shards=2, dtype=None, incremental=False, optimizer=None, slots=(), arrays=None
+):
+    """`tables` maps a name to ("mod", "div" or "hash", a dict of rows)."""
+    earlier = Dump(path, streaming=True) if incremental else None
+    kind = "tables" if arrays is None else "checkpoint"
+    manifest = Manifest(new_id(), kind, {})
+    with Replacement(path, partial(dump_objection, kind=kind)) as folder:
+        with DumpWriter(folder, manifest.id) as writer:
+            for name, (scheme, rows) in tables.items():
+                partition = Partition(scheme, 0 if scheme == "hash" else len(rows), shards, shards)
+                before = earlier.tables[name] if earlier else None
+                width = before.output_dim if before else len(next(iter(rows.values()), [0] * 3))
+                pieces = []
+                for rank in range(shards):
+                    store = DictStore(rows, width, partition, rank, optimizer, slots)
+                    snapshot = TableSnapshot(name, store, False, dtype)
+                    pieces += snapshot.write(writer, before)
+                if before:
+                    carry_over(before.table.files(), earlier.folder, folder)
+                    groups = (*before.table.increments, tuple(pieces))
+                    manifest.tables[name] = replace(before.table, increments=groups)
+                else:
+                    manifest.tables[name] = replace(snapshot.table, pieces=tuple(pieces))
+            for name, values in (arrays or {}).items():
+                manifest.arrays[name] = writer.write_array(values)
+        write_manifest(folder, manifest)
+    return manifest
+
+
+def edit_manifest(folder, edit):
+    """Changes a manifest and renews its checksum, as a careless or hostile writer would."""
+    path = folder / "manifest.json"
+    document = json.loads(path.read_text())
+    edit(document)
+    path.write_text(json.dumps({**document, "checksum": checksum(document)}))
+
+
+def all_rows(reader, column="rows"):
+    """A dict of the rows in a table, in the order that they stream."""
+    return {
+        key: row.tolist()
+        for keys, values in reader.chunks()
+        for key, row in zip(keys.tolist(), values[column], strict=True)
+    }
+
+
+def as_lists(rows, factor=1):
+    return {key: (rows[key] * factor).tolist() for key in sorted(rows)}
+
+
+def shrink_buffers(monkeypatch):
+    """Makes tiny tables cross every chunk, window, run and checksum boundary."""
+    for name, value in {
+        "arrays.CHUNK_BYTES": 100,
+        "arrays.WINDOW_BYTES": 48,
+        "sorting.RUN_KEYS": 5,
+        "sorting.MERGE_KEYS": 12,
+        "manifest.BLOCK_BYTES": 56,
+        "verification.READ_BYTES": 20,
+        "writer.BACKGROUND_BYTES": 30,
+    }.items():
+        monkeypatch.setattr(f"keras_sharded_emb.dump.{name}", value)

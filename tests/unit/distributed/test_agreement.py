@@ -1,0 +1,47 @@
+"""Sharing values and errors between steps, on ranks that are threads."""
+
+import numpy as np
+from support.threads import on_threads
+
+
+def test_values_and_arrays_arrive_in_rank_order():
+    def program(job):
+        arrays = job.all_gather_array("a test", np.arange(job.rank))
+        (first,) = job.broadcast_arrays("a test", [np.full(2, job.rank + 5)])
+        values = job.all_gather_object("a test", {"é": job.rank})
+        return values, [array.tolist() for array in arrays], first.tolist()
+
+    expected = [{"é": rank} for rank in range(3)], [[], [0], [0, 1]], [5, 5]
+    assert on_threads(3, program) == [expected] * 3
+
+
+def test_one_ranks_failure_is_raised_on_all_and_the_job_goes_on():
+    def program(job):
+        try:
+            with job.fail_on_all_ranks("a test"):
+                if job.rank == 2:
+                    raise FileNotFoundError("no data")
+        except FileNotFoundError as error:
+            return str(error), job.all_gather_result("a test", lambda: job.rank)
+
+    told, ranks = "On rank 2: no data", [0, 1, 2]
+    assert on_threads(3, program) == [(told, ranks), (told, ranks), ("no data", ranks)]
+
+
+def test_ranks_in_different_calls_are_told():
+    errors = on_threads(2, lambda job: job.all_gather_object(["kse.save", "model.fit"][job.rank]))
+    assert all("Rank 0 is in kse.save, but rank 1 is in model.fit" in str(x) for x in errors)
+
+
+def test_agree_names_the_first_difference_that_matters():
+    def outcomes(*values):
+        def objection(found):
+            return None if found.other == "harmless" else "{} {} {} {}".format(*found)
+
+        found = on_threads(
+            len(values), lambda job: job.agree("a test", values[job.rank], objection)
+        )
+        return {(type(outcome), str(outcome)) for outcome in found}
+
+    assert outcomes("a", None, "a") == outcomes("a", "harmless") == {(type(None), "None")}
+    assert outcomes(None, "a", "harmless", "b", "c") == {(ValueError, "1 a 3 b")}

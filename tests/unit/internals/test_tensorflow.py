@@ -1,0 +1,124 @@
+"""Each test fails when TensorFlow emits other ops, or shares memory otherwise, than we rely on."""
+
+import concurrent.futures
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from keras_sharded_emb.internals import buffers, callers, members, ops
+from keras_sharded_emb.internals.loss_forms import Form, form_of, is_clipped
+from keras_sharded_emb.internals.variables import UnwatchedView
+
+VECTOR = tf.TensorSpec([None])
+
+
+def in_a_trace(question, spec=VECTOR):
+    answers = []
+    tf.function(lambda x: answers.append(question(x)), autograph=False).get_concrete_function(spec)
+    return answers[0]
+
+
+def test_a_tape_concatenates_the_slices_of_two_uses():
+    table = tf.Variable(tf.zeros((3, 1)))
+
+    def parts(_):
+        with tf.GradientTape() as tape:
+            uses = tf.gather(table, [0]) + tf.gather(table, [1, 2])
+        return sorted(indices.shape[0] for _, indices in ops.parts_of(tape.gradient(uses, table)))
+
+    assert in_a_trace(parts) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "check", [lambda x: tf.debugging.Assert(x[0] > 0, [x]), tf.debugging.assert_positive]
+)
+def test_an_assertion_is_recognised(check):
+    def found(x):
+        before = any(map(ops.is_check, x.graph.get_operations()))
+        check(x)
+        return before, any(map(ops.is_check, x.graph.get_operations()))
+
+    assert in_a_trace(found) == (False, True)
+
+
+def test_only_some_uses_of_a_sparse_tensor_read_its_columns():
+    def reads(use):
+        spec = tf.SparseTensorSpec([None, 4])
+        return in_a_trace(lambda x: (use(x), ops.reads_columns(x.indices))[1], spec)
+
+    assert reads(tf.sparse.to_dense) and not reads(lambda x: tf.sparse.reorder(x).indices[:, 0])
+
+
+def test_adding_to_a_variable_is_told_from_overwriting_it():
+    total = keras.Variable(0.0, trainable=False)
+
+    def overwrites(change):
+        return in_a_trace(lambda x: (change(x[0]), ops.is_overwritten(total.value))[1])
+
+    assert not overwrites(total.assign_add) and not overwrites(lambda x: total.assign(total + x))
+    assert overwrites(lambda x: total.assign(keras.ops.maximum(total, x)))
+
+
+@pytest.mark.parametrize(
+    ("loss", "form"),
+    [
+        (keras.ops.mean, Form.MEAN),
+        (keras.ops.sum, Form.SUM),
+        (lambda x: keras.ops.sqrt(keras.ops.mean(x)), Form.CURVED),
+        (lambda x: keras.ops.sum(x * x) / keras.ops.sum(x), Form.RATIO),
+    ],
+)
+def test_the_form_of_a_loss(loss, form):
+    assert in_a_trace(lambda x: form_of(loss(x))) == form
+
+
+def test_clipping_is_told_from_scaling():
+    def clips(change):
+        return in_a_trace(lambda x: is_clipped(change(x), {x.op}))
+
+    assert clips(lambda x: tf.clip_by_norm(x, 1.0)) and clips(lambda x: tf.clip_by_value(x, 0, 1))
+    assert not clips(lambda x: x * 2)
+
+
+def test_the_owner_of_a_captured_vocabulary_is_found():
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], [2]), -1)
+    function = tf.function(lambda x: table.lookup(x)).get_concrete_function(tf.constant([1]))
+    assert members.captured_objects([function]) == [table]
+
+
+def test_a_shards_memory_is_written_in_place_and_spares_earlier_reads():
+    shard = tf.Variable(tf.zeros((3, 2)))
+    earlier = shard.read_value()
+    assert buffers._writable(shard) is not None
+    buffers.write_rows(shard, 2, lambda start, rows: rows.fill(7))
+    assert buffers.read_run(shard, 1, 3).tolist() == [[7, 7], [0, 0]] and not np.any(earlier)
+
+
+def test_a_tape_does_not_see_through_an_unwatched_view():
+    shard = tf.Variable(tf.ones((3, 1)))
+
+    @tf.function(autograph=False)
+    def read():
+        with tf.GradientTape() as tape:
+            tape.watch(shard)
+            rows = UnwatchedView(shard).sparse_read(tf.constant([2]))
+        assert tape.gradient(rows, shard) is None
+        return rows
+
+    assert read() == [[1]]
+
+
+def test_another_thread_sees_the_function_that_the_main_one_runs():
+    seen = []
+
+    def look():
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(callers.main_thread_call, "no module").result())
+        return 0
+
+    function = tf.function(lambda: tf.numpy_function(look, [], tf.int64))
+    look()
+    function()
+    assert seen == [None, function.get_concrete_function()]

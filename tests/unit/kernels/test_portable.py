@@ -1,0 +1,53 @@
+"""The portable kernels pool with TensorFlow's own function, and never read a shard whole."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support.reference import close, coefficients, ragged, using_kernels, whole
+
+import keras_sharded_emb as kse
+
+# Bags with an empty one inside, and at the end, where TensorFlow's function drops it.
+BAGS = [[0, 4, 4, 5], [], [1], [3, 2], []]
+WEIGHTS = [[1.0, 2.0, 0.5, 3.0], [], [2.0], [1.0, 4.0], []]
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("weights", [None, WEIGHTS])
+@pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
+def test_each_shard_is_summed_and_the_whole_bag_divides(combiner, weights, shards):
+    with using_kernels("portable"):
+        layer = kse.ShardedEmbedding(6, 2, combiner=combiner, num_shards=shards, seed=0)
+    arguments = ragged(BAGS), weights and ragged(weights, tf.float32)
+    with mock.patch("tensorflow.nn.embedding_lookup_sparse", wraps=tf.nn.embedding_lookup_sparse):
+        function = tf.function(layer).get_concrete_function(*arguments)
+        calls = tf.nn.embedding_lookup_sparse.call_args_list
+    assert [id(call.args[0]) for call in calls] == [id(shard.value) for shard in layer.shards]
+    close(function(*arguments), coefficients(BAGS, weights, combiner, 6) @ whole(layer))
+    assert "ReadVariableOp" not in {op.type for op in function.graph.get_operations()}
+
+
+def test_an_eager_lookup_leaves_no_tensor_that_shares_a_shards_memory():
+    """The next write would copy the shard."""
+    with using_kernels("portable"):
+        layer = kse.ShardedEmbedding(6, 2, combiner="sum")
+    kind = type(layer.shards[0].value)
+    with (
+        mock.patch.object(kind, "_read_variable_op", side_effect=AssertionError),
+        tf.GradientTape(),
+    ):
+        assert layer(ragged(BAGS)).shape == (5, 2)
+
+
+def test_a_dynamic_tables_sums_ignore_the_order_in_which_its_rows_were_made():
+    rows, ids = np.random.default_rng(0).normal(size=(200, 4)), np.arange(200)
+    sums = []
+    for order in (ids, ids * 7 % 200):
+        with using_kernels("portable"):
+            layer = kse.DynamicEmbedding(4, combiner="sum")
+        for part in np.split(order, 20):
+            layer.write_rows(part, rows[part])
+        sums.append(layer(ids[None]).numpy())
+    assert sums[0].tobytes() == sums[1].tobytes()

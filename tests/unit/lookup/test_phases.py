@@ -1,0 +1,105 @@
+"""A lookup's phases on ranks that are threads, against NumPy."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from support.reference import close, coefficients, using_kernels
+from support.threads import on_threads
+
+import keras_sharded_emb as kse
+from keras_sharded_emb.kernels.interface import Bags
+from keras_sharded_emb.kernels.rules import Sgd
+from keras_sharded_emb.lookup import phases
+from keras_sharded_emb.lookup.interception import Lookup
+from keras_sharded_emb.tables.addresses import Creation
+from keras_sharded_emb.tables.build import build_stores
+from keras_sharded_emb.tables.updates import apply_gradients
+
+ROWS, WIDTH = 101, 3
+
+
+def make_store(job, values, is_dynamic=False):
+    table = kse.Table("t", None if is_dynamic else len(values), values.shape[1], seed=0)
+    table.placement = "rows"
+    (store,) = build_stores(job, [kse.Feature(table)], "layer")[1].values()
+    own = np.flatnonzero(store.owns(np.arange(len(values))))
+    store.write(own, {"rows": values[own]})
+    store.new_state("SGD", Sgd(momentum=0.0, nesterov=False))
+    return store, own
+
+
+def as_bags(bags, weights=None):
+    def flat(lists, dtype):
+        return tf.constant([value for part in lists for value in part], dtype)
+
+    splits = tf.constant(np.cumsum([0, *map(len, bags)]))
+    return Bags(flat(bags, tf.int64), splits, weights and flat(weights, tf.float32))
+
+
+def descend(job, passed, store, upstream):
+    terms = phases.backward(passed, [store], [tf.constant(upstream, tf.float32)])
+    apply_gradients(job, terms, {store: tf.constant(1.0)}, tf.constant(1.0))
+
+
+@pytest.mark.parametrize(
+    ("kernels", "ranks", "is_dynamic"),
+    [("native", 64, False), ("native", 7, True), ("portable", 7, False), ("portable", 5, True)],
+)
+def test_sums_and_updates_equal_numpys(kernels, ranks, is_dynamic):
+    random = np.random.default_rng(ranks)
+    table = random.normal(size=(ROWS, WIDTH)).astype(np.float32)
+    # Some ranks have no bags, and some bags no ids.
+    sizes = [random.integers(0, 9, random.integers(0, 4)) for _ in range(ranks)]
+    bags = [[random.integers(ROWS, size=size).tolist() for size in own] for own in sizes]
+    weights = [[random.random(size).tolist() for size in own] for own in sizes]
+    upstream = [random.normal(size=(len(own), WIDTH)) for own in sizes]
+
+    def program(job):
+        store, own = make_store(job, table, is_dynamic)
+        asked = as_bags(bags[job.rank], [[], *weights[job.rank]])
+        passed = phases.forward([Lookup(None, store, asked)], None, Creation(), None)
+        descend(job, passed, store, upstream[job.rank])
+        return passed.sums[0].numpy(), own, store.read(own), job.traffic()["collectives"]
+
+    with using_kernels(kernels):
+        results = on_threads(ranks, program)
+    pooling = [coefficients(*pair, "sum", ROWS) for pair in zip(bags, weights, strict=True)]
+    trained = table - sum(each.T @ up for each, up in zip(pooling, upstream, strict=True)) / ranks
+    for matrix, (sums, own, rows, collectives) in zip(pooling, results, strict=True):
+        close(sums, matrix @ table)
+        close(rows, trained[own])
+        assert collectives == 3
+
+
+@pytest.mark.parametrize("kernels", ["native", "portable"])
+def test_the_worked_example_of_the_manual(kernels):
+    """docs/how-it-works.md has these numbers. Its loss is the mean of the pooled values."""
+    bags = [[[1, 3, 5], [0, 3]], [[2, 4], [2, 4], [4, 1]]]
+
+    def program(job):
+        store, own = make_store(job, np.arange(10, 70, 10, np.float32)[:, None])
+        lookups = [Lookup(None, store, as_bags(bags[job.rank]))]
+        route = phases.route(lookups)[0]
+        passed = phases.forward(lookups, None, Creation(), None)
+        count = len(bags[job.rank])
+        job.batch_fraction.assign(count / 5)
+        descend(job, passed, store, np.full((count, 1), 1 / count))
+        return route.bag_counts.numpy().tolist(), passed.sums[0][:, 0], store.read(own)[:, 0]
+
+    with using_kernels(kernels):
+        (first_asks, first_sums, even), (second_asks, second_sums, odd) = on_threads(2, program)
+    assert (first_asks, second_asks) == ([1, 2], [2, 1])
+    close(first_sums, [120, 50])
+    close(second_sums, [80, 80, 70])
+    close(even, [9.8, 29.6, 49.4])
+    close(odd, [19.6, 39.6, 59.8])
+
+
+def test_every_rank_raises_for_one_ranks_bad_id():
+    def program(job):
+        store, _ = make_store(job, np.zeros((ROWS, WIDTH), np.float32))
+        asked = as_bags([[ROWS if job.rank == 3 else 0]])
+        phases.forward([Lookup("clicks", store, asked)], None, Creation(), None)
+
+    for error in on_threads(5, program):
+        assert 'feature "clicks" asked for id 101 (on rank 3)' in str(error)

@@ -1,0 +1,179 @@
+"""Predictor's inputs, its changes of export, and the files that it refuses."""
+
+import concurrent.futures
+import json
+import shutil
+import threading
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from ranks.cases.export_cases import tags_model
+from support.paths import FIXTURES
+
+import keras_sharded_emb as kse
+
+VERSION_1 = FIXTURES / "export_v1"
+BAGS = [[0, 5], [], [1]]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tags")
+    kse.export(tags_model()[0], path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def predictor(folder):
+    return kse.Predictor(folder)
+
+
+def test_version_1_still_serves():
+    assert kse.Predictor(VERSION_1).predict({"tags": BAGS})["total"].tolist() == [[70], [0], [20]]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: BAGS,
+        lambda: [BAGS],
+        lambda: {"tags": BAGS, "unused": 1},
+        lambda: [np.array(bag, np.uint8) for bag in BAGS],
+        lambda: np.array(BAGS, object),
+        lambda: tf.ragged.constant(BAGS, tf.int32, row_splits_dtype=tf.int32),
+        lambda: tf.SparseTensor([[2, 3], [0, 1], [0, 0]], [1, 5, 0], (3, 4)),
+    ],
+)
+def test_forms_of_a_batch(predictor, make):
+    assert predictor.predict(make())["total"].tolist() == [[70], [0], [20]]
+
+
+def test_dense_and_empty_bags(predictor):
+    assert predictor.predict(np.array([[0, 5], [1, 1]]))["total"].tolist() == [[70], [40]]
+    assert predictor.predict([[0, 5]])["total"].tolist() == [[70]]
+    assert predictor.predict([[]])["total"].tolist() == [[0]]
+    assert predictor.predict([])["total"].shape == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("batch", "error", "message"),
+    [
+        ([[1.0]], TypeError, '"tags" got ids of type float64'),
+        (np.ones((1, 1), np.float32), TypeError, '"tags" got ids of type float32'),
+        ([["a"]], TypeError, '"tags" takes numbers'),
+        ([[2**63]], ValueError, f"too narrow for {2**63}"),
+        ([[6]], ValueError, '"E" has 6 rows, but id 6 '),
+        ([1, 2], ValueError, "lacks a list for each example"),
+        (None, ValueError, "lacks a list for each example"),
+        (np.ones((2, 2, 2), int), ValueError, "other axes"),
+        ({"tag": BAGS}, ValueError, 'lacks the input "tags"'),
+    ],
+)
+def test_bad_batches(predictor, batch, error, message):
+    with pytest.raises(error, match=message):
+        predictor.predict(batch)
+
+
+def test_dense_inputs_are_adjusted_as_keras_does(tmp_path):
+    ids, count = (keras.Input((1,), dtype="int32", name=name) for name in ("ids", "count"))
+    total = tags_model()[1](ids) * keras.ops.cast(count, "float32")
+    kse.export(keras.Model([ids, count], total), tmp_path)
+    predictor = kse.Predictor(tmp_path)
+    for batch in ([[1, 2], [2.0, 3.0]], {"count": [[2], [3]], "ids": np.array([[[1]], [[2]]])}):
+        assert predictor.predict(batch).tolist() == [[40], [90]]
+    for batch, message in [
+        ([[1, 2], [2]], '"ids" has 2 and "count" has 1'),
+        ([[[1, 2]], [2]], r"has the shape \(1, 2\)"),
+        ([[[1], []], [2, 3]], "rows differ in length"),
+        ([[2**32], [2]], "too narrow"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            predictor.predict(batch)
+
+
+def test_no_answer_mixes_two_exports(tmp_path):
+    ids = keras.Input((), dtype="int64")
+    layer, dense = kse.DynamicEmbedding(1, name="E"), keras.layers.Dense(1)
+    model, keys = keras.Model(ids, dense(layer(ids))), np.arange(-2, 2)
+    layer.write_rows(np.arange(100, 1100), np.zeros((1000, 1)))
+
+    def publish(version):
+        layer.write_rows(keys, np.full((4, 1), version))
+        dense.set_weights([np.ones((1, 1)), np.array([100.0 * version])])
+        return kse.export(model, tmp_path / "export", incremental=True)
+
+    def ask():
+        answers = []
+        while not done.wait(0.01):
+            answers.append(set(predictor.predict(keys).ravel().tolist()))
+        return answers
+
+    publish(1)
+    predictor, done = kse.Predictor(tmp_path / "export"), threading.Event()
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        askers = [pool.submit(ask) for _ in range(3)]
+        try:
+            for version in (2, 3):
+                report = publish(version)
+                assert report["new_bytes"] < report["bytes"] / 10
+                assert predictor.predict(keys)[0] == 101 * (version - 1)
+                assert predictor.reload() and not predictor.reload()
+                assert predictor.predict(keys)[0] == 101 * version
+        finally:
+            done.set()
+    for asker in askers:
+        answers = asker.result()
+        assert answers and all(answer in ({101}, {202}, {303}) for answer in answers)
+
+
+def test_an_export_that_arrives_during_loading_is_taken_whole(folder, tmp_path, monkeypatch):
+    def replace_first(path):
+        monkeypatch.undo()
+        kse.export(model, tmp_path / "export")
+        return tf.saved_model.load(path)
+
+    model, layer = tags_model()
+    layer.write_rows([0], [[-1.0]])
+    shutil.copytree(folder, tmp_path / "export")
+    monkeypatch.setattr(tf.saved_model, "load", replace_first)
+    assert kse.Predictor(tmp_path / "export").predict([[0]])["total"].tolist() == [[-1]]
+
+
+def edit(path, **changes):
+    document = json.loads((path / "export.json").read_text())
+    (path / "export.json").write_text(json.dumps({**document, **changes}))
+
+
+def swap(path, name):
+    shutil.rmtree(path / name)
+    shutil.copytree(VERSION_1 / name, path / name)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "does not exist"),
+        (lambda path: (path / "export.json").unlink(), "has no export.json"),
+        (lambda path: edit(path, version=2), "version 2.*Upgrade"),
+        (lambda path: edit(path, lookups=[]), "export.json is damaged"),
+        (lambda path: next(path.glob("shards/*.npy")).write_bytes(b""), r"\.npy"),
+        (lambda path: (path / "saved_model.pb").write_bytes(b"?"), "cannot be loaded"),
+        (lambda path: swap(path, "shards"), "shards folder .* another export"),
+        (lambda path: swap(path, "variables"), "SavedModel .* another export"),
+    ],
+)
+def test_a_damaged_export_leaves_the_earlier_one_in_service(
+    folder, tmp_path, earlier, damage, message
+):
+    damage(shutil.copytree(folder, tmp_path / "export"))
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        earlier.reload(tmp_path / "export")
+    assert not earlier.reload()
+    assert earlier.predict(BAGS)["total"].tolist() == [[70], [0], [20]]
+
+
+@pytest.fixture(scope="module")
+def earlier():
+    return kse.Predictor(VERSION_1)

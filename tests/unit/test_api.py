@@ -1,0 +1,68 @@
+"""Pins what programs may rely on. A line of `public_api.txt` may gain arguments, never lose any."""
+
+import inspect
+import re
+
+import pytest
+from support.paths import ROOT
+
+import keras_sharded_emb as kse
+
+METHODS = {
+    "ShardedEmbedding": ["call", "read_rows", "write_rows", "owner_of", "num_rows"],
+    "DynamicEmbedding": ["call", "read_rows", "write_rows", "owner_of", "num_rows"],
+    "EmbeddingCollection": ["call"],
+    "GroupEmbedding": ["call"],
+    "Predictor": ["predict", "reload"],
+}
+
+
+def public_objects():
+    for name in kse.__all__:
+        yield name, getattr(kse, name)
+    for name in kse.data.__all__:
+        yield f"data.{name}", getattr(kse.data, name)
+
+
+def signature_of(target):
+    signature = inspect.signature(target.__init__ if inspect.isclass(target) else target)
+    bare = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in signature.parameters.values()
+        if parameter.name != "self"
+    ]
+    return inspect.Signature(bare)
+
+
+def api_lines():
+    for name, target in public_objects():
+        yield f"{name}{signature_of(target)}"
+        for method in METHODS.get(name, []):
+            yield f"{name}.{method}{signature_of(getattr(target, method))}"
+
+
+def test_the_public_names_and_signatures_are_pinned():
+    assert list(api_lines()) == (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize(("name", "target"), list(public_objects()))
+def test_docstrings_give_the_arguments_and_say_which_ranks_call(name, target):
+    text = " ".join(inspect.getdoc(target).split())
+    for parameter in signature_of(target).parameters:
+        assert re.search(rf"\b{parameter}\b[^.]*:", text), f"{name} does not describe {parameter}"
+    assert re.search(r"(every|any|each|no other|one) (rank|process)", text, re.IGNORECASE)
+    assert f"`{name.removeprefix('data.')}`" in (ROOT / "docs" / "api.md").read_text()
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                anchors = [
+                    re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
+                ]
+                assert anchor in anchors, f"{page.name} links to {path}#{anchor}"

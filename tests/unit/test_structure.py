@@ -1,0 +1,189 @@
+"""The rules of docs/architecture.md: folders, imports, stores, names, and where tricks live."""
+
+import ast
+import collections
+import graphlib
+import re
+import subprocess
+import sys
+
+import pytest
+from support.paths import ROOT
+
+import keras_sharded_emb as kse
+
+PACKAGE = "keras_sharded_emb"
+LIGHT = ("specs", "dump", "interop")
+# A folder may import itself and those before it. The page's table is the list.
+PAGE = (ROOT / "docs" / "architecture.md").read_text()
+FOLDERS = re.findall(r"^\| `(\w+)/` \|", PAGE.partition("## Tests")[0], re.MULTILINE)
+ORDER = ("text", "cache", *FOLDERS[:-1], "public", "__init__", FOLDERS[-1], "__main__")
+PATHS = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in sorted((ROOT / PACKAGE).rglob("*.py"))
+}
+TREES = {module: ast.parse(path.read_bytes()) for module, path in PATHS.items()}
+
+
+def is_under(name, parent):
+    return f"{name}.".startswith(f"{parent}.")
+
+
+def imported_names(source, package):
+    """Every dotted name that is imported, also in functions, for typing, or by a literal."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = [package.rsplit(".", node.level - 1)[0]] if node.level else []
+            base += filter(None, [node.module])
+            yield from (".".join([*base, alias.name]) for alias in node.names)
+        elif isinstance(node, ast.Call):
+            called = getattr(node.func, "attr", None) or getattr(node.func, "id", None)
+            if called in ("import_module", "__import__") and isinstance(node.args[0], ast.Constant):
+                yield node.args[0].value
+
+
+IMPORTS = {
+    module: set(imported_names(path.read_bytes(), ".".join(path.parent.relative_to(ROOT).parts)))
+    for module, path in PATHS.items()
+}
+GRAPH = {
+    module: {
+        max((known for known in PATHS if is_under(name, known)), key=len)
+        for name in names
+        if is_under(name, PACKAGE)
+    }
+    for module, names in IMPORTS.items()
+}
+
+
+def level(module):
+    return ORDER.index(folder_of(module))
+
+
+def folder_of(module):
+    return [*module.split("."), "__init__"][1]
+
+
+def nodes(kind):
+    """Each node of this kind in the package, with its module."""
+    return [
+        (name, x) for name, tree in TREES.items() for x in ast.walk(tree) if isinstance(x, kind)
+    ]
+
+
+def importers(*parents):
+    return {
+        module
+        for module, names in IMPORTS.items()
+        if any(is_under(name, parent) for name in names for parent in parents)
+    }
+
+
+def test_every_form_of_import_is_seen():
+    source = """
+import a.b as c
+from . import d
+def late():
+    from ..e import f
+    importlib.import_module("g.h")
+"""
+    assert set(imported_names(source, "top.sub")) == {"a.b", "top.sub.d", "top.e.f", "g.h"}
+
+
+def test_there_is_no_cycle():
+    order = list(graphlib.TopologicalSorter(GRAPH).static_order())
+    assert sorted(order) == sorted(PATHS)
+
+
+def test_imports_point_one_way():
+    backward = [
+        f"{module} imports {target}"
+        for module, targets in GRAPH.items()
+        for target in targets
+        if level(target) > level(module)
+    ]
+    assert not backward
+
+
+@pytest.mark.parametrize("folder", LIGHT)
+def test_the_light_folders_need_no_framework(folder):
+    names = {name for module, own in IMPORTS.items() if folder_of(module) == folder for name in own}
+    libraries = {name.partition(".")[0] for name in names} - sys.stdlib_module_names
+    assert libraries <= {"numpy", "msgspec", "isal", PACKAGE}
+
+
+def test_no_folder_is_crowded_and_the_page_has_each():
+    paths = [*PATHS.values(), *(ROOT / "tests").rglob("*.py")]
+    counts = collections.Counter(path.parent for path in paths)
+    assert not {folder: count for folder, count in counts.items() if count > 20}
+    assert not [folder for folder in counts if f"{folder.name}/`" not in PAGE]
+
+
+def test_a_class_name_has_one_meaning():
+    counts = collections.Counter(node.name for _, node in nodes(ast.ClassDef))
+    assert not [name for name, count in counts.items() if count > 1]
+
+
+def test_only_tables_writes_a_stores_fields():
+    targets = nodes(ast.Attribute | ast.Subscript)
+    writes = [(name, x.value) for name, x in targets if not isinstance(x.ctx, ast.Load)]
+    owners = {(name, ast.unparse(owner)) for name, owner in writes if folder_of(name) != "tables"}
+    on_a_store = re.compile(r"(^|[._])store(\.\w+)*$|^stores\[")
+    assert not [(name, owner) for name, owner in owners if on_a_store.search(owner)]
+
+
+def test_a_lookup_never_asks_which_kind_of_store_it_has():
+    kinds = re.compile(
+        r"DynamicStore|FixedStore|\.(input_dim|kind|keyed|candidates|rows_are_weights)\b"
+    )
+    lookups = [module for module in PATHS if folder_of(module) == "lookup"]
+    assert not [module for module in lookups if kinds.search(PATHS[module].read_text())]
+
+
+def test_only_public_calls_find_the_job_for_themselves():
+    finders = {
+        module.partition(".")[2] for module in importers(f"{PACKAGE}.distributed.job.current_job")
+    }
+    public = {getattr(kse, name).__module__.partition(".")[2] for name in kse.__all__}
+    # The base class of the public layers, and the state behind a distributed model's methods.
+    assert finders - public == {"layers.base", "fit.runner"}
+
+
+def test_only_internals_reaches_for_what_is_private():
+    private = {
+        (name, node.attr)
+        for name, node in nodes(ast.Attribute)
+        if re.fullmatch(
+            r"_[a-z]\w*|__(class|setattr|code|closure)__|f_(locals|back|code)", node.attr
+        )
+        and ast.unparse(node.value) not in ("self", "super()")
+        and folder_of(name) != "internals"
+    }
+    # A named tuple's, the end of a process, and a dynamic store's calls on its own candidates.
+    assert {attr for _, attr in private} == {"_replace", "_exit", "_count", "_reset"}
+    assert {folder_of(module) for module in importers("gc")} == {"internals"}
+
+
+def test_only_distributed_imports_horovod():
+    assert {module.split(".")[1] for module in importers("horovod")} == {"distributed"}
+
+
+def test_only_internals_imports_private_modules():
+    private = importers("keras.src", "tensorflow.python")
+    assert {module.split(".")[1] for module in private} == {"internals"}
+
+
+def test_the_plan_and_the_file_commands_start_without_tensorflow():
+    program = f"""
+import sys
+import {PACKAGE}.dump.reader, {PACKAGE}.interop.conversion, {PACKAGE}.specs.plan
+from {PACKAGE}.cli.main import main
+assert main("plan --ranks 64 --table items 1e9 64 1".split()) == 0
+print(sorted({{"tensorflow", "keras", "horovod"}} & sys.modules.keys()))
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=120
+    )
+    assert result.stdout.endswith("\n[]\n"), result.stdout + result.stderr
