@@ -59,20 +59,20 @@ def pool_bags(gather: Callable[[tf.Tensor], tf.Tensor], bags: Bags) -> tf.Tensor
     if bags.splits is None and bags.weights is None:
         return gather(bags.ids)
     distinct, positions = tf.unique(bags.ids)
-    return sum_bags(gather(distinct), bags._replace(ids=positions))
+    rows = gather(distinct)
+    return _look_up_sparse(rows, positions, bag_numbers(bags), bags.weights, bag_count(bags))
 
 
 def _look_up_sparse(
     source: Any, ids: tf.Tensor, numbers: tf.Tensor, weights: tf.Tensor | None, count: tf.Tensor
 ) -> tf.Tensor:
     """Always the sum: `mean` and `sqrtn` divide later, by what the whole bag holds."""
-    size = tf.size(ids, tf.int64)
-    indices = tf.stack([tf.cast(numbers, tf.int64), tf.range(size)], 1)
-    sparse = tf.SparseTensor(indices, ids, tf.stack([tf.cast(count, tf.int64), size]))
+    # Ragged, since building a sparse tensor's indices takes as long as summing a small table.
+    ragged = tf.RaggedTensor.from_value_rowids(ids, numbers, count, validate=False)
     sums = tf.nn.embedding_lookup_sparse(
         source,
-        sparse,
-        None if weights is None else sparse.with_values(weights),
+        ragged,
+        None if weights is None else ragged.with_values(weights),
         combiner="sum",
         # The fast way reads its source whole, and a later write would then copy a shard.
         allow_fast_lookup=not isinstance(source, tf.Variable),
@@ -83,16 +83,19 @@ def _look_up_sparse(
     return padded
 
 
-def spread_bags(gradient: Gradient, count: tf.Tensor) -> tf.Tensor:
-    """The gradient of `sum_bags` for a source of `count` rows."""
+def spread_bags(gradient: Gradient, rows: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """The gradient of a source of `count` rows, of which each id of the bags read one of `rows`.
+
+    The bags are the forward pass's own, so that TensorFlow computes `bag_numbers` only once.
+    """
     bags, values = gradient
     if bags.splits is None:
         weighted = values if bags.weights is None else values * bags.weights[:, None]
-        return tf.math.unsorted_segment_sum(weighted, bags.ids, count)
+        return tf.math.unsorted_segment_sum(weighted, rows, count)
     # Quicker than SparseSegmentSumGrad, which also leaves its output unset when there are no ids.
     spread = tf.raw_ops.SparseTensorDenseMatMul(
-        a_indices=tf.stack([tf.cast(bags.ids, tf.int32), bag_numbers(bags)], 1),
-        a_values=tf.ones_like(bags.ids, tf.float32) if bags.weights is None else bags.weights,
+        a_indices=tf.stack([tf.cast(rows, tf.int32), bag_numbers(bags)], 1),
+        a_values=tf.ones_like(rows, tf.float32) if bags.weights is None else bags.weights,
         a_shape=tf.cast(tf.stack([count, bag_count(bags)]), tf.int64),
         b=values,
     )
@@ -107,7 +110,7 @@ def merge_gradients(gradients: list[Gradient]) -> Gradient:
         gradients = [Gradient(Bags(addresses), tf.concat([part.values for part in parts], 0))]
     bags, values = gradients[0]
     distinct, positions = tf.unique(bags.ids)
-    sums = spread_bags(Gradient(bags._replace(ids=positions), values), tf.size(distinct))
+    sums = spread_bags(gradients[0], positions, tf.size(distinct))
     if bags.gaps:
         present = distinct >= 0
         distinct, sums = tf.boolean_mask(distinct, present), tf.boolean_mask(sums, present)

@@ -54,7 +54,7 @@ class PortableKernels:
         self, gradients: list[Gradient], counts: tf.Tensor, scale: tf.Tensor
     ) -> list[tf.Tensor]:
         return [
-            tf.math.multiply_no_nan(bags.spread_bags(gradient, count), scale)
+            tf.math.multiply_no_nan(bags.spread_bags(gradient, gradient.bags.ids, count), scale)
             for gradient, count in zip(gradients, tf.unstack(counts, len(gradients)), strict=True)
         ]
 
