@@ -78,7 +78,8 @@ class Collectives(Member):
 
     def require_same(self, number: tf.Tensor | int, name: str, message: str) -> tf.Tensor:
         """An op that fails on every rank, before any later sum, unless all give one number."""
-        own = tf.convert_to_tensor(number, tf.int64)
+        # A GPU cannot split int64. These floats are exact for the small numbers that come here.
+        own = tf.cast(number, tf.float64)
         total, squares = self.sum_over_ranks([own, own * own], name)
         check = refuse_if(tf.not_equal(total * total, squares * self.size), message)
         self._token(SUMS).release(check, 0, count=0)

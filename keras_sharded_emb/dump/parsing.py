@@ -48,9 +48,11 @@ def check_format(document: Any, path: Path, name: str, newest: int) -> None:
     if not isinstance(document, dict) or document.get("format") != name:
         raise DumpError(f'{path} is not ours: it lacks "format": "{name}".')
     version = document.get("version")
-    if type(version) is not int or not 1 <= version <= newest:
+    if type(version) is not int or version < 1:
+        raise damaged(path, f"its version is {version!r:.40}, and not a whole number from 1")
+    if version > newest:
         raise DumpError(
-            f"{path} has format version {version!r:.40}, but this release reads up to version "
+            f"{path} has format version {version!s:.40}, but this release reads up to version "
             f"{newest}. Upgrade keras_sharded_emb."
         )
     if not _is_plain(document, MAX_DEPTH):
