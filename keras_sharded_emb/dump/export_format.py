@@ -12,7 +12,7 @@ import msgspec
 from keras_sharded_emb.dump.errors import DumpError
 from keras_sharded_emb.dump.folders import LITTER, SHARDS, dump_objection
 from keras_sharded_emb.dump.manifest import Manifest, checksum
-from keras_sharded_emb.dump.parsing import check_format, damaged, peek, read_json
+from keras_sharded_emb.dump.parsing import SCHEMA_ERRORS, check_format, damaged, peek, read_json
 from keras_sharded_emb.text import quoted
 
 FORMAT = "keras_sharded_emb.export"
@@ -88,7 +88,7 @@ def read_description(folder: Path) -> Description:
     check_format(document, path, FORMAT, VERSION)
     try:
         return msgspec.convert(document, Description)
-    except msgspec.ValidationError as error:
+    except SCHEMA_ERRORS as error:
         raise damaged(path, error) from None
 
 

@@ -19,6 +19,8 @@ from keras_sharded_emb.text import quoted
 
 MAX_JSON_BYTES = 64 << 20
 MAX_DEPTH = 16
+# msgspec raises the second for text that is not Unicode, where it expects something else.
+SCHEMA_ERRORS = (msgspec.ValidationError, UnicodeError)
 FILE_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-z-]{1,64}\.npy")
 
 
@@ -73,22 +75,24 @@ def read_manifest(folder: Path) -> Manifest:
 def parse_manifest(document: Any, path: Path) -> Manifest:
     check_format(document, path, spec.FORMAT, spec.VERSION)
     unversioned: dict[str, Any] = {"layers": [], "owners": {}} if document["version"] == 1 else {}
+    place = ""
     try:
         manifest = _convert({**document, **unversioned, "tables": {}, "candidates": {}}, Manifest)
         for section in ("tables", "candidates"):
             for listed in msgspec.convert(document.get(section), list[dict[str, Any]]):
+                place = f"in table {quoted(listed.get('name'))}, "
                 table, tables = _convert(listed, StoredTable), getattr(manifest, section)
-                label = f"table {quoted(table.name)}"
-                _require(tables.setdefault(table.name, table) is table, f"{label} is listed twice")
-                _check_table(table, label)
+                _require(tables.setdefault(table.name, table) is table, "the name is listed twice")
+                _check_table(table)
+            place = ""
         _check_manifest(manifest)
-    except (DumpError, msgspec.ValidationError) as error:
-        raise damaged(path, error) from None
+    except (DumpError, *SCHEMA_ERRORS) as error:
+        raise damaged(path, f"{place}{error}") from None
     return manifest
 
 
 def _convert(document: dict[str, Any], kind: type) -> Any:
-    # The defaults are for code that makes a record. A file must spell them out.
+    # A default, such as no increments, must not stand in for what a file has lost.
     for field in dataclasses.fields(kind):
         _require(field.name in document, f'"{field.name}" is missing')
     return msgspec.convert(document, kind)
@@ -108,7 +112,7 @@ def _check_manifest(manifest: Manifest) -> None:
         _require(uses == 1, f"{name} is listed twice")
     for place, layer in enumerate(manifest.layers):
         parents = range(place) or [None]
-        _require(layer.parent in parents, f'"parent" is not between 0 and {place - 1}')
+        _require(layer.parent in parents, '"parent" is not between the first layer and its own')
         named = [*layer.variables, *layer.state.values()]
         _require(all(type(name) is str for name in named), '"state" holds more than text')
         _require(manifest.arrays.keys() >= set(named), f"layer {quoted(layer.name)} lacks an array")
@@ -123,21 +127,21 @@ def _check_file(file: File) -> None:
     _require(len(file.crc32) == -(-file.data_bytes // spec.BLOCK_BYTES), f"{name} lacks checksums")
 
 
-def _check_table(table: StoredTable, label: str) -> None:
+def _check_table(table: StoredTable) -> None:
     changes = [piece for group in table.increments for piece in group]
     for piece in (*table.pieces, *changes):
         size, keys = piece.size, piece.keys
         found = {name: (file.dtype, file.shape) for name, file in piece.columns.items()}
         expected = {name: (x.dtype, (size, x.width)) for name, x in table.columns.items()}
-        _require(found == expected or (keys and not found), f"{label} has a piece of other columns")
-        _require(not keys or (keys.dtype, keys.shape) == ("int64", (size,)), f"{label} lacks keys")
-    _require(all(piece.keys for piece in changes), f"{label} has an increment without keys")
+        _require(found == expected or (keys and not found), "a piece does not match its columns")
+        _require(not keys or (keys.dtype, keys.shape) == ("int64", (size,)), "keys do not match")
+    _require(all(piece.keys for piece in changes), "an increment lacks keys")
     is_placed = (bool(x.keys) == (table.input_dim is None) and x.columns for x in table.pieces)
-    _require(all(is_placed), f"{label} has a misplaced piece")
-    _require(table.error is None or len(table.error) == 2, f"{label} lacks part of its error")
+    _require(all(is_placed), "a piece is misplaced")
+    _require(table.error is None or len(table.error) == 2, '"error" lacks a number')
     if table.input_dim is not None:
-        _require(all(piece.columns for piece in changes), f"{label} is fixed, but has deletions")
-        _require(_covers(table.pieces, table.input_dim), f"{label} does not hold each id once")
+        _require(all(piece.columns for piece in changes), "a fixed table has deletions")
+        _require(_covers(table.pieces, table.input_dim), "the pieces do not hold each id once")
 
 
 def _covers(pieces: tuple[Piece, ...], rows: int) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from keras_sharded_emb.internals.graphs import in_control_flow
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.tables.dynamic import DynamicStore
 from keras_sharded_emb.tables.store import Store
@@ -44,6 +45,8 @@ def make_ready(stores: list[Store], requests: list[Bags], creation: Creation) ->
     ready = list(requests)
     for store, own_places in places.items():
         parts = [found[store] if store in found else store.find_in_training(keys[store])]
+        if in_control_flow():
+            parts = [store.once_written(parts[0])]
         if len(own_places) > 1:
             parts = tf.split(parts[0], [tf.size(requests[place].ids) for place in own_places])
         gaps = store not in creating or store.candidates is not None

@@ -86,6 +86,12 @@ class DynamicStore(Store):
         self._count(tf.boolean_mask(addresses, present), tf.boolean_mask(counts, present))
         return tf.gather(addresses, positions)
 
+    def once_written(self, addresses: tf.Tensor) -> tf.Tensor:
+        """Inside control flow rows are read through a view, which does not wait for new ones."""
+        reads = [tf.raw_ops.VariableShape(input=shard.handle) for shard in self.rows]
+        with tf.control_dependencies(reads):
+            return tf.identity(addresses)
+
     def end_step(self, total_rows: tf.Tensor) -> None:
         """Ages the rows and evicts. It is collective; `total_rows` counts all ranks."""
         self.clock.assign_add(1, read_value=False)

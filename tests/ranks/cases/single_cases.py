@@ -278,3 +278,17 @@ def case_statistics_ask_for_tensorboard_at_once():
         kse.TableStatistics()
         with pytest.raises(ImportError, match="pip install tensorboard"):
             kse.TableStatistics("logs")
+
+
+def case_a_lookup_in_control_flow_reads_the_rows_that_it_creates():
+    """Rows that are not uniform are written by an op of their own, with either kernel set."""
+    for _, initializer in zip(kernel_sets(), ("random_normal", "uniform"), strict=True):
+        layer = kse.DynamicEmbedding(64, embeddings_initializer=initializer)
+
+        @tf.function(autograph=False)
+        def look_up(ids):
+            with tf.GradientTape() as _tape:
+                return tf.cond(ids[0] >= 0, lambda: layer(ids, training=True), lambda: 0.0)
+
+        for ids in np.arange(4000).reshape(20, -1):
+            close(look_up(tf.constant(ids)), layer.read_rows(ids))

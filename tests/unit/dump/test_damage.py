@@ -184,3 +184,22 @@ def test_a_manifest_survives_an_editor(dump, encoding):
     text = json.dumps(json.loads((path / "manifest.json").read_text()), indent=2, sort_keys=True)
     (path / "manifest.json").write_text(text, encoding, newline="\r\n")
     assert load(path) == rows
+
+
+@pytest.mark.parametrize("size", [None, "\udc80"])
+def test_a_value_of_the_wrong_type_is_placed_in_its_table(dump, size):
+    path, _ = dump
+    edit_manifest(path, lambda document: document["tables"][1]["pieces"][0].update(size=size))
+    with pytest.raises(DumpError, match='manifest.json is damaged: in table "d"'):
+        Dump(path)
+
+
+def test_any_text_is_legal_where_a_manifest_has_the_users(tmp_path):
+    path, odd = shutil.copytree(FIXTURES / "checkpoint_v2" / "checkpoint", tmp_path / "c"), "\udc80"
+
+    def rename(document):
+        document["metadata"][odd] = document["owners"][odd] = odd
+        document["layers"][1].update(name=odd, attribute=odd, settings={odd: odd})
+
+    edit_manifest(path, rename)
+    assert Dump(path).manifest.layers[1].settings == {odd: odd}
