@@ -9,6 +9,7 @@ import sysconfig
 
 from keras_sharded_emb.cli import installed
 from keras_sharded_emb.cli.horovod_build import cuda, source, toolchain
+from keras_sharded_emb.cli.horovod_build.patches import PATCHES
 
 # No debug information, which doubles the build. Since GCC 13 the standard headers no longer
 # include each other as freely as this source assumes.
@@ -44,5 +45,5 @@ class Recipe:
         )
 
     def key(self) -> str:
-        parts = [dataclasses.asdict(self), source.SHA256, source.PATCHES, COMPILE_FLAGS]
+        parts = [dataclasses.asdict(self), source.SHA256, PATCHES, COMPILE_FLAGS]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,116 @@
+"""What our build changes in Horovod's source, and why."""
+
+from typing import NamedTuple
+
+
+class Patch(NamedTuple):
+    path: str
+    old: str
+    new: str
+
+
+# For today's TensorFlow, Python, compilers and CUDA.
+TO_BUILD = (
+    # The XLA ops need headers that TensorFlow's wheel does not ship. Nothing here uses them.
+    Patch(
+        "horovod/tensorflow/CMakeLists.txt",
+        'list(APPEND TF_SOURCES "${PROJECT_SOURCE_DIR}/horovod/tensorflow/xla_mpi_ops.cc")',
+        "",
+    ),
+    # Python 3.12 has no distutils, and horovodrun imports this file.
+    Patch(
+        "horovod/runner/js_run.py",
+        "from distutils.spawn import find_executable",
+        "from shutil import which as find_executable",
+    ),
+    # A template assigns to this member, which new compilers refuse even though it is never used.
+    Patch(
+        "third_party/flatbuffers/include/flatbuffers/stl_emulation.h",
+        "const size_type count_;",
+        "size_type count_;",
+    ),
+    # CMake runs first, outside pip, so the wheel takes the finished library as data.
+    Patch(
+        "setup.py",
+        "packages=find_packages(),",
+        "packages=find_packages(), package_data={'': ['mpi_lib*.so', 'metadata.json']},",
+    ),
+    # The rest matter only with CUDA. TensorFlow has moved its streams and dropped this accessor.
+    Patch(
+        "horovod/tensorflow/mpi_ops.cc",
+        '#include "tensorflow/compiler/xla/stream_executor/stream.h"',
+        '#include "xla/stream_executor/stream.h"\n'
+        "GpuStreamHandle stream_executor::gpu::AsGpuStreamValue(Stream* stream) {\n"
+        "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n"
+        "}",
+    ),
+    Patch(
+        "horovod/common/ops/cuda/CMakeLists.txt",
+        "set(CMAKE_CUDA_STANDARD 11)",
+        "set(CMAKE_CUDA_STANDARD 17)",
+    ),
+)
+
+# These change when Horovod talks, not what it says, so this build can share a job with a plain one.
+FOR_SPEED = (
+    # Its thread asks the other ranks for work at fixed times, which delays every collective and
+    # takes a part of a core in between. With these it sleeps until there is work.
+    Patch(
+        "horovod/common/tensor_queue.h",
+        "#include <iostream>",
+        "#include <chrono>\n#include <condition_variable>\n#include <iostream>",
+    ),
+    Patch(
+        "horovod/common/tensor_queue.h",
+        "protected:",
+        """  // Returns at a new tensor, or at `due` if one is waiting. An idle rank still takes
+  // part now and then, which is how it hears of a shutdown.
+  void WaitForWork(std::chrono::steady_clock::time_point due) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    if (tensor_table_.empty()) due += std::chrono::milliseconds(100);
+    arrival_.wait_until(lock, due, [this] { return has_arrivals_; });
+    has_arrivals_ = false;
+  }
+
+protected:
+  std::condition_variable arrival_;
+  bool has_arrivals_ = false;""",
+    ),
+    *(
+        Patch(
+            "horovod/common/tensor_queue.cc",
+            push,
+            f"{push}\n  has_arrivals_ = true;\n  arrival_.notify_one();",
+        )
+        for push in (
+            "std::move(e));\n  message_queue_.push(std::move(message));",
+            "message_queue_.push(std::move(messages[i]));",
+        )
+    ),
+    Patch(
+        "horovod/common/operations.cc",
+        "if (sleep_duration > std::chrono::steady_clock::duration::zero()) {",
+        "if (!state.dynamic_process_sets && state.process_set_table.Ids().size() == 1) {\n"
+        "    auto& queue = state.process_set_table.Get(0).tensor_queue;\n"
+        "    queue.WaitForWork(start_time + sleep_duration);\n"
+        "  } else if (sleep_duration > std::chrono::steady_clock::duration::zero()) {",
+    ),
+    # An all-to-all whose length has changed is negotiated anew, in five more rounds of messages,
+    # although the ranks tell each other their lengths afterwards in any case.
+    Patch(
+        "horovod/common/response_cache.cc",
+        "cache_params.shape == message.tensor_shape() &&",
+        "(cache_params.shape == message.tensor_shape() ||\n"
+        "             (message.request_type() == Request::ALLTOALL &&\n"
+        "              cache_params.shape.size() == 1 && message.tensor_shape().size() == 1)) &&",
+    ),
+    Patch(
+        "horovod/common/response_cache.cc",
+        "same_shape = (cache_params.shape == params.shape);",
+        "same_shape = cache_params.shape == params.shape ||\n"
+        "                   (response.response_type() == Response::ALLTOALL &&\n"
+        "                    cache_params.shape.size() == 1 && params.shape.size() == 1);",
+    ),
+)
+
+PATCHES = (*TO_BUILD, *FOR_SPEED)
