@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -34,32 +34,43 @@ class Disagreement(NamedTuple):
     other: Any
 
 
-class Agreement(Member):
-    """Values travel as JSON. `last_bytes` is what this rank sent for the latest one."""
+class _Told(NamedTuple):
+    """Each rank's purpose, value and failure; its message for this rank; and the bytes sent."""
 
-    last_bytes = 0
+    lines: list[Any]
+    messages: list[memoryview]
+    sent: int
+
+
+class Agreement(Member):
+    """Values travel as JSON.
+
+    Attributes:
+        votes: The number of calls of `all_gather_and_send`, and the bytes that they sent.
+    """
+
+    votes = (0, 0)
 
     def all_gather_object(self, purpose: str, value: Any = None) -> list[Any]:
         """Returns each rank's value, or raises the error that another rank came with."""
-        purposes, values, failures = self._exchange(purpose, value, None)
-        for rank, failure in enumerate(failures):
-            if failure is not None:
-                raise _known_to_all(_as_error(rank, *failure))
-        for rank, other in enumerate(purposes):
-            if other != purposes[0]:
-                message = (
-                    f"Rank 0 is in {purposes[0]}, but rank {rank} is in {other}. The job cannot "
-                    f"go on: every rank must call {purposes[0]}, and every rank must call {other}, "
-                    "in the same order. Do not put them under `if rank() == 0`."
-                )
-                raise _known_to_all(RuntimeError(message))
-        return list(values)
+        return _values_in(self._exchange(purpose, value, None))
 
     def all_gather_result(self, purpose: str, work: Callable[[], Any]) -> list[Any]:
         """Returns what local `work` gives on each rank. A failure on any is raised on all."""
         with self._telling_of_a_failure(purpose):
             value = work()
         return self.all_gather_object(purpose, value)
+
+    def all_gather_and_send(
+        self, purpose: str, work: Callable[[], tuple[Any, list[memoryview]]]
+    ) -> tuple[list[Any], list[memoryview]]:
+        """As `all_gather_result`, for the vote before a step. `work` also gives a message for each
+        rank, or none at all, and each rank's message for this one is returned."""
+        with self._telling_of_a_failure(purpose):
+            value, messages = work()
+        told = self._exchange(purpose, value, None, messages)
+        self.votes = self.votes[0] + (self.size > 1), self.votes[1] + told.sent
+        return _values_in(told), told.messages
 
     @contextlib.contextmanager
     def fail_on_all_ranks(self, purpose: str) -> Iterator[None]:
@@ -133,19 +144,53 @@ class Agreement(Member):
             self._exchange(purpose, None, _known_to_all(error))
             raise
 
-    def _exchange(self, purpose: str, value: Any, error: Exception | None) -> tuple[Any, ...]:
+    def _exchange(
+        self, purpose: str, value: Any, error: Exception | None, messages: Sequence[memoryview] = ()
+    ) -> _Told:
+        """Always the same all-to-all, so that it meets whichever call another rank is in."""
         failure = None if error is None else [_built_in_kind(error), str(error)]
         line = json.dumps([purpose, value, failure]).encode() + b"\n"
-        if self.size > 1:
-            self.last_bytes = len(line) * (self.size - 1)
-            with _after_a_failed_op():
-                own = np.frombuffer(line, np.uint8)
-                line = _send_now(purpose, self.transport.allgather, own).tobytes()
-        return tuple(zip(*map(json.loads, line.splitlines()), strict=True))
+        if self.size == 1:
+            return _Told([json.loads(line)], list(messages), 0)
+        own = messages or [memoryview(b"")] * self.size
+        lengths = [len(line) + len(message) for message in own]
+        joined = np.frombuffer(bytearray().join(x for each in own for x in (line, each)), np.uint8)
+        with _after_a_failed_op(), _now(purpose):
+            counts = tf.constant(np.array(lengths, np.int32))
+            arrived, counts = self.transport.alltoall(tf.constant(joined), counts, "kse_agreement")
+        data, start, told = arrived.numpy().tobytes(), 0, _Told([], [], sum(lengths))
+        for length in counts.numpy().tolist():
+            line_end = data.index(b"\n", start)
+            told.lines.append(json.loads(data[start:line_end]))
+            told.messages.append(memoryview(data)[line_end + 1 : start + length])
+            start += length
+        return told._replace(sent=told.sent - lengths[self.rank])
+
+
+def _values_in(told: _Told) -> list[Any]:
+    purposes, values, failures = zip(*told.lines, strict=True)
+    for rank, failure in enumerate(failures):
+        if failure is not None:
+            raise _known_to_all(_as_error(rank, *failure))
+    for rank, other in enumerate(purposes):
+        if other != purposes[0]:
+            message = (
+                f"Rank 0 is in {purposes[0]}, but rank {rank} is in {other}. The job cannot "
+                f"go on: every rank must call {purposes[0]}, and every rank must call {other}, "
+                "in the same order. Do not put them under `if rank() == 0`."
+            )
+            raise _known_to_all(RuntimeError(message))
+    return list(values)
+
+
+@contextlib.contextmanager
+def _now(purpose: str) -> Iterator[None]:
+    with faults.waiting(purpose), eagerly(), tf.device("/CPU:0"):
+        yield
 
 
 def _send_now(purpose: str, collective: Callable[..., tf.Tensor], own: np.ndarray) -> np.ndarray:
-    with faults.waiting(purpose), eagerly(), tf.device("/CPU:0"):
+    with _now(purpose):
         return collective(tf.constant(own)).numpy()
 
 

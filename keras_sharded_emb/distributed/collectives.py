@@ -16,6 +16,9 @@ from keras_sharded_emb.specs.plan import ring_bytes
 
 # One token for all sums: Horovod fuses allreduces that happen to meet, which reorders their terms.
 SUMS = "allreduce"
+# Among floats an integer travels as digits of this base. Their sums are exact on 4,096 ranks.
+BASE = 1 << 12
+PLACE_VALUES = [BASE**place for place in range(6)]
 
 
 class OrderingToken:
@@ -51,23 +54,25 @@ class Collectives(Member):
             return tf.Variable(1 / self.size, trainable=False, dtype=tf.float32)
 
     def sum_over_ranks(self, tensors: list[tf.Tensor], name: str) -> list[tf.Tensor]:
-        """Sums tensors of one type, in one allreduce."""
+        """Sums tensors in one allreduce. Of mixed types, the widest float carries them all."""
         if self.size == 1 or not tensors:
             return list(map(tf.stop_gradient, tensors))
-        token, dtype = self._token(SUMS), tensors[0].dtype
+        token, kinds = self._token(SUMS), {each.dtype for each in tensors}
+        dtype = tf.float64 if tf.float64 in kinds else tf.float32
+        dtype = tensors[0].dtype if len(kinds) == 1 else dtype
         with tf.name_scope("allreduce"):
-            sizes = [each.shape.num_elements() or tf.size(each, tf.int64) for each in tensors]
-            packed = tf.concat([*(tf.reshape(x, (-1,)) for x in tensors), token.zero(dtype)], 0)
+            sent = [_carried(each, dtype) for each in tensors]
+            sizes = [each.shape.num_elements() or tf.size(each, tf.int64) for each in sent]
+            packed = tf.concat([*map(flattened, sent), token.zero(dtype)], 0)
             total = self.transport.allreduce(tf.stop_gradient(packed), name)
             token.release(total, ring_bytes(sum(sizes) * dtype.size, self.size))
             parts = tf.split(tf.stop_gradient(total), [*sizes, 1])
-            return [tf.reshape(part, tf.shape(x)) for part, x in zip(parts, tensors, strict=False)]
+            return list(map(_restored, parts, tensors))
 
     def join_over_ranks(self, flat: tf.Tensor, name: str) -> tf.Tensor:
         """The ranks' flat tensors in rank order, in one allgather."""
         token = self._token(SUMS)
         with tf.name_scope("allgather"):
-            # Signed bytes, so that Horovod never takes this for another rank's all_gather_object.
             data = tf.reshape(tf.bitcast(tf.stop_gradient(flat), tf.int8), (-1,))
             # The last rank adds a byte, so that the message is never empty.
             end = tf.zeros(token.zero(tf.int64) + int(self.rank == self.size - 1), tf.int8)
@@ -90,10 +95,32 @@ class Collectives(Member):
         token = self._token(name)
         with tf.name_scope("all_to_all"):
             received = self.transport.alltoall(flat, counts + token.zero(tf.int32), name)
-            token.release(received[0], tf.size(flat, tf.int64) * flat.dtype.size)
+            sent = tf.size(flat, tf.int64) - tf.cast(counts[self.rank], tf.int64)
+            token.release(received[0], sent * flat.dtype.size)
         return received
 
     def _token(self, name: str) -> OrderingToken:
         if name not in self.tokens:
             self.tokens[name] = OrderingToken()
         return self.tokens[name]
+
+
+def flattened(tensor: tf.Tensor) -> tf.Tensor:
+    return tensor if tensor.shape.rank == 1 else tf.reshape(tensor, (-1,))
+
+
+def _carried(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    if tensor.dtype.is_floating or tensor.dtype == dtype:
+        return tf.cast(tensor, dtype)
+    return tf.cast(tf.cast(tensor, tf.int64)[..., None] // PLACE_VALUES % BASE, dtype)
+
+
+def _restored(flat: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    if not (like.dtype.is_floating or like.dtype == flat.dtype):
+        digits = tf.reshape(tf.cast(flat, tf.int64), (-1, len(PLACE_VALUES)))
+        # This wraps around at 2^64, which gives a negative sum its sign.
+        flat = tf.add_n(tf.unstack(digits * PLACE_VALUES, axis=1))
+    if like.shape.rank != 1:
+        flat = tf.reshape(flat, like.shape if like.shape.is_fully_defined() else tf.shape(like))
+    flat.set_shape(like.shape)
+    return tf.cast(flat, like.dtype)

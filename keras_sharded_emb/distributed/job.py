@@ -31,16 +31,9 @@ SIZE_VARIABLES = (
 class Job(Collectives, Agreement):
     """One rank's view of all that train together. Public calls find it, and pass it down."""
 
-    # The collectives and the bytes of the votes that open the steps of `fit`.
-    _votes = (0, 0)
-
-    def count_vote(self) -> None:
-        """Adds the latest `all_gather_object` to `traffic`."""
-        self._votes = self._votes[0] + (self.size > 1), self._votes[1] + self.last_bytes
-
     def traffic(self) -> dict[str, int]:
         totals = [token.totals.numpy() for token in list(self.tokens.values())]
-        collectives, sent = np.sum([self._votes, *totals], 0).tolist()
+        collectives, sent = np.sum([self.votes, *totals], 0).tolist()
         return {"collectives": collectives, "bytes": sent}
 
 

@@ -7,23 +7,38 @@ from typing import Any, NamedTuple
 
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.fit.sources import BatchSource
+from keras_sharded_emb.lookup.opening import Opened
 from keras_sharded_emb.step import batches
+from keras_sharded_emb.step.function import Ready
+
+MakeReady = Callable[[Any], Ready | None]
+
+
+class Wishes(NamedTuple):
+    """A rank's say in what follows. `may_overlap` offers to take the next vote during this step."""
+
+    stop: bool = False
+    is_preempted: bool = False
+    may_overlap: bool = False
 
 
 class Vote(NamedTuple):
-    """What a rank tells the others before a step.
+    """What a rank tells the others before a step, beside its messages of the step's opening.
 
     Attributes:
         examples: In its batch; None once it has run out.
         description: Of its batch, until some rank has given one.
         trace: The collectives of its step on that batch, if it has traced one.
+        numbers: Those of the opening.
     """
 
     examples: int | None
-    stop: bool
-    is_preempted: bool
     description: Any
     trace: str | None
+    numbers: list[float]
+    stop: bool
+    is_preempted: bool
+    may_overlap: bool
 
 
 class Turn(NamedTuple):
@@ -32,18 +47,16 @@ class Turn(NamedTuple):
     Attributes:
         batch: This rank's, which may be empty; None when no rank has any, or the step is off.
         batch_fraction: This rank's part of the joined batch.
-        stop: Whether any rank wants to stop.
-        is_preempted: Whether any rank has been told to end.
+        wishes: Whether any rank wants to stop or has been told to end, and all may overlap.
         examples: The size of the joined batch.
-        is_traced: Whether every rank has a trace for its batch, with the same collectives.
+        ready: None unless every rank has a trace for its batch, with the same collectives.
     """
 
     batch: Any
     batch_fraction: float
-    stop: bool
-    is_preempted: bool
+    wishes: Wishes
     examples: int = 0
-    is_traced: bool = False
+    ready: Ready | None = None
 
 
 class Feed:
@@ -86,45 +99,43 @@ class Feed:
 
     def peek(self) -> Any:
         """The next step's batch, which stays to be taken. It is collective."""
-        self.next_turn(stop=True)
-        return self.empty if self._held is None else self._held
+        self.next_turn(Wishes(stop=True), lambda _: None)
+        return self._next_batch()
 
-    def next_turn(
-        self,
-        stop: bool = False,
-        is_preempted: bool = False,
-        trace_for: Callable[[Any], str | None] = lambda _: None,
-    ) -> Turn:
-        """Votes with the other ranks. A batch that is not used, because they stop, is kept.
+    def next_turn(self, wishes: Wishes, make_ready: MakeReady) -> Turn:
+        """Votes with the other ranks. A batch that is not used, because they stop, is kept."""
+        ready = None
 
-        `trace_for` names the trace that this rank has for a batch, if any.
-        """
-
-        def vote() -> Vote:
+        def vote() -> tuple[Vote, list[memoryview]]:
+            nonlocal ready
             if self._held is None:
                 self._held = self._read()
-            batch = self.empty if self._held is None else self._held
+            batch = self._next_batch()
             examples = None if self._held is None else batches.count_examples(batch)
-            description = (
-                batches.describe(batch) if self.empty is None and batch is not None else None
-            )
-            trace = None if batch is None else trace_for(batch)
-            return Vote(examples, bool(stop), is_preempted, description, trace)
+            is_first = self.empty is None and batch is not None
+            ready = None if batch is None or wishes.stop else make_ready(batch)
+            return _ballot(examples, batches.describe(batch) if is_first else None, ready, wishes)
 
-        votes = [Vote(*told) for told in self._job.all_gather_result(self._purpose, vote)]
-        self._job.count_vote()
+        told, messages = self._job.all_gather_and_send(self._purpose, vote)
+        votes = [Vote(*each) for each in told]
         own = votes[self._job.rank]
         if self.empty is None and any(each.description for each in votes):
             self._adopt(own.description, [each.description for each in votes])
-        stop, is_preempted = any(x.stop for x in votes), any(x.is_preempted for x in votes)
-        if stop or all(each.examples is None for each in votes):
-            return Turn(None, 0.0, stop, is_preempted)
-        batch, self._held = self.empty if self._held is None else self._held, None
+        agreed = Wishes(
+            any(each.stop for each in votes),
+            any(each.is_preempted for each in votes),
+            all(each.may_overlap for each in votes),
+        )
+        if agreed.stop or all(each.examples is None for each in votes):
+            return Turn(None, 0.0, agreed)
+        batch, self._held = self._next_batch(), None
         self.taken += 1
         total = sum(each.examples or 0 for each in votes)
         fraction = (own.examples or 0) / total if total else 0.0
-        is_traced = {each.trace for each in votes} == {own.trace or ""}
-        return Turn(batch, fraction, False, is_preempted, total, is_traced)
+        return Turn(batch, fraction, agreed, total, _arrived(ready, votes, messages))
+
+    def _next_batch(self) -> Any:
+        return self.empty if self._held is None else self._held
 
     def _read(self) -> Any:
         assert self._iterator is not None
@@ -143,3 +154,34 @@ class Feed:
                     f"has {batches.outline(other)}. Give every rank the same kind of batch."
                 )
         self.empty = batches.empty_batch(own or first)
+
+
+def send_opening(job: Job, purpose: str, batch: Any, make_ready: MakeReady) -> Ready | None:
+    """For a batch that some rank had no valid trace for when they voted."""
+    ready = None
+
+    def vote() -> tuple[Vote, list[memoryview]]:
+        nonlocal ready
+        ready = make_ready(batch)
+        return _ballot(None, None, ready, Wishes())
+
+    told, messages = job.all_gather_and_send(purpose, vote)
+    return _arrived(ready, [Vote(*each) for each in told], messages)
+
+
+def _ballot(
+    examples: int | None, description: Any, ready: Ready | None, wishes: Wishes
+) -> tuple[Vote, list[memoryview]]:
+    if ready is None:
+        return Vote(examples, description, None, [], *wishes), []
+    # The step's own Python code could ask to stop, or change the data.
+    wishes = wishes._replace(may_overlap=wishes.may_overlap and not ready.trace.calls_python)
+    vote = Vote(examples, description, ready.trace.collectives, ready.opened.numbers, *wishes)
+    return vote, ready.opened.messages
+
+
+def _arrived(ready: Ready | None, votes: list[Vote], messages: list[memoryview]) -> Ready | None:
+    if ready is None or any(each.trace != ready.trace.collectives for each in votes):
+        return None
+    sums = [sum(column) for column in zip(*(each.numbers for each in votes), strict=True)]
+    return ready._replace(opened=Opened(messages, sums, ready.opened.kept))

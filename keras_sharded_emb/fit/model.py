@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.fit.callbacks import callback_list, check_callbacks, end_training
-from keras_sharded_emb.fit.feed import Feed
+from keras_sharded_emb.fit.feed import Feed, Wishes
 from keras_sharded_emb.fit.float_ids import refuse_float_ids
 from keras_sharded_emb.fit.hooks import resuming
 from keras_sharded_emb.fit.runner import plain, runner_of
@@ -26,7 +26,7 @@ from keras_sharded_emb.layers.variables import store_of
 from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
 from keras_sharded_emb.step.batches import join_outputs
 from keras_sharded_emb.step.function import PURPOSES, Compiled
-from keras_sharded_emb.step.losses import global_losses
+from keras_sharded_emb.step.losses import compute_together, global_losses
 from keras_sharded_emb.tables.optimizer_rules import rule_for
 
 
@@ -85,7 +85,7 @@ class CollectiveModel(keras.Model):
         losses = runner_of(self).compiled.losses
         if losses is None:
             return super().compute_loss(x, y, y_pred, sample_weight, training)
-        total = losses.compute_loss(x, y, y_pred, sample_weight, training)
+        total = compute_together(runner_of(self).job, losses, x, y, y_pred, sample_weight, training)
         for added in self.losses:
             total += tf.cast(tf.reduce_sum(added), total.dtype)
         return total
@@ -349,9 +349,8 @@ def _one_step(model: CollectiveModel, kind: str, batch: Any, class_weight: Any =
     runner, source = runner_of(model), BatchSource(lambda _: iter([batch]))
     feed = Feed(runner.job, f"model.{kind}_on_batch", source, class_weight, 1)
     feed.open(0)
-    turn = feed.next_turn(trace_for=runner.step_of(kind).trace_for)
-    runner.prepare(kind, turn.batch)
-    return runner.step(kind, turn)
+    turn = feed.next_turn(Wishes(), runner.step_of(kind).make_ready)
+    return runner.step(kind, runner.begin(kind, turn))
 
 
 def _step_limit(steps: int | None) -> int | None:

@@ -1,6 +1,7 @@
 """The collective loops behind `fit`, `evaluate` and `predict`."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,8 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed import faults
 from keras_sharded_emb.distributed.job import Job, current_job
-from keras_sharded_emb.fit.feed import Feed, Turn
+from keras_sharded_emb.fit import overlap
+from keras_sharded_emb.fit.feed import Feed, Turn, Wishes, send_opening
 from keras_sharded_emb.fit.float_ids import refuse_float_ids
 from keras_sharded_emb.fit.hooks import resuming
 from keras_sharded_emb.fit.sources import BatchSource
@@ -70,8 +72,11 @@ class Runner:
         lengths = job.all_gather_object(purpose, source.length)
         return Feed(job, purpose, source, class_weight, None if None in lengths else max(lengths))
 
-    def prepare(self, kind: str, batch: Any) -> None:
-        """Builds the model and its optimizer, and makes the replicas equal."""
+    def prepare(self, kind: str, batch: Any) -> bool:
+        """Builds the model and its optimizer, and makes the replicas equal.
+
+        Returns whether that may have changed a rank's layers.
+        """
         model = self.model
         inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
         # After another `compile`, the model may use layers that it did not before.
@@ -85,9 +90,11 @@ class Runner:
             self.is_broadcast = False
         if kind == "train" and isinstance(model.optimizer, DistributedOptimizer):
             model.optimizer.claim_tables()
-        if not self.is_broadcast:
-            make_replicas_equal(self.job, model)
-            self.is_broadcast = True
+        if self.is_broadcast:
+            return False
+        make_replicas_equal(self.job, model)
+        self.is_broadcast = True
+        return True
 
     def _build(self, kind: str, batch: Any) -> None:
         """Keras builds during the first step, but the ranks must agree before it."""
@@ -117,13 +124,19 @@ class Runner:
             self.steps[kind] = Step(self.job, self.model, kind, self.compiled)
         return self.steps[kind]
 
+    def begin(self, kind: str, turn: Turn) -> Turn:
+        """Prepares for the first step of a pass."""
+        return turn._replace(ready=None) if self.prepare(kind, turn.batch) else turn
+
     def step(self, kind: str, turn: Turn) -> Any:
-        self.step_of(kind).output_losses.set_for(turn.examples)
-        if not turn.is_traced and self.job.size > 1:
-            self.step_of(kind).trace_on_all_ranks(turn.batch)
-        with faults.waiting(PURPOSES[kind]), _weighing(self.job, turn.batch_fraction):
+        step, ready, purpose = self.step_of(kind), turn.ready, PURPOSES[kind]
+        step.output_losses.set_for(turn.examples)
+        if step.needs_opening and not step.is_current(ready):
+            step.trace_on_all_ranks(turn.batch)
+            ready = send_opening(self.job, purpose, turn.batch, step.make_ready)
+        with faults.waiting(purpose), _weighing(self.job, turn.batch_fraction):
             try:
-                return self.step_of(kind)(turn.batch)
+                return step(turn.batch, ready)
             except tf.errors.OpError as error:
                 if turn.batch_fraction or faults.is_shutdown(error):
                     raise
@@ -135,35 +148,51 @@ class Runner:
         """Steps until the data ends, `limit` is reached or a rank stops. Yields each result."""
         model, first = self.model, done
         per_call = model.steps_per_execution or 1
-        watchers = resuming(callbacks)
-        result, open_call = None, False
+        watchers, is_unwatched = resuming(callbacks), overlap.is_unwatched(callbacks, kind)
+        may_overlap = overlap.is_enabled() and feed.source.may_read_ahead
+
+        def starts_call(step: int) -> bool:
+            return (step - first) % per_call == 0
+
+        def vote(step: int) -> Turn:
+            is_start = starts_call(step)
+            has_hooks = not is_unwatched and (is_start or starts_call(step + 1))
+            wishes = Wishes(
+                is_start and step > first and bool(getattr(model, STOP_FLAGS[kind])),
+                is_start and any(each.is_preempted for each in watchers),
+                may_overlap and step > first and step + 1 != limit and not has_hooks,
+            )
+            return feed.next_turn(wishes, self.step_of(kind).make_ready)
+
+        result = None
         feed.source.on_epoch_begin()
-        while limit is None or done < limit:
-            stop = done > first and not open_call and getattr(model, STOP_FLAGS[kind])
-            is_preempted = not open_call and any(each.is_preempted for each in watchers)
-            turn = feed.next_turn(stop, is_preempted, self.step_of(kind).trace_for)
-            for watcher in watchers if turn.is_preempted else []:
-                watcher.on_preemption()
-            if turn.stop:
-                setattr(model, STOP_FLAGS[kind], True)
-                break
-            if turn.batch is None:
-                feed.close()
-                break
-            if done == first:
-                self.prepare(kind, turn.batch)
-            if not open_call:
-                getattr(callbacks, f"on_{kind}_batch_begin")(done)
-            result = self.step(kind, turn)
-            if kind == "train" and not self._has_compared:
-                self._has_compared = True
-                check_replicas(self.job, model)
-            yield result
-            done += 1
-            open_call = (done - first) % per_call != 0
-            if not open_call:
-                _end_batch(callbacks, kind, done - 1, result)
-        if open_call:
+        with contextlib.closing(overlap.EarlyVotes()) as early:
+            while limit is None or done < limit:
+                turn = early.result() or vote(done)
+                for watcher in watchers if turn.wishes.is_preempted else []:
+                    watcher.on_preemption()
+                if turn.wishes.stop:
+                    setattr(model, STOP_FLAGS[kind], True)
+                    break
+                if turn.batch is None:
+                    feed.close()
+                    break
+                if done == first:
+                    turn = self.begin(kind, turn)
+                with contextlib.ExitStack() as stack:
+                    if turn.wishes.may_overlap and turn.ready and not turn.wishes.is_preempted:
+                        stack.enter_context(early.during(functools.partial(vote, done + 1)))
+                    if starts_call(done):
+                        getattr(callbacks, f"on_{kind}_batch_begin")(done)
+                    result = self.step(kind, turn)
+                if kind == "train" and not self._has_compared:
+                    self._has_compared = True
+                    check_replicas(self.job, model)
+                yield result
+                done += 1
+                if starts_call(done):
+                    _end_batch(callbacks, kind, done - 1, result)
+        if not starts_call(done):
             _end_batch(callbacks, kind, done - 1, result)
         if not getattr(model, STOP_FLAGS[kind]):
             feed.source.on_epoch_end()

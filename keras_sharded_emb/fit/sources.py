@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ class BatchSource(NamedTuple):
         length: The number of batches in a pass, if known.
         on_epoch_begin, on_epoch_end: A `PyDataset`'s. An epoch may be only part of a pass.
         changes_by_epoch: Whether those may change the batches, so that none can be read early.
+        may_read_ahead: Whether another thread may read the next batch during a step.
     """
 
     batches: Callable[[int], Iterator[Any]]
@@ -29,6 +31,7 @@ class BatchSource(NamedTuple):
     on_epoch_begin: Callable[[], None] = lambda: None
     on_epoch_end: Callable[[], None] = lambda: None
     changes_by_epoch: bool = False
+    may_read_ahead: bool = False
 
 
 def open_batches(
@@ -54,10 +57,11 @@ def open_batches(
         )
     if isinstance(x, tf.data.Dataset):
         length = int(x.cardinality())
-        return BatchSource(lambda _: iter(x), length if length >= 0 else None)
+        return BatchSource(lambda _: iter(x), length if length >= 0 else None, may_read_ahead=True)
     if isinstance(x, keras.utils.PyDataset):
         hooks = x.on_epoch_begin, x.on_epoch_end
-        return BatchSource(lambda epoch: _read(x, order, epoch), x.num_batches, *hooks, True)
+        read = functools.partial(_read, x, order)
+        return BatchSource(read, x.num_batches, *hooks, True, may_read_ahead=x.workers > 1)
     if hasattr(x, "__iter__") and not isinstance(x, (str, list, tuple, dict)):
         return BatchSource(lambda _: iter(x))
     raise ValueError(
@@ -98,7 +102,7 @@ def _from_arrays(
         rows = order(count, epoch)
         return (take(rows[start : start + size]) for start in range(0, count, size))
 
-    return BatchSource(batches, math.ceil(count / size))
+    return BatchSource(batches, math.ceil(count / size), may_read_ahead=True)
 
 
 def _indexed(data: Any) -> tuple[int, Callable[[np.ndarray], Any]]:

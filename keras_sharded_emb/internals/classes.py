@@ -10,6 +10,8 @@ from typing import Any
 
 import keras
 
+_inserted: set[type] = set()
+
 
 def set_untracked(owner: Any, name: str, value: Any) -> None:
     """Keras's own `__setattr__` would list, save and wrap what the value holds."""
@@ -19,6 +21,7 @@ def set_untracked(owner: Any, name: str, value: Any) -> None:
 def insert_base(model: keras.Model, base: type) -> None:
     """Puts `base` between the model's own class and `keras.Model`."""
     own: type = type(model)
+    _inserted.add(base)
     set_untracked(model, "__class__", _with_base(own, base))
 
 
@@ -37,7 +40,9 @@ def without_base(model: keras.Model, base: type) -> Iterator[None]:
 
 
 def overrides(model: keras.Model, method: str) -> bool:
-    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+    """Whether the method is the user's own: neither Keras's nor that of an inserted base."""
+    function = getattr(getattr(model, method), "__func__", None)
+    return all(function is not getattr(base, method) for base in (keras.Model, *_inserted))
 
 
 def changed_copy(loss: keras.losses.Loss, **attributes: Any) -> keras.losses.Loss:

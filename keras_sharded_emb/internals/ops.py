@@ -77,6 +77,19 @@ def reads_columns(indices: tf.Tensor) -> bool:
     )
 
 
+def use_only(ops: list[tf.Operation], variables: list[tf.Variable]) -> bool:
+    """Whether some of the current trace's ops touch no other resource, and call no Python."""
+    handles = {id(variable.handle) for variable in variables}
+    captures = tf.compat.v1.get_default_graph().captures
+    allowed = {inner.name for outer, inner in captures if id(outer) in handles}
+    used = {x.name for op in ops for x in op.inputs if x.dtype == tf.resource}
+    return used <= allowed and not calls_python(ops)
+
+
+def calls_python(ops: Iterable[tf.Operation]) -> bool:
+    return any("PyFunc" in op.type for op in ops)
+
+
 def is_overwritten(variable: tf.Variable) -> bool:
     """Whether the current trace changes a variable in another way than by adding to it."""
     captures = tf.compat.v1.get_default_graph().captures

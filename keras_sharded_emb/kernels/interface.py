@@ -28,35 +28,94 @@ class Bags(NamedTuple):
     gaps: bool = False
 
 
-class Route(NamedTuple):
-    """A feature's requests, in the order of their owners.
+class Messages(NamedTuple):
+    """One for each rank, joined in rank order. `lengths` is int32 `(ranks,)`."""
 
-    A request is a bag to sum: either an owner's part of one of the feature's bags, or one
+    values: tf.Tensor
+    lengths: tf.Tensor
+
+
+class RequestForm(NamedTuple):
+    """What all ranks know of a feature's requests beforehand.
+
+    Attributes:
+        may_merge: Without it, the owner sees every occurrence of a key.
+    """
+
+    partition: Partition
+    may_merge: bool
+    has_splits: bool
+    has_weights: bool
+
+
+class Routes(NamedTuple):
+    """What one rank asks of the owners, for all features.
+
+    A *request* is a bag to sum: either an owner's part of one of a feature's bags, or one
     distinct row. Rows are asked for when there are no more of them than parts, so that
     neither direction is larger. The owner need not know which it is.
 
     Attributes:
-        keys: What the owners are asked for; see `Partition.key`.
-        lengths: int32, the number of keys in each request.
-        weights: One for each key, if the feature has weights.
-        key_counts: int32 `(ranks,)`, the number of keys for each owner.
-        bag_counts: int32 `(ranks,)`, the number of requests for each owner.
-        answers: Pools the answers into the feature's own bags.
+        messages: int32 words. Each message starts with the rank's fault, as two int64 numbers.
+            Then come each feature's number of keys and, with splits, of requests. Last come each
+            feature's keys (see `Partition.key`; one word if short, else two), any lengths of its
+            requests, and any weights.
+        asked: int32 `(features, ranks)`, the number of requests for each owner.
+        words: int32 `(features, ranks)`, each feature's part of each message.
+        answers: The kernel set's own tensors, which pool the answers into the features' bags.
     """
 
-    keys: tf.Tensor
-    lengths: tf.Tensor
-    weights: tf.Tensor | None
-    key_counts: tf.Tensor
-    bag_counts: tf.Tensor
-    answers: Bags
+    messages: Messages
+    asked: tf.Tensor
+    words: tf.Tensor
+    answers: Any
+
+
+class Requests(NamedTuple):
+    """What all ranks ask of one owner.
+
+    Attributes:
+        features: Each feature's requests, in rank order.
+        served: int32 `(features, ranks)`, how many of them came from each rank.
+        faults: int64 `(ranks, 2)`, each rank's `Kernels.find_bad_id`.
+    """
+
+    features: list[Bags]
+    served: tf.Tensor
+    faults: tf.Tensor
+
+
+class Pieces(NamedTuple):
+    """How many vectors each feature has for each rank: `counts` is int32 `(features, ranks)`."""
+
+    counts: tf.Tensor
+    widths: list[int]
+    own_rank: int
+    ranks: int
+
+
+class Packed(NamedTuple):
+    """A vector for each request: its sum, or the gradient of that sum.
+
+    Attributes:
+        messages: float32, each with its rank's vectors in the order of the features. This rank's
+            own message is empty.
+        own: The kernel set's own tensors, with the vectors that need not travel.
+    """
+
+    messages: Messages
+    own: Any
+    pieces: Pieces
 
 
 class Gradient(NamedTuple):
-    """The gradients `(bags, width)` of the sums over some bags of addresses."""
+    """The gradients `(bags, width)` of the sums over some bags of addresses.
+
+    `values` is a tensor, or else came from `Kernels.unpack` and is for `merge` and `update` alone.
+    """
 
     bags: Bags
-    values: tf.Tensor
+    values: Any
 
 
 class Update(NamedTuple):
@@ -103,10 +162,25 @@ class Kernels(Protocol):
     def find_bad_id(self, ids: list[tf.Tensor], limits: list[int]) -> tf.Tensor:
         """The first feature with an id out of range and that id, or -1s. A limit of 0 is none."""
 
-    def route(
-        self, features: list[Bags], partitions: list[Partition], may_merge: list[bool]
-    ) -> list[Route]:
-        """Splits features by owner. Without `may_merge` the owner sees every occurrence."""
+    def route(self, features: list[Bags], forms: list[RequestForm], fault: tf.Tensor) -> Routes:
+        """Splits features by owner."""
+
+    def read_requests(self, arrived: Messages, forms: list[RequestForm]) -> Requests:
+        """Reads the messages of `route` that have reached this rank."""
+
+    def pool_packed(self, tables: list[Shards], features: list[Bags], served: Pieces) -> Packed:
+        """`pool`, with the sums ready to travel."""
+
+    def combine_packed(self, arrived: Packed, routes: Routes) -> list[tf.Tensor]:
+        """Adds up the owners' answers for each of the features' bags."""
+
+    def spread_packed(
+        self, gradients: dict[int, tf.Tensor], routes: Routes, asked: Pieces, scale: tf.Tensor
+    ) -> Packed:
+        """The gradients of some features' answers, times `scale`. `asked` has those features."""
+
+    def unpack(self, arrived: Packed) -> list[Any]:
+        """Each feature's vectors in rank order, as `Gradient.values`."""
 
     def pool(self, tables: list[Shards], features: list[Bags]) -> list[tf.Tensor]:
         """The weighted sum of each bag's rows."""

@@ -15,7 +15,7 @@ from keras_sharded_emb.lookup.combiners import divisors, with_divisors_in_weight
 from keras_sharded_emb.lookup.control_flow import Detour
 from keras_sharded_emb.lookup.gradients import with_table_gradients
 from keras_sharded_emb.lookup.interception import Lookup, interceptor
-from keras_sharded_emb.lookup.messages import LookupExchange, bytes_sent
+from keras_sharded_emb.lookup.messages import bytes_sent
 from keras_sharded_emb.specs.plan import replica_bytes
 from keras_sharded_emb.tables.addresses import Creation
 from keras_sharded_emb.tables.store import Store
@@ -57,7 +57,7 @@ def look_up(
     for lookup, bags in zip(lookups, passed.served, strict=True):
         served[lookup.store].append(bags)
     for store in (store for store in stores if training and store.measures_load):
-        _add_load(store, passed.exchange, served[store])
+        _add_load(store, passed, served[store])
 
     def backward(upstream: list[tf.Tensor]) -> Terms:
         if not training:
@@ -80,11 +80,11 @@ def _divided(lookup: Lookup, sums: tf.Tensor) -> tf.Tensor:
     return sums if by_bag is None else tf.math.divide_no_nan(sums, by_bag[:, None])
 
 
-def _add_load(store: Store, exchange: LookupExchange, served: list[Bags]) -> None:
-    places = [place for place, lookup in enumerate(exchange.lookups) if lookup.store is store]
-    asked = sum(tf.size(exchange.lookups[place].bags.ids, tf.int64) for place in places)
-    if store.is_remote:
-        sent = tf.add_n([bytes_sent(exchange, place) for place in places])
+def _add_load(store: Store, passed: phases.ForwardPass, served: list[Bags]) -> None:
+    places = [place for place, lookup in enumerate(passed.lookups) if lookup.store is store]
+    asked = sum(tf.size(passed.lookups[place].bags.ids, tf.int64) for place in places)
+    if store.is_remote and passed.exchange is not None:
+        sent = tf.add_n([bytes_sent(passed.exchange, place) for place in places])
     else:
         rows, ranks = store.partition.rows, store.partition.ranks
         sent = tf.constant(replica_bytes(rows, store.output_dim, ranks), tf.int64)

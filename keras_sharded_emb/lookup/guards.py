@@ -9,7 +9,6 @@ from keras_sharded_emb.internals.graphs import in_control_flow
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.lookup import mode
 from keras_sharded_emb.lookup.interception import Lookup
-from keras_sharded_emb.lookup.messages import LookupExchange
 from keras_sharded_emb.tables.addresses import Creation
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
@@ -17,14 +16,14 @@ from keras_sharded_emb.text import quoted
 WHOLE_TENSOR = "Call the table on the whole tensor, without TimeDistributed: it takes any shape."
 
 
-def refuse_bad_ids(exchange: LookupExchange) -> tf.Tensor:
-    """An op that fails on the first of the ranks' faults."""
-    job, faults = exchange.job, exchange.faults
-    first_rank = 0 if exchange.legs else job.rank
+def refuse_bad_ids(lookups: list[Lookup], faults: tf.Tensor) -> tf.Tensor:
+    """An op that fails on the first fault. They are every rank's, if any lookup needs others."""
+    job = lookups[0].store.job
+    first_rank = 0 if any(lookup.store.is_remote for lookup in lookups) else job.rank
     subjects = [
         f"{lookup.store.label} has {lookup.store.partition.rows:,} rows, but "
         + ("a lookup" if lookup.feature is None else f"feature {quoted(lookup.feature)}")
-        for lookup in exchange.lookups
+        for lookup in lookups
     ]
 
     def describe(found: np.ndarray) -> str:

@@ -4,15 +4,24 @@ A table that this rank holds whole takes part in `serve` alone.
 """
 
 import collections
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_sharded_emb.kernels.interface import Bags, Gradient, Route
+from keras_sharded_emb.kernels.interface import (
+    Bags,
+    Gradient,
+    Messages,
+    Packed,
+    RequestForm,
+    Routes,
+)
+from keras_sharded_emb.lookup import opening
 from keras_sharded_emb.lookup.control_flow import Detour
 from keras_sharded_emb.lookup.guards import refuse_bad_ids
 from keras_sharded_emb.lookup.interception import Lookup
-from keras_sharded_emb.lookup.messages import LookupExchange, send_requests, send_vectors
+from keras_sharded_emb.lookup.messages import LookupExchange, name_for, send_vectors
 from keras_sharded_emb.tables.addresses import Creation, make_ready
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.tables.updates import Terms
@@ -21,7 +30,8 @@ from keras_sharded_emb.tables.updates import Terms
 class ForwardPass(NamedTuple):
     """For each lookup, the addresses that this rank served, and the sums of its own bags."""
 
-    exchange: LookupExchange
+    lookups: list[Lookup]
+    exchange: LookupExchange | None
     served: list[Bags]
     sums: list[tf.Tensor]
 
@@ -29,92 +39,129 @@ class ForwardPass(NamedTuple):
 def forward(
     lookups: list[Lookup], wire_dtype: str | None, creation: Creation, detour: Detour | None
 ) -> ForwardPass:
-    routes = route(lookups)
-    exchange = send(lookups, routes, wire_dtype)
-    served, sums = serve(exchange, creation, detour)
-    answers = return_sums(exchange, sums)
-    return ForwardPass(exchange, served, combine(exchange, sums, answers))
+    exchange = send(lookups, wire_dtype) if _remote(lookups) else None
+    served, sums, packed = serve(lookups, exchange, creation, detour)
+    if exchange is not None and packed is not None:
+        sums.update(combine(exchange, return_sums(exchange, packed)))
+    return ForwardPass(lookups, exchange, served, [sums[place] for place in range(len(lookups))])
 
 
-def route(lookups: list[Lookup]) -> dict[int, Route]:
+def route(lookups: list[Lookup]) -> Routes:
     """Sorts the ids by owner, into requests. It touches neither a store nor another rank."""
-    remote = {place: lookup for place, lookup in enumerate(lookups) if lookup.store.is_remote}
-    if not remote:
-        return {}
+    remote = list(_remote(lookups).values())
     with tf.name_scope("route"):
-        routes = lookups[0].store.kernels.route(
-            [lookup.bags for lookup in remote.values()],
-            [lookup.store.partition for lookup in remote.values()],
-            [not lookup.store.counts_keys for lookup in remote.values()],
-        )
-    return dict(zip(remote, routes, strict=True))
+        features = [lookup.bags for lookup in remote]
+        return remote[0].store.kernels.route(features, _forms(remote), _fault(lookups))
 
 
-def send(lookups: list[Lookup], routes: dict[int, Route], wire_dtype: str | None) -> LookupExchange:
+def send(lookups: list[Lookup], wire_dtype: str | None) -> LookupExchange:
     """Gives each owner its requests, and tells every rank of an id that is out of range."""
-    store, limits = lookups[0].store, [lookup.store.partition.rows for lookup in lookups]
-    fault = store.kernels.find_bad_id([lookup.bags.ids for lookup in lookups], limits)
-    if not routes:
-        return LookupExchange(store.job, lookups, {}, fault[None])
+    remote, store = _remote(lookups), lookups[0].store
+    name, early = name_for(list(remote.values())), opening.current.get()
+
+    def route_of(features: list[Bags]) -> Routes:
+        return route([x._replace(bags=bags) for x, bags in zip(lookups, features, strict=True)])
+
+    routes = early.routes(name, [x.bags for x in lookups], route_of) if early else None
     with tf.name_scope("send_ids"):
-        return send_requests(lookups, routes, fault, wire_dtype)
+        if routes is not None:
+            arrived = routes.messages
+        else:
+            routes = route(lookups)
+            arrived = Messages(*store.job.all_to_all(*routes.messages, f"{name}_ids"))
+        requests = store.kernels.read_requests(arrived, _forms(list(remote.values())))
+    return LookupExchange(store.job, remote, routes, requests, wire_dtype, name)
 
 
 def serve(
-    exchange: LookupExchange, creation: Creation, detour: Detour | None
-) -> tuple[list[Bags], list[tf.Tensor]]:
-    """Finds the rows that are asked of this rank. Returns their addresses, and each bag's sum."""
-    stores, requests = [lookup.store for lookup in exchange.lookups], []
-    check = refuse_bad_ids(exchange)
-    for place, lookup in enumerate(exchange.lookups):
-        leg = exchange.legs.get(place)
-        bags = lookup.bags if leg is None else leg.requests
-        # Only the ids wait for the check, so that later ops can serve the backward pass too.
-        with tf.control_dependencies([check]):
-            ids = tf.identity(bags.ids)
-        requests.append(bags._replace(ids=ids if leg else lookup.store.partition.key(ids, tf)))
+    lookups: list[Lookup],
+    exchange: LookupExchange | None,
+    creation: Creation,
+    detour: Detour | None,
+) -> tuple[list[Bags], dict[int, tf.Tensor], Packed | None]:
+    """Finds the rows that are asked of this rank, and sums them.
+
+    Returns their addresses, the sums of the tables that it holds whole, and all other sums.
+    """
+    stores = [lookup.store for lookup in lookups]
+    asked = dict(zip(exchange.lookups, exchange.requests.features, strict=True)) if exchange else {}
+    check = refuse_bad_ids(lookups, exchange.requests.faults if exchange else _fault(lookups)[None])
+    requests = [asked.get(place, lookup.bags) for place, lookup in enumerate(lookups)]
+    # Only the ids wait for the check, so that later ops can serve the backward pass too.
+    with tf.control_dependencies([check]):
+        checked = tf.identity_n([bags.ids for bags in requests])
+    for place, ids in enumerate(checked):
+        keys = ids if place in asked else stores[place].partition.key(ids, tf)
+        requests[place] = requests[place]._replace(ids=keys)
     with tf.name_scope("find_rows"):
         served = make_ready(stores, requests, creation)
+
+    def arguments(places: Collection[int]) -> tuple[list[Any], list[Bags]]:
+        rows = [detour.rows_of(stores[n]) if detour else stores[n].rows for n in places]
+        return rows, [served[place] for place in places]
+
+    whole, kernels = [n for n in range(len(lookups)) if n not in asked], stores[0].kernels
     with tf.name_scope("pool"):
-        rows = [detour.rows_of(store) if detour else store.rows for store in stores]
-        return served, stores[0].kernels.pool(rows, served)
+        sums = dict(zip(whole, kernels.pool(*arguments(whole)), strict=True)) if whole else {}
+        if exchange is None:
+            return served, sums, None
+        pieces = exchange.pieces(exchange.requests.served)
+        return served, sums, kernels.pool_packed(*arguments(asked), pieces)
 
 
-def return_sums(exchange: LookupExchange, sums: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Sends each sum to the rank that asked. Returns the answers to each leg's own requests."""
-    if not exchange.legs:
-        return []
+def return_sums(exchange: LookupExchange, sums: Packed) -> Packed:
+    """Sends each sum to the rank that asked. Returns the answers to this rank's own requests."""
     with tf.name_scope("return_rows"):
-        return send_vectors(exchange, {place: sums[place] for place in exchange.legs}, False)
+        return send_vectors(exchange, sums, exchange.pieces(exchange.routes.asked), "answers")
 
 
-def combine(
-    exchange: LookupExchange, sums: list[tf.Tensor], answers: list[tf.Tensor]
-) -> list[tf.Tensor]:
+def combine(exchange: LookupExchange, answers: Packed) -> dict[int, tf.Tensor]:
     """Adds up the owners' answers for each of this rank's bags."""
-    if not exchange.legs:
-        return sums
+    kernels = next(iter(exchange.lookups.values())).store.kernels
     with tf.name_scope("combine"):
-        bags = [leg.route.answers for leg in exchange.legs.values()]
-        combined = exchange.lookups[0].store.kernels.combine(answers, bags)
-    by_place = dict(zip(exchange.legs, combined, strict=True))
-    return [by_place.get(place, own) for place, own in enumerate(sums)]
+        sums = kernels.combine_packed(answers, exchange.routes)
+    return dict(zip(exchange.lookups, sums, strict=True))
 
 
-def backward(passed: ForwardPass, learning: list[Store], upstream: list[tf.Tensor]) -> Terms:
+def backward(passed: ForwardPass, learning: Collection[Store], upstream: list[tf.Tensor]) -> Terms:
     """From the gradients of this rank's bags to those of the rows that it has served."""
-    exchange, by_place = passed.exchange, dict(enumerate(upstream))
-    legs = {n: leg for n, leg in exchange.legs.items() if exchange.lookups[n].store in learning}
-    if legs:
+    exchange, by_place, learning = passed.exchange, dict(enumerate(upstream)), set(learning)
+    remote = enumerate(exchange.lookups.items() if exchange else ())
+    places = {number: place for number, (place, lookup) in remote if lookup.store in learning}
+    if exchange is not None and places:
+        kernels = passed.lookups[0].store.kernels
         with tf.name_scope("send_gradients"):
-            spread = learning[0].kernels.spread(
-                [Gradient(leg.route.answers, upstream[place]) for place, leg in legs.items()],
-                tf.reduce_sum(tf.stack([leg.route.bag_counts for leg in legs.values()]), 1),
+            spread = kernels.spread_packed(
+                {number: upstream[place] for number, place in places.items()},
+                exchange.routes,
+                exchange.pieces(exchange.routes.asked, list(places)),
                 exchange.job.batch_fraction.read_value(),
             )
-            arrived = send_vectors(exchange, dict(zip(legs, spread, strict=True)), True)
-        by_place.update(zip(legs, arrived, strict=True))
+            served = exchange.pieces(exchange.requests.served, list(places))
+            arrived = kernels.unpack(send_vectors(exchange, spread, served, "gradients"))
+        by_place.update(zip(places.values(), arrived, strict=True))
     terms = collections.defaultdict(list)
-    for place, lookup in enumerate(exchange.lookups):
+    for place, lookup in enumerate(passed.lookups):
         terms[lookup.store].append(Gradient(passed.served[place], by_place[place]))
     return terms
+
+
+def _remote(lookups: list[Lookup]) -> dict[int, Lookup]:
+    return {place: lookup for place, lookup in enumerate(lookups) if lookup.store.is_remote}
+
+
+def _forms(lookups: list[Lookup]) -> list[RequestForm]:
+    return [
+        RequestForm(
+            store.partition,
+            not store.counts_keys,
+            bags.splits is not None,
+            bags.weights is not None,
+        )
+        for _, store, bags, _ in lookups
+    ]
+
+
+def _fault(lookups: list[Lookup]) -> tf.Tensor:
+    limits = [lookup.store.partition.rows for lookup in lookups]
+    return lookups[0].store.kernels.find_bad_id([lookup.bags.ids for lookup in lookups], limits)

@@ -24,11 +24,12 @@ def scaled(tables: Merged, factor: tf.Tensor | float) -> Merged:
 
 
 def average_replicas(
-    job: Job, dense: list[tf.Tensor], tables: Terms
-) -> tuple[list[tf.Tensor], Terms]:
-    """Averages dense gradients and those of replicated tables, in one allreduce."""
+    job: Job, dense: list[tf.Tensor], tables: Terms, riders: list[tf.Tensor]
+) -> tuple[list[tf.Tensor], Terms, list[tf.Tensor]]:
+    """Averages dense gradients and those of replicated tables, and sums `riders`, all in one
+    allreduce."""
     if job.size == 1:
-        return dense, tables
+        return dense, tables, riders
     copied = {key: terms for key, terms in tables.items() if not key.is_remote}
     wide = tf.float64 if any(gradient.dtype == tf.float64 for gradient in dense) else tf.float32
     # A rank without examples may have NaN gradients, and its fraction is zero.
@@ -36,14 +37,14 @@ def average_replicas(
     parts = [tf.math.multiply_no_nan(tf.cast(gradient, wide), weight) for gradient in dense]
     whole = _whole_gradients(job, copied)
     parts += [tf.cast(part, wide) for pair in whole.values() for part in pair]
-    sums = iter(job.sum_over_ranks(parts, "kse_gradients"))
+    sums = iter(job.sum_over_ranks([*parts, *riders], "kse_gradients"))
     dense = [tf.cast(next(sums), gradient.dtype) for gradient in dense]
     tables = dict(tables)
     for store in whole:
         values, touched = tf.cast(next(sums), tf.float32), tf.reshape(next(sums), (-1,))
         addresses = tf.where(touched > 0, tf.range(touched.shape[0], dtype=tf.int64), -1)
         tables[store] = [Gradient(Bags(addresses, gaps=True), values)]
-    return dense, tables
+    return dense, tables, list(sums)
 
 
 def _whole_gradients(job: Job, tables: Terms) -> dict[Store, list[tf.Tensor]]:

@@ -12,7 +12,7 @@ from keras_sharded_emb.internals.conventions import call_count
 from keras_sharded_emb.optimizers import gradients
 from keras_sharded_emb.optimizers.table_trainer import TableTrainer
 from keras_sharded_emb.tables.store import Store
-from keras_sharded_emb.tables.updates import Terms, apply_gradients
+from keras_sharded_emb.tables.updates import Sizes, Terms, apply_gradients
 
 
 class TableStep:
@@ -38,7 +38,7 @@ class TableStep:
         }
 
     def __call__(
-        self, tables: Terms, variables: list[Any], dense: list[tf.Tensor]
+        self, tables: Terms, sizes: Sizes, variables: list[Any], dense: list[tf.Tensor]
     ) -> list[tf.Tensor]:
         """Returns the dense gradients that make Keras skip or clip as the tables did."""
         core, steps = self._core, self._steps
@@ -47,7 +47,7 @@ class TableStep:
         by_norm = core.global_clipnorm or any(each.clipnorm for each in optimizers.values())
         by_value = any(each.clipvalue for each in optimizers.values())
         if not (may_skip or core.loss_scale_factor or steps > 1 or by_norm or by_value):
-            self._update(tables)
+            self._update(tables, sizes)
             return dense
 
         scale = tf.cast(self.optimizer.scale_loss(tf.constant(1.0)), tf.float32)
@@ -71,9 +71,9 @@ class TableStep:
             norms = {key: norm * tf.cast(factor, tf.float64) ** 2 for key, norm in norms.items()}
         clipped = {x: [gradients.clipped(merged[x], optimizers[x], norms.get(x))] for x in merged}
         if not (may_skip or steps > 1):
-            self._update(clipped)
+            self._update(clipped, sizes)
             return dense
-        when(finite & due, lambda: self._update(clipped))
+        when(finite & due, lambda: self._update(clipped, sizes))
         # A NaN makes the loss scaler skip the step.
         poison = tf.where(finite, 0.0, float("nan"))
         return [gradient + tf.cast(poison, gradient.dtype) for gradient in dense]
@@ -107,7 +107,7 @@ class TableStep:
         ]
         return clipped, factor
 
-    def _update(self, tables: Terms) -> None:
+    def _update(self, tables: Terms, sizes: Sizes) -> None:
         done = tf.cast(self._core.iterations, tf.int64)
         step, rates = tf.cast(done + 1, tf.float32), {}
         for optimizer in dict.fromkeys(self._trainers[store].optimizer for store in tables):
@@ -116,7 +116,7 @@ class TableStep:
                 optimizer.iterations.assign(tf.cast(call_count(self._core), tf.int64))
             rates[optimizer] = tf.cast(tf.convert_to_tensor(optimizer.learning_rate), tf.float32)
         by_store = {store: rates[self._trainers[store].optimizer] for store in tables}
-        apply_gradients(self._job, tables, by_store, step)
+        apply_gradients(tables, by_store, step, sizes)
 
 
 def when(condition: tf.Tensor, action: Callable[[], Any]) -> None:

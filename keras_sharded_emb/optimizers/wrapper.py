@@ -14,7 +14,7 @@ from keras_sharded_emb.optimizers import gradients
 from keras_sharded_emb.optimizers.table_step import TableStep, when
 from keras_sharded_emb.optimizers.table_trainer import TableTrainer, build_trainers
 from keras_sharded_emb.tables.store import Store
-from keras_sharded_emb.tables.updates import Terms
+from keras_sharded_emb.tables.updates import Terms, counted_rows
 
 LossScaling = keras.optimizers.LossScaleOptimizer
 # Every Keras optimizer has these. The wrapper drops its own, so that the wrapped one's show.
@@ -192,6 +192,16 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+        self.apply_and_sum(grads, trainable_variables, riders=[])
+
+    def apply_and_sum(
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Sequence[Any] | None,
+        *,
+        riders: list[tf.Tensor],
+    ) -> list[tf.Tensor]:
+        """`apply`, whose allreduce also sums `riders` over the ranks. It is for `fit`."""
         if self._is_wrapped:
             raise RuntimeError(
                 "A LossScaleOptimizer has wrapped DistributedOptimizer, so one rank could skip a "
@@ -207,18 +217,23 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
         dense_variables, dense, tables = self._sort(grads, variables)
         self._check_replicas_once()
         with tf.name_scope("average_gradients"):
-            dense, tables = gradients.average_replicas(self._parts.job, dense, tables)
+            sizes = counted_rows(tables)
+            dense, tables, sums = gradients.average_replicas(
+                self._parts.job, dense, tables, [*riders, *sizes.values()]
+            )
+            sizes = dict(zip(sizes, sums[len(riders) :], strict=True))
         dense_variables += self._parts.stand_in
         dense += [tf.constant(0.0) for _ in self._parts.stand_in]
         if self._parts.table_step is not None and tables:
             with tf.name_scope("update_tables"):
-                dense = self._parts.table_step(tables, dense_variables, dense)
+                dense = self._parts.table_step(tables, sizes, dense_variables, dense)
         if parts_of_optimizer(self.core):
             # A MultiOptimizer wants every variable, with a gradient or without.
             given = dict(zip(map(_key, dense_variables), dense, strict=True))
             dense_variables = [*self._parts.dense, *self._parts.stand_in]
             dense = [given.get(_key(variable)) for variable in dense_variables]
         self.optimizer.apply(dense, dense_variables)
+        return sums[: len(riders)]
 
     def note_broadcast(self) -> None:
         """Spares the steps their own check that the replicas are equal."""

@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.internals.conventions import vocabulary_table
+from keras_sharded_emb.internals.members import all_layers
 from keras_sharded_emb.text import quoted
 
 State = dict[str, np.ndarray]
@@ -52,6 +53,12 @@ def is_preprocessing(layer: keras.Layer) -> bool:
 
 def lacks_vocabulary(layer: keras.Layer) -> bool:
     return isinstance(layer, LOOKUPS) and not _vocabulary(layer)
+
+
+def vocabularies(model: keras.Layer) -> list[tf.Tensor]:
+    """The handles of its lookup layers' hash tables, none of which changes once it is made."""
+    tables = [vocabulary_table(x) for x in all_layers(model) if isinstance(x, LOOKUPS)]
+    return [table.resource_handle for table in tables if hasattr(table, "resource_handle")]
 
 
 def may_have_state(layer: keras.Layer) -> bool:

@@ -242,7 +242,7 @@ def _place(demand: Demand, placement: str, ranks: int, bags: float, first_rank: 
 def _sent(demand: Demand, ids: float, pooled: bool, owned: np.ndarray, bags: float) -> np.ndarray:
     """One feature's requests and gradients to the other ranks, and its answers to them.
 
-    It follows `Route` in kernels/interface.py. `owned` is each rank's part of the ids.
+    It follows `Routes` in kernels/interface.py. `owned` is each rank's part of the ids.
     """
     dynamic, count = demand.kind == "hash", bags * ids
     # A dynamic table's keys may all differ, and one that counts them is sent every repeat.

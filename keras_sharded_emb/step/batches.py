@@ -43,6 +43,14 @@ def count_examples(batch: Any) -> int:
     return int(first.shape[0])
 
 
+def is_idle(batch: Any) -> bool:
+    return not count_examples(batch)
+
+
+def tensors_of(batch: Any) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
+
+
 def with_any_batch_size(spec: tf.TypeSpec) -> tf.TypeSpec:
     return with_shape(spec, [None, *spec.shape[1:]][: spec.shape.rank])
 

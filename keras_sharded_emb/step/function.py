@@ -1,6 +1,7 @@
 """A model's step function, traced a bounded number of times."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,15 +13,20 @@ import tensorflow as tf
 from keras_sharded_emb.distributed import faults
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.internals.cancellation import WatchedCall
-from keras_sharded_emb.internals.ops import our_collectives
+from keras_sharded_emb.internals.classes import overrides
+from keras_sharded_emb.internals.ops import calls_python, our_collectives
 from keras_sharded_emb.lookup import mode
-from keras_sharded_emb.replicas import layer_state
-from keras_sharded_emb.step.batches import count_examples, to_floatx, with_any_batch_size
+from keras_sharded_emb.lookup.opening import Opened, Opening, offered
+from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
+from keras_sharded_emb.replicas.layer_state import vocabularies
+from keras_sharded_emb.step.batches import is_idle, tensors_of, to_floatx, with_any_batch_size
+from keras_sharded_emb.step.deferred_update import DeferredUpdate
 from keras_sharded_emb.step.idle import padding_empty_inputs
-from keras_sharded_emb.step.losses import joining_loss_objects
-from keras_sharded_emb.step.metrics import OutputLossWeight, SharedState, weighing_by_fraction
+from keras_sharded_emb.step.losses import joining_loss_objects, only_averaged
+from keras_sharded_emb.step.metrics import Join, OutputLossWeight, SharedState, weighing_by_fraction
 from keras_sharded_emb.step.own_steps import checking_gradients
 from keras_sharded_emb.step.sequences import folding_time, sizing_stateful_rnns
+from keras_sharded_emb.step.traces import Trace, Traces
 
 PURPOSES = {"train": "model.fit", "test": "model.evaluate", "predict": "model.predict"}
 UNEQUAL_STEPS = (
@@ -44,12 +50,12 @@ class Compiled:
     losses: keras.Model | None = None
 
 
-class Trace(NamedTuple):
-    """`collectives` is a digest of the names of those in `function`."""
+class Ready(NamedTuple):
+    """A batch's tensors with their trace, and the opening of that trace on them."""
 
-    specs: list[tf.TypeSpec]
-    function: Callable[..., Any]
-    collectives: str
+    tensors: list[Any]
+    trace: Trace
+    opened: Opened
 
 
 class Step:
@@ -60,128 +66,138 @@ class Step:
 
     def __init__(self, job: Job, model: keras.Model, kind: str, compiled: Compiled) -> None:
         self._job, self._model, self._kind = job, model, kind
-        self._given, self._missed_state = compiled.metrics, False
+        self._given, self._must_retrace = compiled.metrics, False
         self.output_losses = OutputLossWeight(job, model, compiled.losses or model)
         self.has_built_model = False
-        self._traces: dict[str, Trace] = {}
-        self._constants = layer_state.version()
-        self._found: tuple[Any, Trace | None] = (None, None)
+        self._traces = Traces()
+        self._may_open = self._may_defer = job.size > 1
 
-    def __call__(self, batch: Any) -> Any:
-        is_training = self._kind == "train"
-        if self._model.run_eagerly:
-            with mode.running_training_step() if is_training else contextlib.nullcontext():
-                return self.run(batch, _is_idle(batch))
-        function = (self._find(batch) or self.trace(batch)).function
-        self._found = (None, None)
-        tensors = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
-        with mode.running_training_step() if is_training else contextlib.nullcontext():
-            if self._job.size == 1:
-                return function(*tensors)
-            call = WatchedCall(function)
-            with faults.watching_step(call.has_failed):
-                return call.run(*tensors)
+    def __call__(self, batch: Any, ready: Ready | None) -> Any:
+        """On several ranks, a traced step needs `ready`, with the opening that has arrived."""
+        with mode.running_training_step() if self._kind == "train" else contextlib.nullcontext():
+            if self._model.run_eagerly:
+                return self.run(batch, is_idle(batch))
+            if ready is None:
+                return (self._traces.find(batch) or self.trace(batch)).function(*tensors_of(batch))
+            call, opening = WatchedCall(ready.trace.function), ready.trace.opening
+            with (
+                opening.delivering(ready.opened) if opening else contextlib.nullcontext(),
+                faults.watching_step(call.has_failed),
+            ):
+                return call.run(*ready.tensors)
 
-    def trace_for(self, batch: Any) -> str | None:
-        """The collectives that a step on this batch has, if it needs no new trace."""
-        if self._model.run_eagerly or self._job.size == 1:
-            return "any"
-        trace = self._find(batch)
-        return None if trace is None else trace.collectives
+    @property
+    def needs_opening(self) -> bool:
+        return self._job.size > 1 and not self._model.run_eagerly
+
+    def make_ready(self, batch: Any) -> Ready | None:
+        """None if the batch has no trace yet, or needs no opening. It involves no other rank."""
+        trace = self._traces.find(batch) if self.needs_opening else None
+        if trace is None:
+            return None
+        tensors = tensors_of(batch)
+        opened = trace.opening.open(tensors) if trace.opening else Opened([], [], [])
+        return Ready(tensors, trace, opened)
+
+    def is_current(self, ready: Ready | None) -> bool:
+        return ready is not None and ready.trace in self._traces
 
     def trace_on_all_ranks(self, batch: Any) -> None:
         """Traces where needed. Ranks whose steps would wait for different things are refused."""
         purpose = PURPOSES[self._kind]
-        with self._job.fail_on_all_ranks(purpose):
-            own = self.trace_for(batch) or self.trace(batch).collectives
+
+        def collectives() -> str:
+            return (self._traces.find(batch) or self.trace(batch)).collectives
+
+        if len(set(self._job.all_gather_result(purpose, collectives))) == 1:
+            return
+        # What can be sent early depends on which shapes a rank's trace knows.
+        self._traces, self._may_open, self._may_defer = Traces(), False, False
+        own = self._job.all_gather_result(purpose, collectives)[self._job.rank]
         self._job.agree(purpose, own, UNEQUAL_STEPS.format)
 
-    def run(self, batch: Any, is_idle: bool = False) -> Any:
-        """The step's Python code. `is_idle` says that this rank's batch is empty."""
-        step = getattr(self._model, f"{self._kind}_step")
+    def run(self, batch: Any, is_empty: bool = False) -> Any:
+        """The step's Python code. `is_empty` says that this rank's batch has no examples."""
+        job, model, kind = self._job, self._model, self._kind
+        step, update = getattr(model, f"{kind}_step"), self._deferred_update()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mode.stepping(self._kind == "train"))
+            stack.enter_context(mode.stepping(kind == "train"))
             stack.enter_context(folding_time())
             stack.enter_context(sizing_stateful_rnns())
-            if is_idle:
+            if is_empty:
                 stack.enter_context(padding_empty_inputs())
             if not tf.executing_eagerly():
                 stack.enter_context(self.output_losses.weighing())
-            if self._job.size == 1 or self._kind == "predict":
+            if job.size == 1 or kind == "predict":
                 return step(batch)
-            state = SharedState(self._job, self._model, self._kind, self._given)
+            state = SharedState(job, model, kind, self._given)
             stack.enter_context(state.noting_new_variables())
-            stack.enter_context(weighing_by_fraction(self._job, self._model))
-            stack.enter_context(joining_loss_objects(self._job))
-            if self._job.rank == 0:
+            stack.enter_context(weighing_by_fraction(job, model))
+            stack.enter_context(joining_loss_objects(job))
+            if self._is_stock() and not overrides(model, "compute_loss"):
+                stack.enter_context(only_averaged())
+            if update is not None:
+                stack.enter_context(update.deferring())
+            if job.rank == 0:
                 stack.enter_context(checking_gradients())
             logs = step(batch)
-        with tf.name_scope("global_metrics"):
-            logs = state.make_global(logs)
-        self._missed_state = state.was_missed
+        join: Join = functools.partial(job.sum_over_ranks, name=f"kse_{kind}_metrics")
+        if update is not None and update.is_waiting:
+            join = update.apply
+            self._may_defer = update.changes_nothing([*state.metric_variables, job.batch_fraction])
+        logs = state.make_global(logs, join)
+        self._must_retrace = state.was_missed or (update is not None and not self._may_defer)
         return logs
 
-    def _find(self, batch: Any) -> Trace | None:
-        if self._constants != layer_state.version():
-            self._traces, self._constants, self._found = {}, layer_state.version(), (None, None)
-        if self._found[0] is not batch or self._found[1] is None:
-            trace = self._traces.get(_key(batch))
-            tensors = [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
-            self._found = batch, trace if trace and all(map(_fits, trace.specs, tensors)) else None
-        return self._found[1]
-
     def trace(self, batch: Any) -> Trace:
-        specs = [tf.type_spec_from_value(x) for x in tf.nest.flatten(batch) if x is not None]
+        specs = list(map(tf.type_spec_from_value, tensors_of(batch)))
         if self._job.size > 1:
             specs = list(map(with_any_batch_size, specs))
-        if earlier := self._traces.get(_key(batch)):
-            pairs = zip(specs, earlier.specs, strict=True)
-            specs = [new.most_specific_common_supertype([old]) or new for new, old in pairs]
+        specs = self._traces.widened(batch, specs)
         try:
-            function = self._concrete(batch, specs, lambda tensor: tensor)
+            function, opening = self._concrete(batch, specs, lambda tensor: tensor)
         except (TypeError, ValueError):
             # A step of the user's own may mix the batch with the model's floats, without a cast.
             if not any(spec.dtype == tf.float64 for spec in specs):
                 raise
-            function = self._concrete(batch, specs, to_floatx)
-        names = ascii(our_collectives(function.graph)).encode()
-        trace = Trace(specs, function, hashlib.sha256(names).hexdigest()[:8])
-        self._traces[_key(batch)] = trace
+            function, opening = self._concrete(batch, specs, to_floatx)
+        names = ascii([our_collectives(function.graph), opening and opening.contents])
+        digest = hashlib.sha256(names.encode()).hexdigest()[:8]
+        has_python = self._job.size > 1 and calls_python(function.graph.get_operations())
+        trace = Trace(specs, function, digest, opening, has_python)
+        self._traces.add(batch, trace)
         return trace
 
-    def _concrete(self, batch: Any, specs: list[tf.TypeSpec], cast: Callable[[Any], Any]) -> Any:
+    def _concrete(
+        self, batch: Any, specs: list[tf.TypeSpec], cast: Callable[[Any], Any]
+    ) -> tuple[Any, Opening | None]:
         present = tf.nest.map_structure(lambda leaf: leaf is not None, batch)
-        is_idle, jit_compile = (
-            _is_idle(batch),
-            bool(self._model.jit_compile) and self._job.size == 1,
-        )
+        is_empty = is_idle(batch)
+        jit_compile = bool(self._model.jit_compile) and self._job.size == 1
+        opening: Opening | None = None
 
         def run(*tensors: Any) -> Any:
+            nonlocal opening
+            opening = Opening(tensors, vocabularies(self._model)) if self._may_open else None
             given = map(cast, tensors)
             leaves = [next(given) if is_there else None for is_there in tf.nest.flatten(present)]
-            return self.run(tf.nest.pack_sequence_as(present, leaves), is_idle)
+            with offered(opening):
+                return self.run(tf.nest.pack_sequence_as(present, leaves), is_empty)
 
         while True:
             function = tf.function(run, specs, autograph=False, jit_compile=jit_compile)
             traced = function.get_concrete_function()
-            if not self._missed_state:
-                return traced
+            if not self._must_retrace:
+                break
+        if opening is not None:
+            opening.finish()
+        return traced, opening
 
+    def _is_stock(self) -> bool:
+        return not overrides(self._model, f"{self._kind}_step")
 
-def _is_idle(batch: Any) -> bool:
-    return not count_examples(batch)
-
-
-def _key(batch: Any) -> str:
-    return repr((tf.nest.map_structure(_form, batch), _is_idle(batch)))
-
-
-def _form(leaf: Any) -> Any:
-    if leaf is None:
-        return None
-    open_axes = [size is None for size in leaf.shape] if isinstance(leaf, tf.RaggedTensor) else ()
-    return repr((type(leaf).__name__, leaf.dtype.name, leaf.shape.rank, open_axes))
-
-
-def _fits(spec: tf.TypeSpec, tensor: Any) -> bool:
-    return bool(tf.type_spec_from_value(tensor).is_subtype_of(spec))
+    def _deferred_update(self) -> DeferredUpdate | None:
+        optimizer = self._model.optimizer if self._kind == "train" else None
+        if not (self._may_defer and self._is_stock()) or tf.executing_eagerly():
+            return None
+        return DeferredUpdate(optimizer) if type(optimizer) is DistributedOptimizer else None

@@ -2,7 +2,9 @@
 
 import contextlib
 import contextvars
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -11,10 +13,13 @@ from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.internals.classes import changed_copy
 from keras_sharded_emb.internals.conventions import mask_of, with_mask
 from keras_sharded_emb.internals.graphs import custom_gradient, in_control_flow
+from keras_sharded_emb.internals.members import output_loss_trackers
 from keras_sharded_emb.internals.ops import has_gathered
 from keras_sharded_emb.internals.patches import setting, wrapped
+from keras_sharded_emb.lookup import opening
 from keras_sharded_emb.step.global_batch import all_gather
 from keras_sharded_emb.step.idle import for_any_batch
+from keras_sharded_emb.step.loss_shapes import shape_of_values
 from keras_sharded_emb.text import quoted
 
 # Keras's losses that compare a batch's examples with each other, as classes and as functions.
@@ -22,6 +27,26 @@ COUPLING = (keras.losses.Circle, keras.losses.Dice, keras.losses.Tversky)
 COUPLING_FUNCTIONS = (keras.losses.circle, keras.losses.dice, keras.losses.tversky)
 
 _is_joining = contextvars.ContextVar("is_joining", default=False)
+_is_only_averaged = contextvars.ContextVar("is_only_averaged", default=False)
+# Stands in for `GlobalLoss.__call__` while the losses of several outputs are joined together.
+_together: contextvars.ContextVar[Callable[..., tf.Tensor] | None]
+_together = contextvars.ContextVar("together", default=None)
+
+
+class Quotient(NamedTuple):
+    """This rank's part above and below the line. `divisor` is the sum of all ranks' `below`, if
+    that takes no collective."""
+
+    above: tf.Tensor
+    below: tf.Tensor
+    divisor: Any = None
+
+
+class Unfinished(NamedTuple):
+    """A loss that waits for the sums of `parts` over the ranks."""
+
+    parts: list[tf.Tensor]
+    finish: Callable[..., tf.Tensor]
 
 
 class FunctionLoss(keras.losses.Loss):
@@ -46,10 +71,17 @@ class GlobalLoss(keras.losses.Loss):
         self._job, self._identifier, self._position = job, identifier, position
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
-        with setting(_is_joining, True):
-            return self._join(self._resolve(y_true, y_pred), y_true, y_pred, sample_weight)
+        if (together := _together.get()) is not None:
+            return together(functools.partial(self._start, y_true, y_pred, sample_weight))
+        parts, finish = self._start(y_true, y_pred, sample_weight)
+        return finish(*self._job.sum_over_ranks(parts, f"kse_loss_{self._position}"))
 
-    def _join(self, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> tf.Tensor:
+    def _start(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Unfinished:
+        with setting(_is_joining, True):
+            value = self._join(self._resolve(y_true, y_pred), y_true, y_pred, sample_weight)
+        return value if isinstance(value, Unfinished) else Unfinished([], lambda: value)
+
+    def _join(self, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
         job, function = self._job, loss.function if isinstance(loss, FunctionLoss) else None
         if isinstance(loss, COUPLING) or function in COUPLING_FUNCTIONS:
             return loss(
@@ -60,13 +92,20 @@ class GlobalLoss(keras.losses.Loss):
         if loss.reduction in (None, "none"):
             values = loss(y_true, y_pred, sample_weight)
             return _with_gradient_of(values, tf.math.divide_no_nan(values, _fraction(job, values)))
-        quotients = _quotients(job, loss, y_true, y_pred, sample_weight)
-        parts = [tf.ensure_shape(tf.cast(part, tf.float64), ()) for part in sum(quotients, ())]
-        total, divisor, *weighing = job.sum_over_ranks(parts, f"kse_loss_{self._position}")
-        factor = tf.math.divide_no_nan(*weighing) if weighing else tf.ones_like(total)
-        factor = tf.math.divide_no_nan(factor, divisor)
-        own = parts[0] * tf.math.divide_no_nan(factor, _fraction(job, factor))
-        return tf.cast(_with_gradient_of(total * factor, own), quotients[0][0].dtype)
+        first, *others = _quotients(job, loss, y_true, y_pred, sample_weight)
+        if _is_only_averaged.get() and first.divisor is not None and not others:
+            share = tf.cast(first.divisor, first.above.dtype) * _fraction(job, first.above)
+            return tf.math.divide_no_nan(first.above, share)
+        parts = [part for each in (first, *others) for part in (each.above, each.below)]
+        parts = [tf.ensure_shape(tf.cast(part, tf.float64), ()) for part in parts]
+
+        def finish(total: tf.Tensor, divisor: tf.Tensor, *weighing: tf.Tensor) -> tf.Tensor:
+            factor = tf.math.divide_no_nan(*weighing) if weighing else tf.ones_like(total)
+            factor = tf.math.divide_no_nan(factor, divisor)
+            own = parts[0] * tf.math.divide_no_nan(factor, _fraction(job, factor))
+            return tf.cast(_with_gradient_of(total * factor, own), first.above.dtype)
+
+        return Unfinished(parts, finish)
 
     def _resolve(self, y_true: Any, y_pred: Any) -> keras.losses.Loss:
         identifier = self._identifier
@@ -95,6 +134,39 @@ def global_losses(job: Job, model: keras.Model, loss_weights: Any) -> keras.Mode
     return holder
 
 
+def compute_together(job: Job, holder: keras.Model, *arguments: Any) -> Any:
+    """`holder.compute_loss`, with at most one allreduce for all outputs.
+
+    Keras asks for one output's loss after another, so it is called twice: to start them all, and
+    to weigh and track them.
+    """
+    if sum(loss is not None for loss in keras.tree.flatten(holder.loss)) < 2:
+        return holder.compute_loss(*arguments)
+    started: list[Unfinished] = []
+
+    def start(work: Callable[[], Unfinished]) -> tf.Tensor:
+        with setting(_together, None):
+            started.append(work())
+        return tf.zeros(())
+
+    def track(update: Any, metric: Any, *args: Any, **kwargs: Any) -> None:
+        if not any(metric is tracker for tracker in output_loss_trackers(holder)):
+            update(metric, *args, **kwargs)
+
+    with setting(_together, start), wrapped(keras.metrics.Mean, "update_state", track):
+        holder.compute_loss(*arguments)
+    sums = iter(job.sum_over_ranks([x for each in started for x in each.parts], "kse_losses"))
+    values = iter([finish(*(next(sums) for _ in parts)) for parts, finish in started])
+    with setting(_together, lambda _: next(values)):
+        return holder.compute_loss(*arguments)
+
+
+def only_averaged() -> contextlib.AbstractContextManager[None]:
+    """For Keras's own steps, which only differentiate a loss and average it by example. A rank's
+    value may then be its own, as long as that average is the joined batch's."""
+    return setting(_is_only_averaged, True)
+
+
 def joining_loss_objects(job: Job) -> contextlib.AbstractContextManager[None]:
     """A Keras loss that the user's own code calls takes its mean over the joined batch, too."""
 
@@ -107,7 +179,8 @@ def joining_loss_objects(job: Job) -> contextlib.AbstractContextManager[None]:
         is_mean = loss.reduction not in (None, "none", "sum")
         is_joined = _is_joining.get() or type(loss).__call__ is not keras.losses.Loss.__call__
         if is_mean and (is_masked or is_weighed) and not (is_joined or in_control_flow()):
-            return GlobalLoss(job, loss, "own")(y_true, y_pred, sample_weight)
+            with setting(_is_only_averaged, False):
+                return GlobalLoss(job, loss, "own")(y_true, y_pred, sample_weight)
         return method(loss, y_true, y_pred, sample_weight)
 
     return wrapped(keras.losses.Loss, "__call__", call)
@@ -115,15 +188,13 @@ def joining_loss_objects(job: Job) -> contextlib.AbstractContextManager[None]:
 
 def _quotients(
     job: Job, loss: keras.losses.Loss, y_true: Any, y_pred: Any, sample_weight: Any
-) -> list[tuple[tf.Tensor, tf.Tensor]]:
-    """This rank's part above and below the line, of the one or two quotients whose product is the
-    loss. They come from copies of the loss itself, so masks and weights count as in Keras."""
-    is_scalar = False
+) -> list[Quotient]:
+    """The one or two whose product is the loss. They come from copies of the loss itself, so masks
+    and weights count as in Keras."""
+    seen: list[Any] = []
 
     def ones(y_true: Any, y_pred: Any) -> tf.Tensor:
-        nonlocal is_scalar
-        values = loss.call(y_true, y_pred)
-        is_scalar = not len(values.shape)
+        seen[:] = y_true, y_pred, (values := loss.call(y_true, y_pred))
         return with_mask(tf.ones_like(values), mask_of(values))
 
     def variant(reduction: str, call: Any, weights: Any) -> tf.Tensor:
@@ -131,18 +202,19 @@ def _quotients(
             changed_copy(loss, reduction=reduction, call=call)(y_true, y_pred, weights)
         )
 
-    def summed(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return value, tf.cast(job.rank == 0, value.dtype)
+    def summed(value: tf.Tensor) -> Quotient:
+        return Quotient(value, tf.cast(job.rank == 0, value.dtype), 1.0)
 
-    def averaged(value: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return tf.math.multiply_no_nan(value, _fraction(job, value)), _fraction(job, value)
+    def averaged(value: tf.Tensor) -> Quotient:
+        fraction = _fraction(job, value)
+        return Quotient(tf.math.multiply_no_nan(value, fraction), fraction, 1.0)
 
     if type(loss).__call__ is not keras.losses.Loss.__call__:
         value = tf.reduce_sum(loss(y_true, y_pred, sample_weight))
         return [summed(value) if loss.reduction == "sum" else averaged(value)]
     weights = sample_weight if loss.reduction == "mean_with_sample_weight" else None
     count = variant("sum", ones, weights)
-    if is_scalar:
+    if not len(seen[-1].shape):
         # The function has averaged over the batch itself, and Keras then weighs that one number.
         mean = averaged(variant("sum", loss.call, None))
         if sample_weight is None or weights is not None:
@@ -160,7 +232,17 @@ def _quotients(
     divisor = tf.math.divide_no_nan(count, variant(loss.reduction, ones, weights))
     # A rank without examples may still have gathered ones, but it has no gradient to give.
     is_active = tf.sign(_fraction(job, total))
-    return [(tf.math.multiply_no_nan(total, is_active), divisor * is_active)]
+    quotient = Quotient(tf.math.multiply_no_nan(total, is_active), divisor * is_active)
+    early = opening.current.get() if _is_only_averaged.get() else None
+    if early is None or (shape := shape_of_values(loss.call, *seen)) is None:
+        return [quotient]
+
+    def ones_of_targets(*_: Any) -> tf.Tensor:
+        return with_mask(tf.ones(shape, seen[-1].dtype), mask_of(seen[-1]))
+
+    count = variant("sum", ones_of_targets, weights)
+    divisor = tf.math.divide_no_nan(count, variant(loss.reduction, ones_of_targets, weights))
+    return [quotient._replace(divisor=early.sum_over_ranks(divisor))]
 
 
 def _same_rank(y_true: Any, y_pred: Any) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.distributed.collectives import flattened
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.internals.classes import overrides
 from keras_sharded_emb.internals.conventions import (
@@ -27,6 +28,9 @@ from keras_sharded_emb.text import quoted
 # A larger weight that is not trainable is taken for a constant.
 LARGEST_STATISTIC = 1 << 20
 VARIABLE_ARGUMENTS = ("initial_value", "trainable", "name", "dtype", "shape")
+
+# Sums tensors over the ranks.
+Join = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 
 class SharedState:
@@ -61,45 +65,62 @@ class SharedState:
 
         return tf.variable_creator_scope(create)
 
-    def make_global(self, logs: Any) -> Any:
-        """Joins the ranks' changes in one allreduce. Returns the logs of the joined batch."""
+    @property
+    def metric_variables(self) -> list[tf.Variable]:
+        variables, metric_count = self._variables()
+        return [variable.value for variable in variables[:metric_count]]
+
+    def make_global(self, logs: Any, join: Join) -> Any:
+        """Joins the ranks' changes in one call of `join`. Returns the logs of the joined batch."""
         model = self._model
         variables, metric_count = self._variables()
         self.was_missed = any(id(variable.value) not in self._before for variable in variables)
         if not tf.executing_eagerly():
             _require_sums(list(_with_parts(model.metrics)))
-        weight = _wide(self._job.batch_fraction)
-        starts = [_wide(self._before.get(id(variable.value), 0.0)) for variable in variables]
-        # A change from an infinite value, such as a mask's, would be NaN.
-        starts = [tf.where(tf.math.is_finite(start), start, 0) for start in starts]
-        parts = []
-        for place, (variable, start) in enumerate(zip(variables, starts, strict=True)):
-            change = _wide(variable.value) - start
-            if place < metric_count:
-                parts.append(tf.where((weight > 0) | tf.math.is_finite(change), change, 0))
-            else:
-                parts.append(tf.math.multiply_no_nan(change, weight))
+        # Variables that are treated alike share their ops.
+        groups: dict[tuple[bool, tf.DType], list[keras.Variable]] = {}
+        for place, variable in enumerate(variables):
+            dtype = _summing_type(variable)
+            groups.setdefault((place < metric_count, dtype), []).append(variable)
+        fraction, starts, parts = self._job.batch_fraction.read_value(), [], []
+        for (is_metric, dtype), group in groups.items():
+            before = [self._before.get(id(x.value)) for x in group]
+            before = [
+                tf.zeros(x.shape) if y is None else y for x, y in zip(group, before, strict=True)
+            ]
+            start, end = _joined(before, dtype), _joined([x.value for x in group], dtype)
+            if dtype.is_floating:
+                # A change from an infinite value, such as a mask's, would be NaN.
+                start = tf.where(tf.math.is_finite(start), start, 0)
+            change = end - start
+            if not is_metric:
+                change = tf.math.multiply_no_nan(change, tf.cast(fraction, dtype))
+            elif dtype.is_floating:
+                change = tf.where((fraction > 0) | tf.math.is_finite(change), change, 0)
+            starts.append(start)
+            parts.append(change)
 
         # A user's own step may log values that no metric holds. Those are averaged by example.
         own = logs if self._has_own_step() and isinstance(logs, dict) else {}
         local = model.get_metrics_result() if own else {}
-        own = {name: _wide(value) for name, value in own.items()}
+        own = {name: _single(value) for name, value in own.items()}
         own = {name: value for name, value in own.items() if value.shape.is_fully_defined()}
         for name, value in own.items():
-            same = name in local and tf.reduce_all(tf.equal(value, _wide(local[name])))
-            parts += [tf.math.multiply_no_nan(value, weight), (1 - _wide(same)) * weight]
+            same = name in local and tf.reduce_all(tf.equal(value, _single(local[name])))
+            parts += [tf.math.multiply_no_nan(value, fraction), (1 - _single(same)) * fraction]
 
-        sums = iter(self._job.sum_over_ranks(parts, f"kse_{self._kind}_metrics"))
-        for variable, start in zip(variables, starts, strict=True):
-            variable.assign(tf.cast(start + next(sums), variable.dtype))
+        sums = iter(join(parts))
+        for group, start in zip(groups.values(), starts, strict=True):
+            totals = tf.split(start + next(sums), [math.prod(each.shape) for each in group])
+            for variable, total in zip(group, totals, strict=True):
+                variable.assign(tf.cast(tf.reshape(total, variable.shape), variable.dtype))
         results = model.get_metrics_result()
         if not self._has_own_step():
             return results
         logs = dict(logs or {})
         for name in own:
             mean, differs = next(sums), next(sums) > 0
-            chosen = tf.where(differs, mean, _wide(results[name])) if name in results else mean
-            logs[name] = tf.cast(chosen, tf.float32)
+            logs[name] = tf.where(differs, mean, _single(results.get(name, mean)))
         return logs
 
     def _variables(self) -> tuple[list[keras.Variable], int]:
@@ -210,5 +231,15 @@ def _frozen_weights(layer: keras.Layer) -> list[keras.Variable]:
     return [weight for inner in getattr(layer, "layers", []) for weight in _frozen_weights(inner)]
 
 
-def _wide(value: Any) -> tf.Tensor:
-    return tf.cast(tf.convert_to_tensor(value), tf.float64)
+def _summing_type(variable: keras.Variable) -> tf.DType:
+    if "float" not in variable.dtype:
+        return tf.int64
+    return tf.float64 if variable.dtype == "float64" else tf.float32
+
+
+def _joined(values: list[Any], dtype: tf.DType) -> tf.Tensor:
+    return tf.concat([flattened(tf.cast(tf.convert_to_tensor(x), dtype)) for x in values], 0)
+
+
+def _single(value: Any) -> tf.Tensor:
+    return tf.cast(tf.convert_to_tensor(value), tf.float32)

@@ -23,6 +23,7 @@ ENDINGS = {
     "refusals": [(1, f"Rank {rank} of 2 failed:.*input_dim=11, but rank 1 has") for rank in (0, 1)],
     "bad_id": [(1, BAD_ID)] * 2,
     "broken_pipeline": [(1, "On rank 1: .*string: seven"), (1, "Rank 1 of 2 failed:.*seven")],
+    "bad_record_before_the_step": [(1, "On rank 1: .*: seven"), (1, "Rank 1 of 2 failed:.*seven")],
     "bad_record_and_finally": [(1, LOST.format(0, "")), (1, "Rank 1 of 2 failed:.*string: seven")],
     "bad_record_in_a_custom_loop": [(1, LOST.format(0, "")), (1, "Rank 1 of 2 failed:.*: seven")],
     "failure_behind_a_collective": [(1, LOST.format(0, "")), (1, "1 of 2 failed:.*A late error")],

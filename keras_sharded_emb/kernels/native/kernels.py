@@ -1,6 +1,6 @@
 """The native kernel set. `interface.Kernels` says what each method does."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -8,7 +8,12 @@ from keras_sharded_emb.kernels.interface import (
     Bags,
     Gradient,
     KeyedRows,
-    Route,
+    Messages,
+    Packed,
+    Pieces,
+    RequestForm,
+    Requests,
+    Routes,
     Shards,
     Uniform,
     Update,
@@ -16,10 +21,17 @@ from keras_sharded_emb.kernels.interface import (
 from keras_sharded_emb.kernels.native.build import library_path
 from keras_sharded_emb.kernels.portable.rows import apply_rule
 from keras_sharded_emb.kernels.rules import NATIVE_RULES
-from keras_sharded_emb.specs.partition import Partition
 
 # The order of `Partition::Kind` in core/route.h.
 PARTITION_KINDS = ("mod", "div", "hash")
+
+
+class _InMessage(NamedTuple):
+    """A feature's gradients, which the ops read where they have arrived."""
+
+    packed: Packed
+    feature: int
+    shape: tuple[None, int]
 
 
 class NativeKernels:
@@ -33,24 +45,71 @@ class NativeKernels:
     def find_bad_id(self, ids: list[tf.Tensor], limits: list[int]) -> tf.Tensor:
         return _shaped(self._ops.kse_find_bad_id(ids=ids, limits=limits), 2)
 
-    def route(
-        self, features: list[Bags], partitions: list[Partition], may_merge: list[bool]
-    ) -> list[Route]:
+    def route(self, features: list[Bags], forms: list[RequestForm], fault: tf.Tensor) -> Routes:
         numbers: list[int] = []
-        for partition, merge in zip(partitions, may_merge, strict=True):
+        for partition, may_merge, *_ in forms:
             numbers += [PARTITION_KINDS.index(partition.kind), partition.rows, partition.num_shards]
-            numbers += [partition.ranks, partition.first_rank, int(merge)]
-        outputs = self._ops.kse_route(**_bag_inputs(features), partitions=numbers)
-        routes = []
-        for feature, tensors in zip(features, zip(*outputs, strict=True), strict=True):
-            keys, lengths, weights, key_counts, bag_counts, *answers = (
-                _shaped(tensor, None) for tensor in tensors
+            numbers += [partition.ranks, partition.first_rank, int(may_merge)]
+        words, lengths, asked, feature_words, answers = self._ops.kse_route(
+            **_bag_inputs(features), fault=fault, partitions=numbers, forms=_form_numbers(forms)
+        )
+        messages = Messages(_shaped(words, None), _shaped(lengths, forms[0].partition.ranks))
+        return Routes(messages, asked, feature_words, answers)
+
+    def read_requests(self, arrived: Messages, forms: list[RequestForm]) -> Requests:
+        served, faults, keys, *lists = self._ops.kse_read_requests(
+            *arrived,
+            forms=_form_numbers(forms),
+            features=len(forms),
+            with_splits=sum(form.has_splits for form in forms),
+            with_weights=sum(form.has_weights for form in forms),
+        )
+        splits, weights = ((_shaped(tensor, None) for tensor in tensors) for tensors in lists)
+        features = [
+            Bags(
+                _shaped(own_keys, None),
+                next(splits) if form.has_splits else None,
+                next(weights) if form.has_weights else None,
             )
-            sent_weights = None if feature.weights is None else weights
-            routes.append(
-                Route(keys, lengths, sent_weights, key_counts, bag_counts, Bags(*answers))
-            )
-        return routes
+            for own_keys, form in zip(keys, forms, strict=True)
+        ]
+        return Requests(features, served, _shaped(faults, forms[0].partition.ranks, 2))
+
+    def pool_packed(self, tables: list[Shards], features: list[Bags], served: Pieces) -> Packed:
+        others, lengths, own = self._ops.kse_pool_packed(
+            **_piece_inputs(served),
+            variables=_handles(tables),
+            **_bag_inputs(features),
+            shard_counts=[len(shards) for shards in tables],
+        )
+        return Packed(Messages(_shaped(others, None), _shaped(lengths, None)), own, served)
+
+    def combine_packed(self, arrived: Packed, routes: Routes) -> list[tf.Tensor]:
+        widths = arrived.pieces.widths
+        sums = self._ops.kse_combine_packed(
+            **_piece_inputs(arrived.pieces),
+            answers=routes.answers,
+            others=arrived.messages.values,
+            own=arrived.own,
+            features=len(widths),
+        )
+        return [_shaped(tensor, None, width) for tensor, width in zip(sums, widths, strict=True)]
+
+    def spread_packed(
+        self, gradients: dict[int, tf.Tensor], routes: Routes, asked: Pieces, scale: tf.Tensor
+    ) -> Packed:
+        others, lengths, own = self._ops.kse_spread_packed(
+            **_piece_inputs(asked),
+            answers=routes.answers,
+            scale=scale,
+            gradients=list(gradients.values()),
+            chosen=list(gradients),
+        )
+        return Packed(Messages(_shaped(others, None), _shaped(lengths, None)), own, asked)
+
+    def unpack(self, arrived: Packed) -> list[Any]:
+        widths = arrived.pieces.widths
+        return [_InMessage(arrived, place, (None, width)) for place, width in enumerate(widths)]
 
     def pool(self, tables: list[Shards], features: list[Bags]) -> list[tf.Tensor]:
         sums = self._ops.kse_pool(
@@ -158,13 +217,42 @@ def _bag_inputs(features: list[Bags]) -> dict[str, list[tf.Tensor]]:
     }
 
 
+def _form_numbers(forms: list[RequestForm]) -> list[int]:
+    return [
+        int(x) for f in forms for x in (f.partition.has_short_keys, f.has_splits, f.has_weights)
+    ]
+
+
+def _piece_inputs(pieces: Pieces) -> dict[str, Any]:
+    return {"counts": pieces.counts, "widths": pieces.widths, "rank": pieces.own_rank}
+
+
 def _gradient_inputs(tables: list[list[Gradient]]) -> dict[str, Any]:
     flat = [gradient for gradients in tables for gradient in gradients]
+    matrices, places, packed_widths = [], [], list[int]()
+    messages: list[Packed] = []
+    starts: dict[int, int] = {}
+    for _, values in flat:
+        if not isinstance(values, _InMessage):
+            matrices.append(values)
+            places.append(-1)
+            continue
+        if id(values.packed) not in starts:
+            starts[id(values.packed)] = len(packed_widths)
+            messages.append(values.packed)
+            packed_widths += values.packed.pieces.widths
+        places.append(starts[id(values.packed)] + values.feature)
     return {
         **_bag_inputs([gradient.bags for gradient in flat]),
-        "gradients": [gradient.values for gradient in flat],
+        "gradients": matrices,
+        "counts": [packed.pieces.counts for packed in messages],
+        "others": [packed.messages.values for packed in messages],
+        "own": [packed.own for packed in messages],
         "table_of": [table for table, gradients in enumerate(tables) for _ in gradients],
         "widths": [gradients[0].values.shape[1] for gradients in tables],
+        "places": places,
+        "packed_widths": packed_widths,
+        "rank": messages[0].pieces.own_rank if messages else 0,
     }
 
 

@@ -9,15 +9,19 @@ from keras_sharded_emb.kernels.interface import (
     Bags,
     Gradient,
     KeyedRows,
-    Route,
+    Messages,
+    Packed,
+    Pieces,
+    RequestForm,
+    Requests,
+    Routes,
     Shards,
     Uniform,
     Update,
 )
-from keras_sharded_emb.kernels.portable import bags, rows
+from keras_sharded_emb.kernels.portable import bags, messages, rows
 from keras_sharded_emb.kernels.portable.random import uniform_rows
 from keras_sharded_emb.kernels.portable.route import route_bags
-from keras_sharded_emb.specs.partition import Partition
 
 
 class PortableKernels:
@@ -37,12 +41,33 @@ class PortableKernels:
         stacked = tf.stack([*faults, tf.constant([-1, -1], tf.int64)])
         return stacked[tf.argmax(tf.cast(stacked[:, 0] >= 0, tf.float32))]
 
-    def route(
-        self, features: list[Bags], partitions: list[Partition], may_merge: list[bool]
-    ) -> list[Route]:
+    def route(self, features: list[Bags], forms: list[RequestForm], fault: tf.Tensor) -> Routes:
         # Routing is integer work with data-dependent shapes, which a GPU would only wait on.
         with tf.device("/CPU:0"):
-            return list(map(route_bags, features, partitions, may_merge))
+            routes = [
+                route_bags(feature, form.partition, form.may_merge)
+                for feature, form in zip(features, forms, strict=True)
+            ]
+            return messages.write_requests(routes, forms, fault)
+
+    def read_requests(self, arrived: Messages, forms: list[RequestForm]) -> Requests:
+        with tf.device("/CPU:0"):
+            return messages.read_requests(arrived, forms)
+
+    def pool_packed(self, tables: list[Shards], features: list[Bags], served: Pieces) -> Packed:
+        return messages.pack(self.pool(tables, features), served)
+
+    def combine_packed(self, arrived: Packed, routes: Routes) -> list[tf.Tensor]:
+        return self.combine(messages.unpack(arrived), routes.answers)
+
+    def spread_packed(
+        self, gradients: dict[int, tf.Tensor], routes: Routes, asked: Pieces, scale: tf.Tensor
+    ) -> Packed:
+        terms = [Gradient(routes.answers[place], values) for place, values in gradients.items()]
+        return messages.pack(self.spread(terms, tf.reduce_sum(asked.counts, 1), scale), asked)
+
+    def unpack(self, arrived: Packed) -> list[Any]:
+        return messages.unpack(arrived)
 
     def pool(self, tables: list[Shards], features: list[Bags]) -> list[tf.Tensor]:
         return list(map(_pool, tables, features))

@@ -1,11 +1,32 @@
-"""Splitting a feature by owner; see `Route`."""
+"""Splitting a feature by owner; see `interface.Routes`."""
+
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_sharded_emb.kernels.interface import Bags, Route
+from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.kernels.portable.bags import bag_count, bag_numbers, splits_of, tally
 from keras_sharded_emb.kernels.portable.random import mix, shift_right
 from keras_sharded_emb.specs.partition import Partition
+
+
+class Route(NamedTuple):
+    """One feature's requests, in the order of their owners.
+
+    Attributes:
+        lengths: int32, the number of keys in each request.
+        weights: One for each key, if the feature has weights.
+        key_counts: int32 `(ranks,)`, the number of keys for each owner.
+        bag_counts: int32 `(ranks,)`, the number of requests for each owner.
+        answers: Pools the answers into the feature's own bags.
+    """
+
+    keys: tf.Tensor
+    lengths: tf.Tensor
+    weights: tf.Tensor | None
+    key_counts: tf.Tensor
+    bag_counts: tf.Tensor
+    answers: Bags
 
 
 def owners_of(ids: tf.Tensor, partition: Partition) -> tf.Tensor:

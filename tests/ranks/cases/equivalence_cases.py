@@ -91,7 +91,7 @@ def recording(results, find=gradients._deferred_terms):
 
 def assert_fused_update(model, shard_counts):
     """One op merges and updates: no separate merge leads to it, unless it splits by shard."""
-    for trace in runner_of(model).steps["train"]._traces.values():
+    for trace in runner_of(model).steps["train"]._traces:
         (update,) = (op for op in trace.function.graph.get_operations() if op.type == "KseUpdate")
         merges = [
             op for op in ancestors([update], with_control_inputs=True) if op.type == "KseMerge"

@@ -209,8 +209,8 @@ def case_traffic_counts_every_collective_of_a_step():
         on_train_batch_end=lambda batch, logs: counts.append(kse.traffic()["collectives"])
     )
     model.fit(np.arange(6), np.zeros(6), 2, callbacks=[note], verbose=0)
-    # The vote; ids, sums and their gradients; the loss, the dense gradients and the metrics.
-    assert counts[2] - counts[1] == 7
+    # The vote with the ids; the sums; their gradients; the dense gradients with the metrics.
+    assert counts[2] - counts[1] == 4
 
 
 def case_a_layer_first_used_in_a_later_fit_starts_equal_on_all_ranks():

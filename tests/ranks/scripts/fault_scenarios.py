@@ -145,8 +145,13 @@ def broken_pipeline(folder):
     distributed_model().fit(data, callbacks=[note], verbose=0)
 
 
-def _with_a_bad_record(folder):
+def _with_a_bad_record(folder, inside_the_step=True):
     """A model that parses its input, and batches of which rank 1's fourth cannot be parsed."""
+
+    def parse(text):
+        ids = tf.strings.to_number(text, tf.int64)
+        # Ids that depend on chance are not worked out before the step.
+        return tf.random.shuffle(ids) if inside_the_step else ids
 
     def batches():
         for step in range(FAULTY_STEP + 2):
@@ -157,8 +162,13 @@ def _with_a_bad_record(folder):
             )
 
     text = keras.Input((2,), dtype="string")
-    parse = keras.layers.Lambda(lambda x: tf.strings.to_number(x, tf.int64), (2,), dtype="int64")
-    return keras.Model(text, plain_model()(parse(text))), batches()
+    ids = keras.layers.Lambda(parse, (2,), dtype="int64")(text)
+    return keras.Model(text, plain_model()(ids)), batches()
+
+
+def bad_record_before_the_step(folder):
+    model, batches = _with_a_bad_record(folder, inside_the_step=False)
+    compiled(kse.distribute(model)).fit(batches, verbose=0)
 
 
 def bad_record_and_finally(folder):

@@ -1,6 +1,7 @@
 """Sharing values and errors between steps, on ranks that are threads."""
 
 import numpy as np
+import tensorflow as tf
 from support.threads import on_threads
 
 
@@ -45,3 +46,23 @@ def test_agree_names_the_first_difference_that_matters():
 
     assert outcomes("a", None, "a") == outcomes("a", "harmless") == {(type(None), "None")}
     assert outcomes(None, "a", "harmless", "b", "c") == {(ValueError, "1 a 3 b")}
+
+
+def test_a_vote_carries_a_message_for_each_rank():
+    def program(job):
+        messages = [memoryview(b"\n" * job.rank + bytes([other])) for other in range(job.size)]
+        values, arrived = job.all_gather_and_send("a test", lambda: (-job.rank, messages))
+        return values, list(map(bytes, arrived)), job.traffic()["collectives"]
+
+    for rank, result in enumerate(on_threads(3, program)):
+        assert result == ([0, -1, -2], [b"\n" * other + bytes([rank]) for other in range(3)], 1)
+
+
+def test_integers_stay_exact_in_a_sum_with_floats():
+    numbers = np.array([[2**61 + 1, -5, 4095], [2**24 + 1, 2, 4095], [-7, -(2**40), 1]])
+
+    def program(job):
+        return job.sum_over_ranks([tf.constant(0.5), tf.constant(numbers[job.rank])], "a test")
+
+    for half, total in on_threads(3, program):
+        assert half == 1.5 and total.numpy().tolist() == numbers.sum(0).tolist()

@@ -96,7 +96,10 @@ def test_a_model_takes_a_base_class_and_saves_without_it(tmp_path):
     with classes.without_base(model, Between):
         model.save(tmp_path / "model.keras")
     assert model.predict(X) == "ours" and isinstance(model, own)
-    assert classes.overrides(model, "predict") and not classes.overrides(model, "fit")
+    model.evaluate = lambda: "the user's"
+    assert [x for x in ("fit", "evaluate", "predict") if classes.overrides(model, x)] == [
+        "evaluate"
+    ]
     assert type(keras.models.load_model(tmp_path / "model.keras")) is own
 
 

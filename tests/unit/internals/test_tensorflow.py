@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_sharded_emb.internals import buffers, callers, members, ops
+from keras_sharded_emb.internals import buffers, callers, graphs, members, ops
 from keras_sharded_emb.internals.loss_forms import Form, form_of, is_clipped
+from keras_sharded_emb.internals.slices import pure_slice
 from keras_sharded_emb.internals.variables import UnwatchedView
 
 VECTOR = tf.TensorSpec([None])
@@ -122,3 +123,36 @@ def test_another_thread_sees_the_function_that_the_main_one_runs():
     look()
     function()
     assert seen == [None, function.get_concrete_function()]
+
+
+def test_a_slice_computes_the_same_in_another_trace():
+    words = keras.layers.IntegerLookup(vocabulary=[4, 9])
+    shift = tf.constant(np.arange(200))
+
+    def sliced(x):
+        ids = tf.cond(x[0] > 0, lambda: words(tf.cast(x, tf.int64)), lambda: tf.zeros(3, tf.int64))
+        return pure_slice([x], [ids + shift[7]], [words.lookup_table.resource_handle])
+
+    part = in_a_trace(sliced)
+    (ids,) = tf.function(lambda x: part.copy([x]))(tf.constant([9.0, 5.0, 4.0]))
+    assert ids.numpy().tolist() == [9, 7, 8]
+
+
+def test_what_could_change_is_in_no_slice():
+    weight, words = tf.Variable(1.0), keras.layers.IntegerLookup(vocabulary=[4])
+    changing = (
+        lambda x: x * weight,
+        lambda x: tf.random.shuffle(x),
+        lambda x: tf.numpy_function(np.sort, [x], x.dtype),
+        lambda x: tf.function(lambda: x + tf.random.normal(()))(),
+        lambda x: words(tf.cast(x, tf.int64)),
+    )
+    assert not any(in_a_trace(lambda x: pure_slice([x], [make(x)], [])) for make in changing)
+
+
+def test_a_trace_takes_further_inputs_at_each_call():
+    given = []
+    function = tf.function(lambda: graphs.given_at_each_call(given.pop, VECTOR) * 2)
+    traced = function.get_concrete_function()
+    given += [tf.constant([1.0]), tf.constant([2.0, 3.0])]
+    assert [traced().numpy().tolist() for _ in range(2)] == [[4, 6], [2]]

@@ -1,5 +1,7 @@
 """A lookup's phases on ranks that are threads, against NumPy."""
 
+import types
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,6 +9,7 @@ from support.reference import close, coefficients, using_kernels
 from support.threads import on_threads
 
 import keras_sharded_emb as kse
+from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.kernels.rules import Sgd
 from keras_sharded_emb.lookup import phases
@@ -38,7 +41,7 @@ def as_bags(bags, weights=None):
 
 def descend(job, passed, store, upstream):
     terms = phases.backward(passed, [store], [tf.constant(upstream, tf.float32)])
-    apply_gradients(job, terms, {store: tf.constant(1.0)}, tf.constant(1.0))
+    apply_gradients(terms, {store: tf.constant(1.0)}, tf.constant(1.0), {})
 
 
 @pytest.mark.parametrize(
@@ -79,12 +82,12 @@ def test_the_worked_example_of_the_manual(kernels):
     def program(job):
         store, own = make_store(job, np.arange(10, 70, 10, np.float32)[:, None])
         lookups = [Lookup(None, store, as_bags(bags[job.rank]))]
-        route = phases.route(lookups)[0]
+        asked = phases.route(lookups).asked[0]
         passed = phases.forward(lookups, None, Creation(), None)
         count = len(bags[job.rank])
         job.batch_fraction.assign(count / 5)
         descend(job, passed, store, np.full((count, 1), 1 / count))
-        return route.bag_counts.numpy().tolist(), passed.sums[0][:, 0], store.read(own)[:, 0]
+        return asked.numpy().tolist(), passed.sums[0][:, 0], store.read(own)[:, 0]
 
     with using_kernels(kernels):
         (first_asks, first_sums, even), (second_asks, second_sums, odd) = on_threads(2, program)
@@ -103,3 +106,61 @@ def test_every_rank_raises_for_one_ranks_bad_id():
 
     for error in on_threads(5, program):
         assert 'feature "clicks" asked for id 101 (on rank 3)' in str(error)
+
+
+def many_features(job, tables, bags):
+    """Feature `n` reads table `n % len(tables)`. Every other one has a single id in each bag."""
+    stores = [make_store(job, table) for table in tables]
+    lookups = [
+        Lookup(None, stores[n % len(stores)][0], each if n % 2 else Bags(each.ids))
+        for n, each in enumerate(bags)
+    ]
+    return stores, lookups
+
+
+def test_200_features_on_64_ranks_equal_numpys():
+    random, ranks = np.random.default_rng(0), 64
+    tables = [random.normal(size=(ROWS, width)).astype(np.float32) for width in (1, 3, 8)]
+    ids = [
+        [random.integers(ROWS, size=(rank % 3, 1 + 3 * (n % 2))).tolist() for n in range(200)]
+        for rank in range(ranks)
+    ]
+
+    def program(job):
+        stores, lookups = many_features(job, tables, list(map(as_bags, ids[job.rank])))
+        passed = phases.forward(lookups, None, Creation(), None)
+        terms = phases.backward(passed, dict(stores), passed.sums)
+        apply_gradients(terms, dict.fromkeys(terms, tf.constant(0.01)), tf.constant(1.0), {})
+        return passed.sums, [(own, store.read(own)) for store, own in stores]
+
+    with using_kernels("native"):
+        results = on_threads(ranks, program)
+    trained = [table.astype(float) for table in tables]
+    for features, (sums, _) in zip(ids, results, strict=True):
+        expected = []
+        for n, bags in enumerate(features):
+            matrix = coefficients(bags, None, "sum", ROWS)
+            expected.append(matrix @ tables[n % 3])
+            trained[n % 3] -= 0.01 * matrix.T @ expected[-1] / ranks
+        close(np.concatenate(sums, 1), np.concatenate(expected, 1))
+    for _, held in results:
+        for table, (own, rows) in zip(trained, held, strict=True):
+            close(rows, table[own])
+
+
+def test_a_trace_does_not_grow_with_the_ranks():
+    def size_of_trace(ranks):
+        wire = types.SimpleNamespace(alltoall=lambda *tensors: tf.identity_n(tensors[:2]))
+        tables = [np.zeros((ROWS, WIDTH), np.float32)] * 3
+        stores, lookups = many_features(Job(0, ranks, transport=wire), tables, [as_bags([])] * 200)
+
+        def step():
+            passed = phases.forward(lookups, None, Creation(), None)
+            terms = phases.backward(passed, dict(stores), passed.sums)
+            apply_gradients(terms, dict.fromkeys(terms, tf.constant(1.0)), tf.constant(1.0), {})
+
+        ops = tf.function(step, autograph=False).get_concrete_function().graph.get_operations()
+        return len(ops), sum(len(op.outputs) for op in ops)
+
+    with using_kernels("native"):
+        assert size_of_trace(64) == size_of_trace(4)

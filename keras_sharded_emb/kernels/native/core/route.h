@@ -74,7 +74,7 @@ class Partition {
   std::vector<Home> homes_;
 };
 
-// See `Route` in kernels/interface.py.
+// See `Route` in kernels/portable/route.py.
 struct Route {
   std::vector<int64_t> keys, positions, splits;
   std::vector<int32_t> lengths, key_counts, bag_counts;

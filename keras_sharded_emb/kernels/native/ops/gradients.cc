@@ -1,38 +1,74 @@
 // Ops that merge table gradients and apply them.
 #include "../core/update.h"
-#include "support.h"
+#include "packed.h"
 
 namespace kse {
 
 // An op whose features, each with a gradient, belong to the tables that `table_of` names.
+//
+// A feature's gradient is the next of `gradients` if its number in `places` is -1. Otherwise it is
+// still in a message, and that number counts through the features of all messages.
 class GradientKernel : public Kernel {
  public:
   explicit GradientKernel(tf::OpKernelConstruction* construction)
       : Kernel(construction), table_of_(Attribute<Integers>(construction, "table_of")),
-        widths_(Attribute<Integers>(construction, "widths")) {}
+        widths_(Attribute<Integers>(construction, "widths")),
+        places_(Attribute<Integers>(construction, "places")),
+        packed_widths_(Attribute<Integers>(construction, "packed_widths")),
+        rank_(Attribute<int64_t>(construction, "rank")) {}
 
  protected:
-  Status ReadGradients(tf::OpKernelContext* context, std::vector<TableGradient>* tables) const {
+  // The tables point into `by_rank`.
+  Status ReadGradients(tf::OpKernelContext* context, RequestsByRank* by_rank,
+                       std::vector<TableGradient>* tables) const {
     std::vector<Bags> bags;
     TF_RETURN_IF_ERROR(ReadBags(context, &bags));
-    tf::OpInputList gradients;
+    tf::OpInputList gradients, counts, others, own;
     TF_RETURN_IF_ERROR(context->input_list("gradients", &gradients));
+    TF_RETURN_IF_ERROR(context->input_list("counts", &counts));
+    TF_RETURN_IF_ERROR(context->input_list("others", &others));
+    TF_RETURN_IF_ERROR(context->input_list("own", &own));
+    std::vector<std::optional<Packed>> messages(counts.size());
+    std::vector<std::pair<const Packed*, int64_t>> packed_features;
+    for (int i = 0; i < counts.size(); ++i) {
+      const size_t first = packed_features.size(), last = first + counts[i].dim_size(0);
+      TF_RETURN_IF_ERROR(Require(last <= packed_widths_.size(), "Expected a width each."));
+      const Integers widths(packed_widths_.begin() + first, packed_widths_.begin() + last);
+      TF_RETURN_IF_ERROR(DescribePacked(counts[i], widths, rank_, &messages[i]));
+      TF_RETURN_IF_ERROR(AttachTensors(others[i], own[i], &*messages[i]));
+      for (size_t n = 0; n < widths.size(); ++n) packed_features.push_back({&*messages[i], n});
+    }
+
     for (int64_t width : widths_) tables->push_back({{}, width});
+    int next = 0;
     for (size_t i = 0; i < bags.size(); ++i) {
       TableGradient& table = tables->at(table_of_.at(i));
-      TF_RETURN_IF_ERROR(Require(gradients[i].NumElements() == bags[i].bag_count * table.width,
+      const auto add = [&](const Bags& part, const float* gradient) {
+        table.contributions.push_back({part, gradient});
+      };
+      if (places_.at(i) >= 0) {
+        const auto [packed, feature] = packed_features.at(places_[i]);
+        TF_RETURN_IF_ERROR(Require(by_rank->ForEach(bags[i], *packed, feature, add), kUnequalPieces));
+        continue;
+      }
+      TF_RETURN_IF_ERROR(Require(gradients[next].NumElements() == bags[i].bag_count * table.width,
                                  "Expected one gradient for each bag."));
-      table.contributions.push_back({bags[i], Data<float>(gradients[i])});
+      add(bags[i], Data<float>(gradients[next++]));
     }
     return absl::OkStatus();
   }
 
  private:
-  const Integers table_of_, widths_;
+  const Integers table_of_, widths_, places_, packed_widths_;
+  const int64_t rank_;
 };
 
 #define KSE_GRADIENTS \
-  KSE_BAGS.Input("gradients: features * float").Attr("table_of: list(int)").Attr("widths: list(int)")
+  KSE_BAGS.Attr("matrices: int >= 0").Input("gradients: matrices * float") \
+      .Attr("messages: int >= 0").Input("counts: messages * int32") \
+      .Input("others: messages * float").Input("own: messages * float") \
+      .Attr("table_of: list(int)").Attr("widths: list(int)").Attr("places: list(int)") \
+      .Attr("packed_widths: list(int)").Attr("rank: int")
 
 REGISTER_OP("KseMerge").KSE_GRADIENTS.Attr("tables: int >= 1").Output("addresses: tables * int64")
     .Output("sums: tables * float").KSE_UNKNOWN_SHAPES;
@@ -41,7 +77,8 @@ class MergeOp : public GradientKernel {
   using GradientKernel::GradientKernel;
   Status Run(tf::OpKernelContext* context) override {
     std::vector<TableGradient> tables;
-    TF_RETURN_IF_ERROR(ReadGradients(context, &tables));
+    RequestsByRank by_rank;
+    TF_RETURN_IF_ERROR(ReadGradients(context, &by_rank, &tables));
     const std::vector<MergeTask> tasks = PlanMerge(tables);
     const Parallel parallel = Threads(context);
     std::vector<Groups> groups(tasks.size());
@@ -85,7 +122,8 @@ class UpdateOp : public GradientKernel {
  private:
   Status Run(tf::OpKernelContext* context) override {
     std::vector<TableGradient> tables;
-    TF_RETURN_IF_ERROR(ReadGradients(context, &tables));
+    RequestsByRank by_rank;
+    TF_RETURN_IF_ERROR(ReadGradients(context, &by_rank, &tables));
     const tf::Tensor& settings = context->input(0);
     TF_RETURN_IF_ERROR(Require(settings.TotalBytes() == tables.size() * sizeof(Settings),
                                "Expected settings for each table."));

@@ -1,11 +1,8 @@
-// Ops of the forward pass, and the transpose of its last stage.
+// Ops that pool rows on one rank, their transpose, and the check of ids.
 #include "../core/pool.h"
-#include "../core/route.h"
 #include "support.h"
 
 namespace kse {
-
-constexpr char kBeyondTable[] = "An address lies beyond the rows that this rank holds.";
 
 inline Rows RowsOf(const tf::Tensor& matrix) {
   return {{Data<float>(matrix)}, matrix.dim_size(1), matrix.dim_size(0)};
@@ -123,62 +120,5 @@ class FindBadIdOp : public Kernel {
   const Integers limits_;
 };
 REGISTER_KERNEL_BUILDER(Name("KseFindBadId").Device(tf::DEVICE_CPU), FindBadIdOp);
-
-// `partitions` has six numbers a feature: Partition's five, and whether repeats may be merged.
-REGISTER_OP("KseRoute").KSE_BAGS.Attr("partitions: list(int)").Output("keys: features * int64")
-    .Output("lengths: features * int32").Output("sent_weights: features * float")
-    .Output("key_counts: features * int32").Output("bag_counts: features * int32")
-    .Output("positions: features * int64").Output("answer_splits: features * int64")
-    .Output("answer_weights: features * float").KSE_UNKNOWN_SHAPES;
-
-class RouteOp : public Kernel {
- public:
-  explicit RouteOp(tf::OpKernelConstruction* construction) : Kernel(construction) {
-    const Integers numbers = Attribute<Integers>(construction, "partitions");
-    for (size_t i = 0; i + 6 <= numbers.size(); i += 6) {
-      const int64_t* n = &numbers[i];
-      partitions_.emplace_back(static_cast<Partition::Kind>(n[0]), n[1], n[2], n[3], n[4]);
-      may_merge_.push_back(n[5]);
-    }
-  }
-
- private:
-  Status Run(tf::OpKernelContext* context) override {
-    std::vector<Bags> bags;
-    TF_RETURN_IF_ERROR(ReadBags(context, &bags));
-    TF_RETURN_IF_ERROR(Require(bags.size() == partitions_.size(), "Expected a partition each."));
-    const int features = bags.size();
-    std::vector<Route> routes(features);
-    Threads(context)(features, [&](int64_t i) {
-      routes[i] = RouteBags(bags[i], partitions_[i], may_merge_[i]);
-    });
-    Status status;
-    for (int i = 0; i < features; ++i) {
-      const Route& route = routes[i];
-      const auto emit = [&](int list, const auto& values) {
-        typename std::decay_t<decltype(values)>::value_type* data = nullptr;
-        status.Update(Allocate(context, list * features + i, {int64_t(values.size())}, &data));
-        if (data) std::copy(values.begin(), values.end(), data);
-      };
-      emit(0, route.keys);
-      emit(1, route.lengths);
-      emit(2, route.weights);
-      emit(3, route.key_counts);
-      emit(4, route.bag_counts);
-      emit(5, route.positions);
-      if (route.asks_for_rows) {
-        context->set_output(6 * features + i, context->input(features + i));
-        context->set_output(7 * features + i, context->input(2 * features + i));
-      } else {
-        emit(6, route.splits);
-        emit(7, std::vector<float>());
-      }
-    }
-    return status;
-  }
-  std::vector<Partition> partitions_;
-  Integers may_merge_;
-};
-REGISTER_KERNEL_BUILDER(Name("KseRoute").Device(tf::DEVICE_CPU), RouteOp);
 
 }  // namespace kse

@@ -21,6 +21,8 @@ namespace kse {
 namespace tf = tensorflow;
 using absl::Status;
 
+constexpr char kBeyondTable[] = "An address lies beyond the rows that this rank holds.";
+
 inline Status Require(bool condition, const char* message) {
   return condition ? absl::OkStatus() : absl::InvalidArgumentError(message);
 }

@@ -1,0 +1,257 @@
+// Ops that write and read the messages of a lookup, for all features and ranks at once.
+#include "../core/pool.h"
+#include "../core/requests.h"
+#include "packed.h"
+
+namespace kse {
+
+// `forms` has three numbers a feature, those of RequestForm.
+class RequestKernel : public Kernel {
+ public:
+  explicit RequestKernel(tf::OpKernelConstruction* construction) : Kernel(construction) {
+    const Integers numbers = Attribute<Integers>(construction, "forms");
+    for (size_t i = 0; i + 3 <= numbers.size(); i += 3) {
+      forms_.push_back({numbers[i] != 0, numbers[i + 1] != 0, numbers[i + 2] != 0});
+    }
+  }
+
+ protected:
+  std::vector<RequestForm> forms_;
+};
+
+// `partitions` has six numbers a feature: Partition's five, and whether repeats may be merged.
+REGISTER_OP("KseRoute").KSE_BAGS.Input("fault: int64").Attr("partitions: list(int)")
+    .Attr("forms: list(int)").Output("words: int32").Output("lengths: int32").Output("asked: int32")
+    .Output("feature_words: int32").Output("answers: int64").KSE_UNKNOWN_SHAPES;
+
+class RouteOp : public RequestKernel {
+ public:
+  explicit RouteOp(tf::OpKernelConstruction* construction) : RequestKernel(construction) {
+    const Integers numbers = Attribute<Integers>(construction, "partitions");
+    for (size_t i = 0; i + 6 <= numbers.size(); i += 6) {
+      const int64_t* n = &numbers[i];
+      partitions_.emplace_back(static_cast<Partition::Kind>(n[0]), n[1], n[2], n[3], n[4]);
+      may_merge_.push_back(n[5]);
+    }
+  }
+
+ private:
+  Status Run(tf::OpKernelContext* context) override {
+    std::vector<Bags> bags;
+    TF_RETURN_IF_ERROR(ReadBags(context, &bags));
+    const tf::Tensor& fault = context->input(num_inputs() - 1);
+    TF_RETURN_IF_ERROR(Require(bags.size() == partitions_.size() && bags.size() == forms_.size() &&
+                                   fault.NumElements() == 2,
+                               "Expected a partition and a form for each feature, and a fault."));
+    const int64_t features = bags.size(), ranks = partitions_[0].ranks();
+    for (int64_t i = 0; i < features; ++i) {
+      TF_RETURN_IF_ERROR(Require(!forms_[i].has_weights || bags[i].weights || !bags[i].id_count,
+                                 "Expected one weight for each id."));
+    }
+    std::vector<Route> routes(features);
+    const Parallel parallel = Threads(context);
+    parallel(features,
+             [&](int64_t i) { routes[i] = RouteBags(bags[i], partitions_[i], may_merge_[i]); });
+
+    int32_t *words, *lengths, *asked, *feature_words;
+    TF_RETURN_IF_ERROR(Allocate(context, 1, {ranks}, &lengths));
+    TF_RETURN_IF_ERROR(Allocate(context, 2, {features, ranks}, &asked));
+    TF_RETURN_IF_ERROR(Allocate(context, 3, {features, ranks}, &feature_words));
+    std::fill_n(lengths, ranks, kFaultWords);
+    int64_t total = ranks * kFaultWords;
+    Integers starts = {0};
+    for (int64_t i = 0; i < features; ++i) {
+      for (int64_t rank = 0; rank < ranks; ++rank) {
+        const int64_t count = *asked++ = routes[i].bag_counts[rank];
+        const int64_t size =
+            forms_[i].HeaderWords() + forms_[i].BodyWords(routes[i].key_counts[rank], count);
+        TF_RETURN_IF_ERROR(Require((total += size) <= INT32_MAX, kLongMessage));
+        lengths[rank] += *feature_words++ = size;
+      }
+      bags[i] = AnswerBags(routes[i], bags[i]);
+      starts.push_back(starts.back() + StoredLength(bags[i]));
+    }
+    int64_t* answers;
+    TF_RETURN_IF_ERROR(Allocate(context, 0, {total}, &words));
+    TF_RETURN_IF_ERROR(Allocate(context, 4, {starts.back()}, &answers));
+    WriteRequests(forms_, routes, Data<int64_t>(fault), ranks, words);
+    parallel(features, [&](int64_t i) { StoreBags(bags[i], answers + starts[i]); });
+    return absl::OkStatus();
+  }
+  std::vector<Partition> partitions_;
+  Integers may_merge_;
+};
+REGISTER_KERNEL_BUILDER(Name("KseRoute").Device(tf::DEVICE_CPU), RouteOp);
+
+// `splits` and `weights` are those of the features that have any.
+REGISTER_OP("KseReadRequests").Input("words: int32").Input("lengths: int32")
+    .Attr("forms: list(int)").Attr("features: int >= 1").Attr("with_splits: int >= 0")
+    .Attr("with_weights: int >= 0").Output("served: int32").Output("faults: int64")
+    .Output("keys: features * int64").Output("splits: with_splits * int64")
+    .Output("weights: with_weights * float").KSE_UNKNOWN_SHAPES;
+
+class ReadRequestsOp : public RequestKernel {
+  using RequestKernel::RequestKernel;
+  Status Run(tf::OpKernelContext* context) override {
+    const tf::Tensor& words = context->input(0);
+    const int32_t* const lengths = Data<int32_t>(context->input(1));
+    const int64_t features = forms_.size(), ranks = context->input(1).NumElements();
+    int32_t* served;
+    int64_t* faults;
+    TF_RETURN_IF_ERROR(Allocate(context, 0, {features, ranks}, &served));
+    TF_RETURN_IF_ERROR(Allocate(context, 1, {ranks, 2}, &faults));
+    Arrivals arrivals;
+    TF_RETURN_IF_ERROR(
+        Require(std::accumulate(lengths, lengths + ranks, int64_t{0}) == words.NumElements() &&
+                    arrivals.Open(forms_, Data<int32_t>(words), lengths, ranks, faults),
+                "The ranks' lookups differ. Give every rank the same features, with weights on "
+                "all or on none, and ids with the same number of axes."));
+    int next_splits = 2 + features, next_weights = next_splits;
+    for (const RequestForm& form : forms_) next_weights += form.has_splits;
+    for (int64_t i = 0; i < features; ++i) {
+      int64_t key_count = 0, bag_count = 0, *keys, *splits = nullptr;
+      float* weights = nullptr;
+      for (int64_t rank = 0; rank < ranks; ++rank) {
+        key_count += arrivals.Keys(i, rank);
+        bag_count += *served++ = arrivals.Bags(i, rank);
+      }
+      TF_RETURN_IF_ERROR(Allocate(context, 2 + i, {key_count}, &keys));
+      if (forms_[i].has_splits) {
+        TF_RETURN_IF_ERROR(Allocate(context, next_splits++, {bag_count + 1}, &splits));
+      }
+      if (forms_[i].has_weights) {
+        TF_RETURN_IF_ERROR(Allocate(context, next_weights++, {key_count}, &weights));
+      }
+      arrivals.Read(i, keys, splits, weights);
+    }
+    return absl::OkStatus();
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseReadRequests").Device(tf::DEVICE_CPU), ReadRequestsOp);
+
+// An op whose first input is the counts of a Packed.
+class PackedKernel : public Kernel {
+ public:
+  explicit PackedKernel(tf::OpKernelConstruction* construction)
+      : Kernel(construction), widths_(Attribute<Integers>(construction, "widths")),
+        rank_(Attribute<int64_t>(construction, "rank")) {}
+
+ protected:
+  Status Describe(tf::OpKernelContext* context, std::optional<Packed>* packed) const {
+    return DescribePacked(context->input(0), widths_, rank_, packed);
+  }
+
+  // The op's outputs are those of KSE_PACKED_OUTPUTS.
+  Status AllocatePacked(tf::OpKernelContext* context, std::optional<Packed>* described) const {
+    TF_RETURN_IF_ERROR(Describe(context, described));
+    Packed& packed = **described;
+    TF_RETURN_IF_ERROR(Require(packed.others_size() <= INT32_MAX, kLongMessage));
+    float *others, *own;
+    int32_t* lengths;
+    TF_RETURN_IF_ERROR(Allocate(context, 0, {packed.others_size()}, &others));
+    TF_RETURN_IF_ERROR(Allocate(context, 1, {packed.ranks()}, &lengths));
+    TF_RETURN_IF_ERROR(Allocate(context, 2, {packed.own_size()}, &own));
+    std::copy(packed.sizes().begin(), packed.sizes().end(), lengths);
+    packed.Attach(others, own);
+    return absl::OkStatus();
+  }
+
+  const Integers widths_;
+  const int64_t rank_;
+};
+
+#define KSE_PACKED Input("counts: int32").Attr("widths: list(int)").Attr("rank: int")
+#define KSE_PACKED_OUTPUTS Output("others: float").Output("lengths: int32").Output("own: float")
+
+REGISTER_OP("KsePoolPacked").KSE_PACKED.KSE_VARIABLES.KSE_BAGS.Attr("shard_counts: list(int)")
+    .KSE_PACKED_OUTPUTS.KSE_UNKNOWN_SHAPES;
+
+class PoolPackedOp : public PackedKernel {
+ public:
+  explicit PoolPackedOp(tf::OpKernelConstruction* construction)
+      : PackedKernel(construction),
+        shard_counts_(Attribute<Integers>(construction, "shard_counts")) {}
+
+ private:
+  Status Run(tf::OpKernelContext* context) override {
+    std::vector<Bags> bags;
+    TF_RETURN_IF_ERROR(ReadBags(context, &bags));
+    std::optional<Packed> packed;
+    TF_RETURN_IF_ERROR(AllocatePacked(context, &packed));
+    Variables variables;
+    TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/false));
+    RequestsByRank by_rank;
+    std::vector<PoolJob> jobs;
+    for (size_t i = 0; i < widths_.size(); ++i) {
+      Rows rows;
+      TF_RETURN_IF_ERROR(variables.NextRows(shard_counts_.at(i), widths_[i], &rows));
+      const auto add = [&](const Bags& part, float* piece) { jobs.push_back({rows, part, piece}); };
+      TF_RETURN_IF_ERROR(Require(by_rank.ForEach(bags.at(i), *packed, i, add), kUnequalPieces));
+    }
+    return Require(Pool(jobs, Threads(context)), kBeyondTable);
+  }
+  const Integers shard_counts_;
+};
+REGISTER_KERNEL_BUILDER(Name("KsePoolPacked").Device(tf::DEVICE_CPU), PoolPackedOp);
+
+inline std::vector<Bags> AnswersIn(const tf::Tensor& answers) {
+  return StoredBags(Data<int64_t>(answers), answers.NumElements());
+}
+
+REGISTER_OP("KseCombinePacked").KSE_PACKED.Input("answers: int64").Input("others: float")
+    .Input("own: float").Attr("features: int >= 1").Output("sums: features * float")
+    .KSE_UNKNOWN_SHAPES;
+
+class CombinePackedOp : public PackedKernel {
+  using PackedKernel::PackedKernel;
+  Status Run(tf::OpKernelContext* context) override {
+    std::optional<Packed> packed;
+    TF_RETURN_IF_ERROR(Describe(context, &packed));
+    TF_RETURN_IF_ERROR(AttachTensors(context->input(2), context->input(3), &*packed));
+    const std::vector<Bags> bags = AnswersIn(context->input(1));
+    std::vector<float*> sums(widths_.size());
+    for (size_t i = 0; i < sums.size(); ++i) {
+      TF_RETURN_IF_ERROR(Allocate(context, i, {bags.at(i).bag_count, widths_[i]}, &sums[i]));
+    }
+    std::atomic<bool> is_whole{true};
+    Threads(context)(sums.size(), [&](int64_t i) {
+      if (!CombineAnswers(*packed, i, bags[i], sums[i])) is_whole = false;
+    });
+    return Require(is_whole, kUnequalPieces);
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseCombinePacked").Device(tf::DEVICE_CPU), CombinePackedOp);
+
+// `chosen` says which of the features in `answers` the gradients are for.
+REGISTER_OP("KseSpreadPacked").KSE_PACKED.Input("answers: int64").Input("scale: float")
+    .Attr("features: int >= 1").Input("gradients: features * float").Attr("chosen: list(int)")
+    .KSE_PACKED_OUTPUTS.KSE_UNKNOWN_SHAPES;
+
+class SpreadPackedOp : public PackedKernel {
+ public:
+  explicit SpreadPackedOp(tf::OpKernelConstruction* construction)
+      : PackedKernel(construction), chosen_(Attribute<Integers>(construction, "chosen")) {}
+
+ private:
+  Status Run(tf::OpKernelContext* context) override {
+    std::optional<Packed> packed;
+    TF_RETURN_IF_ERROR(AllocatePacked(context, &packed));
+    const std::vector<Bags> bags = AnswersIn(context->input(1));
+    const float scale = context->input(2).scalar<float>()();
+    for (size_t i = 0; i < widths_.size(); ++i) {
+      const int64_t size = bags.at(chosen_.at(i)).bag_count * widths_[i];
+      TF_RETURN_IF_ERROR(Require(context->input(3 + i).NumElements() == size,
+                                 "Expected one gradient for each bag."));
+    }
+    std::atomic<bool> is_whole{true};
+    Threads(context)(widths_.size(), [&](int64_t i) {
+      const float* const gradient = Data<float>(context->input(3 + i));
+      if (!SpreadToAnswers(*packed, i, bags[chosen_[i]], gradient, scale)) is_whole = false;
+    });
+    return Require(is_whole, kUnequalPieces);
+  }
+  const Integers chosen_;
+};
+REGISTER_KERNEL_BUILDER(Name("KseSpreadPacked").Device(tf::DEVICE_CPU), SpreadPackedOp);
+
+}  // namespace kse

@@ -1,0 +1,153 @@
+"""What a step needs from the other ranks and follows from the batch alone: the requests of its
+first lookup, and its losses' divisors.
+
+These are worked out before the step, and sent with the vote that precedes it. That saves their
+collectives, and lets them travel while the step before is still running. No row is read for them,
+so nothing can be stale.
+"""
+
+import contextlib
+import contextvars
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.internals.graphs import current_graph, given_at_each_call
+from keras_sharded_emb.internals.patches import setting
+from keras_sharded_emb.internals.slices import Slice, pure_slice
+from keras_sharded_emb.kernels.interface import Bags, Routes
+
+WORD = np.dtype(np.int32)
+
+
+class Opened(NamedTuple):
+    """One batch's opening.
+
+    Attributes:
+        messages: One for each rank, or none. Once they have travelled, one from each rank.
+        numbers: This rank's; once they have travelled, their sums over the ranks.
+        kept: The rest of the routes.
+    """
+
+    messages: list[memoryview]
+    numbers: list[float]
+    kept: list[tf.Tensor]
+
+
+class Opening:
+    """For one trace of a step.
+
+    Args:
+        batch: The trace's inputs.
+        vocabularies: The handles of hash tables that never change.
+
+    Attributes:
+        contents: Names what it has taken over, for the ranks to compare.
+    """
+
+    def __init__(self, batch: Any, vocabularies: list[tf.Tensor]) -> None:
+        self.contents: list[str] = []
+        self._inputs: list[tf.Tensor] = tf.nest.flatten(batch, expand_composites=True)
+        self._graph, self._vocabularies = current_graph(), vocabularies
+        self._routing: tuple[list[int], Any] | None = None
+        self._numbers: list[Slice] = []
+        # What the running call of the step reads.
+        self._given: dict[Any, Any] = {}
+
+    def routes(
+        self, name: str, features: list[Bags], route: Callable[[list[Bags]], Routes]
+    ) -> Routes | None:
+        """Stands in for `route(features)`, with the messages that have arrived, if it can."""
+        if self._routing or (ids := self._slice(_tensors_in(features))) is None:
+            return None
+        found, given = [], self._given
+
+        def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
+            found.append(route(_with_tensors(features, ids.copy(inputs))))
+            return _tensors_in(found[0])
+
+        self._routing = ids.places, self._trace(run, ids.places)
+        self.contents.append(name)
+        specs = list(map(_spec, _tensors_in(found[0])))
+        return _with_tensors(found[0], given_at_each_call(lambda: given["routes"], specs))
+
+    def sum_over_ranks(self, number: tf.Tensor) -> tf.Tensor | None:
+        """A scalar's sum, in float64, if that can be had before the step."""
+        if (own := self._slice([number])) is None:
+            return None
+        place, given = len(self._numbers), self._given
+        self._numbers.append(own)
+        self.contents.append("a sum")
+        return given_at_each_call(lambda: given[place], tf.TensorSpec((), tf.float64))
+
+    def finish(self) -> None:
+        """Call it once the step is traced."""
+        routing, numbers = self._routing, self._numbers
+        needed = [routing[0] if routing else [], *(each.places for each in numbers)]
+        self._places = sorted(set(itertools.chain(*needed)))
+
+        def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
+            at = dict(zip(self._places, inputs, strict=True))
+            own = [each.copy([at[place] for place in each.places])[0] for each in numbers]
+            return [*own, *(routing[1](*(at[place] for place in routing[0])) if routing else ())]
+
+        self._open = self._trace(run, self._places) if self.contents else None
+
+    def open(self, batch: Any) -> Opened:
+        """It involves no other rank."""
+        if self._open is None:
+            return Opened([], [], [])
+        inputs, count = tf.nest.flatten(batch, expand_composites=True), len(self._numbers)
+        results = self._open(*(inputs[place] for place in self._places))
+        numbers = [float(each.numpy()) for each in results[:count]]
+        if self._routing is None:
+            return Opened([], numbers, [])
+        words, lengths, *kept = results[count:]
+        messages = np.split(words.numpy(), np.cumsum(lengths.numpy()[:-1]))
+        return Opened([message.data.cast("B") for message in messages], numbers, kept)
+
+    @contextlib.contextmanager
+    def delivering(self, arrived: Opened) -> Iterator[None]:
+        """Surrounds a call of the step."""
+        self._given.update(enumerate(tf.constant(np.float64(each)) for each in arrived.numbers))
+        if self._routing is not None:
+            words = np.frombuffer(bytearray().join(arrived.messages), WORD)
+            lengths = np.array([len(each) // WORD.itemsize for each in arrived.messages], WORD)
+            self._given["routes"] = [tf.constant(words), tf.constant(lengths), *arrived.kept]
+        try:
+            yield
+        finally:
+            self._given.clear()
+
+    def _slice(self, outputs: list[tf.Tensor]) -> Slice | None:
+        if current_graph() is not self._graph:
+            return None
+        return pure_slice(self._inputs, outputs, self._vocabularies)
+
+    def _trace(self, run: Callable[..., list[tf.Tensor]], places: list[int]) -> Any:
+        specs = [_spec(self._inputs[place]) for place in places]
+        with tf.init_scope():
+            return tf.function(run, specs, autograph=False).get_concrete_function()
+
+
+current: contextvars.ContextVar[Opening | None] = contextvars.ContextVar("opening", default=None)
+
+
+def offered(opening: Opening | None) -> contextlib.AbstractContextManager[None]:
+    return setting(current, opening)
+
+
+def _spec(tensor: tf.Tensor) -> tf.TensorSpec:
+    return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+def _tensors_in(structure: Any) -> list[tf.Tensor]:
+    return [leaf for leaf in tf.nest.flatten(structure) if tf.is_tensor(leaf)]
+
+
+def _with_tensors(structure: Any, tensors: list[tf.Tensor]) -> Any:
+    given = iter(tensors)
+    return tf.nest.map_structure(lambda x: next(given) if tf.is_tensor(x) else x, structure)
