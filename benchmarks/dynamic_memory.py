@@ -2,8 +2,8 @@
 
 import sys
 
+from benchmarks.harness.launch import Launch
 from benchmarks.harness.session import GIB, Verdict, make_parser, open_session
-from benchmarks.harness.workers import Launch
 from benchmarks.workloads import scaled
 
 _SIX_USERS = [0, 17, 4_096, 31_415_926, 50_000_000, 99_999_999]

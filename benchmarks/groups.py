@@ -1,8 +1,8 @@
 """Times a step on a table's single rows and their group means, beside one on the rows alone."""
 
 from benchmarks.harness.heats import Entry
+from benchmarks.harness.launch import Launch
 from benchmarks.harness.session import Verdict, make_parser, open_session, print_heat
-from benchmarks.harness.workers import Launch
 from benchmarks.workloads import scaled
 
 _SIZES = {"rows": 40_000, "groups": 30_000, "groups_per_batch": 2_000, "batch_size": 35_000}

@@ -3,8 +3,9 @@
 import sys
 
 from benchmarks.harness.heats import Entry
+from benchmarks.harness.launch import Launch
 from benchmarks.harness.session import GIB, Session, Verdict, make_parser, open_session, print_heat
-from benchmarks.harness.workers import Launch, WorkerError
+from benchmarks.harness.workers import WorkerError
 from benchmarks.workloads import TableShape, generate, scaled
 
 _LARGE_ROWS, _SMALL_ROWS, _IMPOSSIBLE_ROWS = 100_000_000, 1_000_000, 10**12

@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from benchmarks.harness.heats import Entry, Measurement
+from benchmarks.harness.launch import Launch
 from benchmarks.harness.session import Verdict
-from benchmarks.harness.workers import Launch
 from benchmarks.workloads import WORKLOADS
 
 # By workload: the measurements of each heat, by contender.

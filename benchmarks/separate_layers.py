@@ -2,8 +2,8 @@
 
 from benchmarks import workloads
 from benchmarks.harness.heats import Entry
+from benchmarks.harness.launch import Launch
 from benchmarks.harness.session import Verdict, make_parser, open_session, print_heat
-from benchmarks.harness.workers import Launch
 
 _FACTORIES = {"collection": "ours:Collection", "layers": "ours:SeparateLayers"}
 

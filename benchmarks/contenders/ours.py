@@ -14,7 +14,7 @@ from benchmarks.contenders.tensorflow_step import (
     compile_step,
     from_tensors,
 )
-from benchmarks.harness.workers import PATIENCE_SECONDS
+from benchmarks.harness.launch import PATIENCE_SECONDS
 
 kse.init(timeout=PATIENCE_SECONDS)
 

@@ -11,6 +11,8 @@ from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any
 
+_RANK_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "RANK")
+
 
 class Rank:
     contender: Any = None
@@ -41,13 +43,17 @@ def _status_bytes(field: str) -> int:
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
 
 
-def main(address: str) -> None:
+def main(address: str, checkout: str | None = None) -> None:
+    if checkout:
+        # PYTHONPATH would come after the working folder, which has this checkout's package.
+        sys.path.insert(0, checkout)
+        sys.dont_write_bytecode = True
     connection = Client(address)
 
     def send(**fields: Any) -> None:
         connection.send_bytes(json.dumps(fields).encode())
 
-    number = int(os.environ.get("HOROVOD_RANK", os.environ.get("RANK", 0)))
+    number = next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0)
     send(rank=number, process=os.getpid())
     rank = Rank()
     while True:
@@ -61,4 +67,4 @@ def main(address: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,7 +1,6 @@
 """Long-lived worker processes, which are stopped whenever it is not their turn."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import select
@@ -15,27 +14,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness.environments import REPOSITORY, python_for
+from benchmarks.harness.environments import REPOSITORY
+from benchmarks.harness.launch import Launch, Process, plan_processes
+from benchmarks.harness.link import Link, open_link
 
-# A stopped job must not take its own silence for a dead rank.
-PATIENCE_SECONDS = 24 * 3600
 _LEAK_LIMIT_BYTES = 400 * 2**20
-_VARIABLES = {
-    # oneDNN's matrix products, which TensorFlow turns on by itself only for newer processors.
-    "project": {"TF_ENABLE_ONEDNN_OPTS": "1"},
-    # Huge pages for large tensors, which PyTorch leaves off by default.
-    "torch": {"THP_MEM_ALLOC_ENABLE": "1", "GLOO_SOCKET_IFNAME": "lo"},
-    "tfra": {"TF_USE_LEGACY_KERAS": "1"},
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Launch:
-    """How a worker is started. Contenders with equal launches can use one worker in turn."""
-
-    environment: str = "project"
-    ranks: int = 1
-    kernels: str = "native"
 
 
 class WorkerError(RuntimeError):
@@ -47,40 +30,21 @@ class WorkerError(RuntimeError):
 class Worker:
     """The ranks of one job. They run only while they have a request to answer."""
 
-    def __init__(self, launch: Launch, log: Path) -> None:
+    def __init__(self, launch: Launch, log: Path, link: Link | None = None) -> None:
         self.launch, self.log = launch, log
-        self._folder = tempfile.TemporaryDirectory()
+        self._cleanup = contextlib.ExitStack()
         self._ranks: dict[int, tuple[int, Connection]] = {}
-        address = f"{self._folder.name}/socket"
-        self._listener = socket.create_server(address, family=socket.AF_UNIX)
-        self._launchers = self._start(address)
+        address = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "socket")
+        self._listener = socket.create_server(str(address), family=socket.AF_UNIX)
+        self._launchers = self._start(plan_processes(launch, address, link, self._cleanup))
 
-    def _start(self, address: str) -> list[subprocess.Popen[bytes]]:
-        launch = self.launch
-        command = [str(python_for(launch.environment)), "-m", "benchmarks.harness.serve", address]
-        variables = {
-            **os.environ,
-            **_VARIABLES[launch.environment],
-            "CUDA_VISIBLE_DEVICES": "",
-            "KERAS_SHARDED_EMB_KERNELS": launch.kernels,
-            "RENDEZVOUS_FILE": f"{self._folder.name}/rendezvous",
-        }
-        environments = [variables]
-        if launch.ranks > 1 and launch.environment == "project":
-            horovodrun = [str(Path(sys.executable).with_name("horovodrun")), "--gloo"]
-            patience = ["--gloo-timeout-seconds", str(PATIENCE_SECONDS)]
-            command = [*horovodrun, "-np", str(launch.ranks), *patience, *command]
-        elif launch.ranks > 1:
-            environments = [
-                {**variables, "RANK": str(rank), "WORLD_SIZE": str(launch.ranks)}
-                for rank in range(launch.ranks)
-            ]
+    def _start(self, processes: list[Process]) -> list[subprocess.Popen[bytes]]:
         with open(self.log, "wb") as log:
             return [
                 subprocess.Popen(
                     command,
                     cwd=REPOSITORY,
-                    env=each,
+                    env=variables,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -88,7 +52,7 @@ class Worker:
                     # that started it exits, so a worker must not share the harness's group.
                     preexec_fn=os.setpgrp,
                 )
-                for each in environments
+                for command, variables in processes
             ]
 
     def _accept_ranks(self) -> None:
@@ -134,12 +98,15 @@ class Worker:
     def close(self) -> None:
         self._signal(signal.SIGKILL)
         for launcher in self._launchers:
-            launcher.terminate()
+            if launcher.poll() is None:
+                # The whole group, since `horovodrun --mpi` leaves a shell between us and mpirun.
+                os.killpg(launcher.pid, signal.SIGTERM)
+                os.killpg(launcher.pid, signal.SIGCONT)
             launcher.wait()
         for _, stream in self._ranks.values():
             stream.close()
         self._listener.close()
-        self._folder.cleanup()
+        self._cleanup.close()
 
 
 class Pool:
@@ -150,6 +117,13 @@ class Pool:
         self._logs, self._started = logs, 0
         self._workers: list[Worker] = []
         self._idle: list[Worker] = []
+        self._cleanup = contextlib.ExitStack()
+        self._link: Link | None = None
+
+    def link(self) -> Link:
+        """The link that all delayed workers share. It is made on first use."""
+        self._link = self._link or self._cleanup.enter_context(open_link())
+        return self._link
 
     def take(self, launch: Launch) -> Worker:
         for worker in self._idle:
@@ -158,11 +132,12 @@ class Pool:
                 return worker
         self._started += 1
         log = self._logs / f"{self._started}-{launch.environment}-{launch.ranks}-ranks.log"
-        self._workers.append(Worker(launch, log))
+        self._workers.append(Worker(launch, log, self.link() if launch.delayed else None))
         return self._workers[-1]
 
     def give_back(self, worker: Worker) -> None:
-        if max(worker.call("release")) > _LEAK_LIMIT_BYTES:
+        # Delayed workers are seldom needed, and the largest heats have no memory to spare.
+        if worker.launch.delayed or max(worker.call("release")) > _LEAK_LIMIT_BYTES:
             self.discard(worker)
         else:
             self._idle.append(worker)
@@ -172,8 +147,9 @@ class Pool:
         worker.close()
 
     def close(self) -> None:
-        for worker in list(self._workers):
-            self.discard(worker)
+        with self._cleanup:
+            for worker in list(self._workers):
+                self.discard(worker)
 
 
 @contextlib.contextmanager
