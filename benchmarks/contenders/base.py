@@ -41,6 +41,10 @@ class Contender:
             seconds.append(time.perf_counter() - start)
         return seconds
 
+    def turn(self, steps: int, wake: bool) -> list[float]:
+        """The times that count. An untimed step can first wake the ranks and refill the caches."""
+        return self.time(wake + steps)[wake:]
+
 
 class TableContender(Contender):
     """A step is a sum lookup in every table, its backward pass and an Adagrad update."""

@@ -1,6 +1,5 @@
 """TorchRec's DLRM as a Keras model, trained by `fit`."""
 
-import time
 from typing import Any
 
 import keras
@@ -8,11 +7,12 @@ import numpy as np
 
 import keras_sharded_emb as kse
 from benchmarks.contenders.dlrm import BOTTOM_LAYERS, DENSE_FEATURES, TOP_LAYERS, Dlrm
+from benchmarks.contenders.fit_steps import FitContender
 from benchmarks.contenders.ours import Collection, adagrad
 from benchmarks.contenders.tensorflow_step import cycle
 
 
-class OurDlrm(Collection, Dlrm):
+class OurDlrm(FitContender, Collection, Dlrm):
     def make_step(self) -> None:
         bottom = [
             keras.layers.Dense(units, "relu") for units in (*BOTTOM_LAYERS, self.tables[0].width)
@@ -38,14 +38,6 @@ class OurDlrm(Collection, Dlrm):
             ]
         )
 
-    def time(self, steps: int) -> list[float]:
-        """The time from one batch's end to the next's, so all that `fit` does per step counts."""
-        clock = _Clock()
-        self.model.fit(
-            self.dataset, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=[clock]
-        )
-        return np.diff(clock.moments).tolist()
-
     def kernel_shapes(self) -> list[tuple[int, int]]:
         return [tuple(layer.kernel.shape) for layer in self.dense_layers]
 
@@ -55,14 +47,6 @@ class OurDlrm(Collection, Dlrm):
 
     def read_kernels(self) -> list[np.ndarray]:
         return [layer.get_weights()[0] for layer in self.dense_layers]
-
-
-class _Clock(keras.callbacks.Callback):
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self.moments = [time.perf_counter()]
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self.moments.append(time.perf_counter())
 
 
 def _chain(layers: list[keras.Layer], values: Any) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness.workers import Launch, Pool, Worker, WorkerError
+from benchmarks.harness.launch import Launch
+from benchmarks.harness.workers import Pool, Worker, WorkerError
 from benchmarks.workloads import BATCHES
 
 _TURN_SECONDS = 0.3
@@ -77,18 +78,21 @@ class _Runner:
         self.step_seconds = self._time(1)[0]
         if self.step_seconds < _SLOW_STEP_SECONDS or not self.checked:
             self.step_seconds = min(self._time(BATCHES))
+        if self.step_seconds < _SLOW_STEP_SECONDS:
+            # Only a turn leaves out the set-up of `fit`, which dwarfs a few small steps.
+            self.step_seconds = float(np.median(self.turn()))
 
     def turn(self) -> list[float]:
-        if self.step_seconds >= _SLOW_STEP_SECONDS:
-            return self._time(1)
-        # The first step wakes the ranks and refills the caches.
-        return self._time(1 + self._steps())[1:]
+        return self._seconds("turn", self._steps(), self.step_seconds < _SLOW_STEP_SECONDS)
 
     def _steps(self) -> int:
         return max(1, round(_TURN_SECONDS / self.step_seconds))
 
     def _time(self, steps: int) -> list[float]:
-        seconds: list[float] = np.mean(self.worker.call("time", steps), axis=0).tolist()
+        return self._seconds("time", steps)
+
+    def _seconds(self, method: str, *arguments: Any) -> list[float]:
+        seconds: list[float] = np.mean(self.worker.call(method, *arguments), axis=0).tolist()
         return seconds
 
     def summarize(self, seconds: list[float]) -> Measurement:
@@ -152,7 +156,7 @@ class Track:
         for runner in new.values():
             runner.tune()
         _together(_Runner.check_and_warm_up, new.values())
-        _compare_movements([runner.checked for runner in new.values()])
+        _compare_movements([runner.checked for runner in self._runners.values()])
 
 
 def _together(action: Callable[[_Runner], None], runners: Iterable[_Runner]) -> None:
@@ -177,6 +181,6 @@ def _compare_movements(checks: list[dict[str, Any]]) -> None:
             for name, moved in models[0]["movements"].items()
         }
         for name, error in errors.items():
-            if not error <= _MOVEMENT_TOLERANCE:
-                raise WorkerError("Mismatch", f"The updates of {name} differ by {error:.1%}.")
+            if not error <= other.get("tolerance", _MOVEMENT_TOLERANCE):
+                raise WorkerError("Mismatch", f"The updates of {name} differ by {error:.2%}.")
         models[0]["largest_error"] = other["largest_error"] = float(max(errors.values()))

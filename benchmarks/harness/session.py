@@ -113,7 +113,7 @@ def print_heat(title: str, measurements: Mapping[str, Measurement]) -> None:
 def describe_time(milliseconds: list[float]) -> str:
     """The median, and in brackets the quartiles."""
     low, median, high = np.percentile(milliseconds, [25, 50, 75])
-    digits = 1 if median < 100 else 0
+    digits = 2 if median < 3 else 1 if median < 100 else 0
     return f"{median:,.{digits}f} ({low:,.{digits}f}–{high:,.{digits}f})"
 
 
