@@ -3,6 +3,7 @@
 Row-wise and column-wise sharding were slower on small-tables and on bags like multi-hot's.
 """
 
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,10 @@ from benchmarks.contenders.torch_tables import (
     join_columns,
     join_tables,
 )
+from benchmarks.contenders.torchrec_pipeline import Pipeline
 from benchmarks.workloads import EPSILON, INITIAL_ACCUMULATOR, LEARNING_RATE, Bags
+
+_PIPELINED, _SCHED_BATCH = ", pipelined", ", SCHED_BATCH"
 
 dist.init_process_group(
     "gloo",
@@ -49,7 +53,27 @@ def _adagrad(parameters: list[Any]) -> Any:
     )
 
 
+def _schedule_gloo(policy: int) -> None:
+    """This library runs Gloo's threads under SCHED_BATCH, so TorchRec may try that too."""
+    for thread in Path("/proc/self/task").iterdir():
+        if "gloo" in (thread / "comm").read_text():
+            os.sched_setscheduler(int(thread.name), policy, os.sched_param(0))
+
+
+class _OfIds(torch.nn.Module):
+    """A model of the ids alone. The pipeline needs the tables inside such a module."""
+
+    def __init__(self, inner: torch.nn.Module, *features: torch.Tensor) -> None:
+        super().__init__()
+        self.inner, self.features = inner, features
+
+    def forward(self, ids: Any) -> Any:
+        return self.inner(*self.features, ids)
+
+
 class TorchRec(TorchContender):
+    pipeline: Pipeline | None = None
+
     def __init__(self, workload: str, replicate: bool = False) -> None:
         """With `replicate`, a table that has no more rows than a batch has ids is on every rank."""
         super().__init__(workload, dist.get_rank(), dist.get_world_size())
@@ -96,7 +120,7 @@ class TorchRec(TorchContender):
 
     def make_model(self, collection: Any) -> tuple[torch.nn.Module, str]:
         """The model to shard, and the collection's path in it."""
-        return collection, ""
+        return _OfIds(collection), "inner"
 
     def _balance(self) -> dict[int, int]:
         """Gives each table, the busiest first, to the rank that has the least work so far."""
@@ -130,13 +154,34 @@ class TorchRec(TorchContender):
         names = [self.names[index] for index in self.order]
         return torchrec.KeyedJaggedTensor(names, ids, lengths=offsets.diff()).sync()
 
+    def configurations(self) -> list[str]:
+        choices = super().configurations(), ("", _PIPELINED), ("", _SCHED_BATCH)
+        return ["".join(parts) for parts in itertools.product(*choices)]
+
+    def configure(self, configuration: str) -> None:
+        if self.pipeline:
+            self.pipeline.close()
+        super().configure(configuration.removesuffix(_SCHED_BATCH).removesuffix(_PIPELINED))
+        _schedule_gloo(os.SCHED_BATCH if _SCHED_BATCH in configuration else os.SCHED_OTHER)
+        is_pipelined = _PIPELINED in configuration
+        self.pipeline = (
+            Pipeline(self.model, self.batches, self.finish_step) if is_pipelined else None
+        )
+
     def step(self) -> Any:
-        outputs = self.model(next(self.batches)).wait()
+        if self.pipeline:
+            return self.pipeline.step()
+        outputs = self.model(next(self.batches))
+        self.finish_step(outputs)
+        return outputs
+
+    def finish_step(self, outputs: Any) -> None:
+        """The backward pass and the update."""
+        # Unlike `wait`, an attribute keeps the result for the check.
         outputs.values().backward(self.upstream)
         if self.copies_optimizer:
             self.copies_optimizer.step()
             self.copies_optimizer.zero_grad()
-        return outputs
 
     def outputs_to_numpy(self, outputs: Any) -> list[np.ndarray]:
         return [outputs[name].detach().numpy() for name in self.names]
@@ -161,24 +206,22 @@ class TorchRecDlrm(TorchRec, Dlrm):
     def __init__(self, workload: str) -> None:
         super().__init__(workload)
         self.layers = [each for each in self.model.modules() if isinstance(each, torch.nn.Linear)]
-        self.features, self.labels = map(torch.from_numpy, self.dense_features_and_labels())
+        self.labels = torch.from_numpy(self.dense_features_and_labels()[1])
         self._reset_optimizer()
 
     def make_model(self, collection: Any) -> tuple[torch.nn.Module, str]:
         bottom = [*BOTTOM_LAYERS, self.tables[0].width]
         model = DLRM(collection, DENSE_FEATURES, bottom, list(TOP_LAYERS), torch.device("cpu"))
-        return model, "sparse_arch.embedding_bag_collection"
+        features = torch.from_numpy(self.dense_features_and_labels()[0])
+        return _OfIds(model, features), "inner.sparse_arch.embedding_bag_collection"
 
     def _reset_optimizer(self) -> None:
         self.optimizer = _adagrad([each for layer in self.layers for each in layer.parameters()])
 
-    def step(self) -> Any:
-        logits = self.model(self.features, next(self.batches))
-        loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, self.labels)
-        loss.backward()
+    def finish_step(self, outputs: Any) -> None:
+        torch.nn.functional.binary_cross_entropy_with_logits(outputs, self.labels).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return loss
 
     def kernel_shapes(self) -> list[tuple[int, int]]:
         return [(layer.in_features, layer.out_features) for layer in self.layers]
