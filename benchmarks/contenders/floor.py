@@ -1,4 +1,4 @@
-"""The floor: the time just to touch a step's distinct rows, on all cores."""
+"""The floor: the time just to touch a step's distinct rows."""
 
 import ctypes
 import itertools
@@ -18,9 +18,16 @@ from benchmarks.workloads import TableShape, Workload
 class Floor(Contender):
     def __init__(self, workload: str) -> None:
         loaded = Workload.load(workload)
-        self.touch = _compile().touch
+        self.library = _compile()
         self.storage = [(_allocate(table), _allocate(table)) for table in loaded.tables]
         self.ids = [[_distinct(bags.ids) for bags in batch] for batch in loaded.batches]
+
+    def configurations(self) -> list[str]:
+        """When a core is taken, one thread beats several, and a slow floor would flatter us."""
+        return [f"threads={count}" for count in sorted({1, len(os.sched_getaffinity(0))})]
+
+    def configure(self, configuration: str) -> None:
+        self.library.omp_set_num_threads(int(configuration.removeprefix("threads=")))
         self.batches = itertools.cycle([self._describe(batch) for batch in self.ids])
 
     def _describe(self, batch: list[np.ndarray]) -> np.ndarray:
@@ -35,7 +42,7 @@ class Floor(Contender):
 
     def step(self) -> Any:
         tables = next(self.batches)
-        self.touch(ctypes.c_void_p(tables.ctypes.data), ctypes.c_int64(len(tables)))
+        self.library.touch(ctypes.c_void_p(tables.ctypes.data), ctypes.c_int64(len(tables)))
 
 
 def _compile() -> ctypes.CDLL:
