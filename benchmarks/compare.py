@@ -1,17 +1,47 @@
 """Times this library beside FBGEMM, TorchRec, PyTorch, TFRA and stock Keras.
 
 A step is a sum lookup, its backward pass and an Adagrad update, on the same batches and cores.
-The peers are installed under build/peers on first use. A full run needs about 20 GiB of memory.
+The peers are installed under build/peers on first use. A full run needs about 20 GiB of memory,
+and root for the contenders whose ranks are joined by a link with a delay.
 """
 
 import sys
 import time
+from collections.abc import Sequence
 
 from benchmarks import report, workloads
 from benchmarks.harness.environments import python_for
-from benchmarks.harness.session import describe_machine, make_parser, open_session, print_heat
+from benchmarks.harness.link import NoLinkError
+from benchmarks.harness.session import (
+    Session,
+    describe_machine,
+    make_parser,
+    open_session,
+    print_heat,
+)
 from benchmarks.harness.workers import WorkerError
 from benchmarks.lineup import CONTENDERS, Results, judge, plan_heats
+
+
+def _plan(names: Sequence[str], chosen: Sequence[str]) -> dict[str, list[list[str]]]:
+    return {name: heats for name in names if (heats := plan_heats(name, chosen))}
+
+
+def _prepare_link(
+    session: Session, names: Sequence[str], chosen: Sequence[str]
+) -> tuple[list[str], str]:
+    """Returns the contenders that can run, and what there is to say about the delayed link."""
+    running = [name for name in chosen if set(names) & set(CONTENDERS[name].workloads)]
+    delayed = [name for name in running if CONTENDERS[name].entry.launch.delayed]
+    if not delayed:
+        return running, ""
+    try:
+        note = str(session.pool.link())
+    except NoLinkError as error:
+        note = f"Left out for want of a delayed link: {', '.join(delayed)}. {error}"
+        running = [name for name in running if name not in delayed]
+    print(note, flush=True)
+    return running, note
 
 
 def main() -> None:
@@ -21,18 +51,20 @@ def main() -> None:
             flag, nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names)
         )
     flags = parser.parse_args()
-    plan = {
-        name: heats for name in flags.workloads if (heats := plan_heats(name, flags.contenders))
-    }
-    if not plan:
+    if not _plan(flags.workloads, flags.contenders):
         parser.error("None of these contenders runs on these workloads.")
-    for name in {name for heats in plan.values() for heat in heats for name in heat}:
-        python_for(CONTENDERS[name].entry.launch.environment)
 
-    start = time.monotonic()
-    results: Results = {workload: [] for workload in plan}
     failures = []
     with open_session("compare", flags) as session:
+        chosen, link_note = _prepare_link(session, flags.workloads, flags.contenders)
+        plan = _plan(flags.workloads, chosen)
+        if not plan:
+            sys.exit("No contenders are left.")
+        for name in {name for heats in plan.values() for heat in heats for name in heat}:
+            python_for(CONTENDERS[name].entry.launch.environment)
+
+        start = time.monotonic()
+        results: Results = {workload: [] for workload in plan}
         for workload, heats in plan.items():
             path = session.share(workload, workloads.named(workload, flags.scale))
             for heat in heats:
@@ -51,7 +83,8 @@ def main() -> None:
         setting = f"Measured on {describe_machine()}."
         if flags.scale != 1:
             setting += f" A trial run at {flags.scale:g} of the sizes."
-        (flags.out / "compare.md").write_text(report.markdown(results, verdicts, failures, setting))
+        page = report.markdown(results, verdicts, failures, f"{setting} {link_note}".strip())
+        (flags.out / "compare.md").write_text(page)
         session.finish(verdicts, results)
         report.chart(results, setting, flags.out / "compare.svg")
     if failures:

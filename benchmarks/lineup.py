@@ -16,6 +16,7 @@ _ONE_HOT = ("one-hot",)
 _LARGE = ("one-hot", "multi-hot", "wide")
 # FBGEMM, and TorchRec with it, refuses a width of 1.
 _NOT_WIDE = tuple(name for name in WORKLOADS if name != "wide")
+_LARGE_NOT_WIDE = tuple(name for name in _LARGE if name in _NOT_WIDE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Contestant:
 _OURS = Entry("ours:Collection")
 _FBGEMM = Entry("torch_tables:Fbgemm", Launch("torch"))
 _TORCHREC = Entry("torchrec_tables:TorchRec", Launch("torch", 2))
+_DELAYED_TORCHREC = Entry(_TORCHREC.factory, Launch("torch", 2, delayed=True))
+_WITH_SMALL_TABLES = ("small-tables", "mixed")
 CONTENDERS = {
     "ours": Contestant("Ours", _OURS),
     "fbgemm": Contestant("FBGEMM", _FBGEMM, _NOT_WIDE),
@@ -45,7 +48,18 @@ CONTENDERS = {
     "torchrec-replicated": Contestant(
         "TorchRec, 2 ranks, small tables replicated",
         _TORCHREC.using(replicate=True),
-        ("small-tables", "mixed"),
+        _WITH_SMALL_TABLES,
+    ),
+    "ours-delayed": Contestant(
+        "Ours, 2 ranks, delayed link",
+        Entry(_OURS.factory, Launch(ranks=2, delayed=True)),
+        _NOT_WIDE,
+    ),
+    "torchrec-delayed": Contestant("TorchRec, 2 ranks, delayed link", _DELAYED_TORCHREC, _NOT_WIDE),
+    "torchrec-delayed-replicated": Contestant(
+        "TorchRec, 2 ranks, delayed link, small tables replicated",
+        _DELAYED_TORCHREC.using(replicate=True),
+        _WITH_SMALL_TABLES,
     ),
     "ours-dlrm": Contestant(
         "Ours, DLRM fit, 2 ranks", Entry("our_dlrm:OurDlrm", Launch(ranks=2)), _ONE_HOT
@@ -61,11 +75,13 @@ CONTENDERS = {
 # One copy of the one-hot tables with their state takes 6.2 GiB, so a heat holds at most two.
 _HEATS = [
     ("ours", "fbgemm", "ours-dynamic", "tfra"),
+    ("ours", "floor"),
     ("ours", "pytorch"),
     ("ours", "keras"),
     ("ours-portable", "keras"),
-    ("ours-row-wise", "fbgemm-row-wise", "floor"),
+    ("ours-row-wise", "fbgemm-row-wise"),
     ("ours-2-ranks", "torchrec", "torchrec-replicated"),
+    ("ours-delayed", "torchrec-delayed", "torchrec-delayed-replicated"),
     ("ours-dlrm", "torchrec-dlrm"),
 ]
 
@@ -86,6 +102,7 @@ PAIRS = [
     ("ours-row-wise", "fbgemm-row-wise"),
     ("ours", "pytorch"),
     ("ours-2-ranks", "torchrec"),
+    ("ours-delayed", "torchrec-delayed"),
     ("ours-dlrm", "torchrec-dlrm"),
     ("ours", "keras"),
     ("ours-portable", "keras"),
@@ -126,9 +143,13 @@ _TARGETS = [
     _Target("ours", "fbgemm", _NOT_WIDE, 1.5, summary="geometric mean"),
     _Target("ours", "fbgemm", _NOT_WIDE, 1),
     _Target("ours-row-wise", "fbgemm-row-wise", _NOT_WIDE, 1.1, summary="geometric mean"),
+    _Target("ours-row-wise", "fbgemm-row-wise", _LARGE_NOT_WIDE, 2.2, summary="geometric mean"),
+    _Target("ours-row-wise", "fbgemm-row-wise", _LARGE_NOT_WIDE, 2.2),
+    _Target("floor", "ours", _ONE_HOT, at_most=1.6),
     _Target("ours", "pytorch", ["wide"], 2.5),
-    _Target("ours-2-ranks", "torchrec", _NOT_WIDE, 1.25, summary="geometric mean"),
+    _Target("ours-2-ranks", "torchrec", _NOT_WIDE, 3, summary="geometric mean"),
     _Target("ours-2-ranks", "torchrec", _NOT_WIDE, 1),
+    _Target("ours-delayed", "torchrec-delayed", _NOT_WIDE, 2, summary="geometric mean"),
     _Target("ours-dlrm", "torchrec-dlrm", _ONE_HOT, 1),
     _Target("ours", "keras", _LARGE, 20),
     _Target("ours", "keras", ["small-tables"], 3),

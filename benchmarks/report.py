@@ -6,6 +6,7 @@ from pathlib import Path
 import matplotlib.figure
 
 from benchmarks.harness.heats import Measurement
+from benchmarks.harness.link import DELAY_MILLISECONDS
 from benchmarks.harness.session import GIB, Verdict, describe_time
 from benchmarks.lineup import CONTENDERS, PAIRS, Results, speedups
 
@@ -20,7 +21,8 @@ def markdown(results: Results, verdicts: list[Verdict], failures: list[str], set
             ([each.claim, f"{each.ratio:.2f}×", each.target, each.outcome] for each in verdicts),
         ),
         "## Milliseconds per step",
-        "Medians over all rounds, with the quartiles in brackets.",
+        "Medians over all rounds, with the quartiles in brackets. The delayed link joins two "
+        f"network namespaces, and delays each packet by {DELAY_MILLISECONDS} ms in each direction.",
         _times(results),
         "## Memory, traffic and settings",
         "Memory is the peak above the idle process, the check included. Memory and bytes are "
