@@ -1,11 +1,14 @@
-"""Times a `ShardedEmbedding` for each of 26 tables beside one `EmbeddingCollection` of them."""
+"""Times a model with a `ShardedEmbedding` for each of 26 tables, beside one with a collection."""
 
 from benchmarks import workloads
 from benchmarks.harness.heats import Entry
 from benchmarks.harness.launch import Launch
 from benchmarks.harness.session import Verdict, make_parser, open_session, print_heat
 
-_FACTORIES = {"collection": "ours:Collection", "layers": "ours:SeparateLayers"}
+_FACTORIES = {
+    "collection": "our_functional:CollectionModel",
+    "layers": "our_functional:SeparateLayersModel",
+}
 
 
 def main() -> None:
@@ -30,7 +33,8 @@ def main() -> None:
                 f"{layers.collectives_per_step:g} collectives per step "
                 f"against {collection.collectives_per_step:g}"
             )
-            verdicts.append(Verdict(claim, layers.median / collection.median))
+            at_most = 1.1 if ranks == 2 else None
+            verdicts.append(Verdict(claim, layers.median / collection.median, at_most=at_most))
         session.finish(verdicts, heats)
 
 

@@ -56,11 +56,14 @@ class Collection(Ours, TensorFlowContender):
         self.layers: list[Any] = [self.collection]
         self.storage: list[Any] = [self.collection.tables[name] for name in self.names]
 
+    def make_optimizer(self) -> Any:
+        return kse.DistributedOptimizer(adagrad())
+
     def make_step(self) -> None:
         self.compiled_step = compile_step(
             lambda batch: self.look_up([from_tensors(tensors) for tensors in batch]),
             lambda: [variable for layer in self.layers for variable in layer.trainable_variables],
-            kse.DistributedOptimizer(adagrad()),
+            self.make_optimizer(),
             self.tensor_batches(),
             self.part.upstream,
         )
@@ -74,16 +77,3 @@ class Collection(Ours, TensorFlowContender):
 
     def read_rows(self, table: int, ids: np.ndarray) -> np.ndarray:
         return self.storage[table].read_rows(ids)
-
-
-class SeparateLayers(Collection):
-    """A `ShardedEmbedding` for each table."""
-
-    def make_layers(self) -> None:
-        self.layers = self.storage = [
-            kse.ShardedEmbedding(table.rows, table.width, combiner="sum", name=table.name)
-            for table in self.tables
-        ]
-
-    def look_up(self, ids: list[Any]) -> list[tf.Tensor]:
-        return [layer(each, training=True) for layer, each in zip(self.layers, ids, strict=True)]
