@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.framework.ops import gradient_registry
 
 from keras_sharded_emb.internals.callers import frames
@@ -40,6 +41,11 @@ def tape_graph() -> tf.Graph | None:
         if frame.f_code.co_name == "func_graph_from_py_func" and graph.is_control_flow_graph:
             graph = graph.outer_graph
     return None
+
+
+def may_be_differentiated() -> bool:
+    """Whether a tape is open, or may be when the present trace runs."""
+    return not tf.executing_eagerly() or bool(could_possibly_record())
 
 
 @contextlib.contextmanager
