@@ -13,6 +13,7 @@ from keras_sharded_emb.internals.conventions import is_own_validation
 from keras_sharded_emb.internals.patches import wrap
 from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.layers.embedding import OneTable
+from keras_sharded_emb.layers.schedule import fuse_separate_layers
 
 # Beyond this many layers with a table each, their collectives outweigh their work.
 MANY_SEPARATE_LAYERS = 8
@@ -67,6 +68,7 @@ def _distribute_for_inference() -> None:
 
 
 on_joining(_distribute_for_inference)
+on_joining(fuse_separate_layers)
 
 
 def _compiled_loss_weights(model: keras.Model) -> Any:
@@ -83,10 +85,12 @@ def _compiled_loss_weights(model: keras.Model) -> Any:
 
 
 def _advise_a_collection(job: Job, model: keras.Model) -> None:
+    if isinstance(model, keras.Function):
+        return
     separate = sum(isinstance(layer, OneTable) for layer in model.layers)
     if separate > MANY_SEPARATE_LAYERS and job.size > 1 and job.rank == 0:
         warnings.warn(
-            f"The model has {separate} separate embedding layers, which cost {3 * separate} "
-            "collectives a step. One kse.EmbeddingCollection does the same with 3.",
+            f"The model calls {separate} embedding layers one by one, so each needs an exchange "
+            "of its own. In a functional model or one kse.EmbeddingCollection they share one.",
             stacklevel=3,
         )

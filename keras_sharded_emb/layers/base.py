@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import current_job
+from keras_sharded_emb.layers import fusion
 from keras_sharded_emb.layers.variables import as_weights, refuse_unsynchronised_fit
 from keras_sharded_emb.lookup import inputs, mode
 from keras_sharded_emb.lookup.engine import look_up
@@ -103,13 +104,54 @@ class TableLayer(IdLayer):
             shard.trainable = shard.trainable and self.trainable
         return stores
 
+    def table_stores(self) -> list[Store]:
+        return list(dict.fromkeys(shard.store for shard in self._shards))
+
+    def prepare_lookups(self, ids: Any, weights: Any = None) -> fusion.LayerCall:
+        """What `call` looks up for these arguments. It touches neither a store nor another rank."""
+        lookups, reshapes = [], []
+        for name, feature, store, own_ids, own_weights in self._feature_calls(ids, weights):
+            owner = store.label if name is None else f"Feature {quoted(name)}"
+            pooled, native = feature.combiner is not None, store.kernels.name == "native"
+            bags, reshape = inputs.flatten(
+                own_ids, own_weights, pooled, feature.padding_id, owner, native
+            )
+            lookups.append(Lookup(name, store, bags, feature.combiner))
+            reshapes.append(reshape)
+        return fusion.LayerCall((ids, weights), lookups, reshapes, self._learning())
+
     def look_up(self, lookups: list[Lookup], training: Any) -> list[tf.Tensor]:
         """The float32 result of each lookup's bags."""
-        learning = {shard.store for shard in self._shards if shard.trainable and self.trainable}
-        training = mode.is_training(training)
-        if training and not learning and lookups[0].store.job.size > 1:
+        found = look_up(lookups, self._learning(), self._mode(training), self.wire_dtype)
+        return self._penalised(found)
+
+    def _feature_calls(self, ids: Any, weights: Any) -> list[FeatureCall]:
+        raise NotImplementedError
+
+    def _embed(self, ids: Any, weights: Any, training: Any) -> list[tf.Tensor]:
+        if (shared := fusion.awaiting(self, ids, weights)) is None:
+            call = self.prepare_lookups(ids, weights)
+            results = self.look_up(call.lookups, training)
+        else:
+            call, found = shared.take(self._mode(training))
+            results = self._penalised(found)
+        return [
+            tf.cast(reshape(result), self.compute_dtype)
+            for reshape, result in zip(call.reshapes, results, strict=True)
+        ]
+
+    def _learning(self) -> set[Store]:
+        return {shard.store for shard in self._shards if shard.trainable and self.trainable}
+
+    def _mode(self, training: Any) -> bool | None:
+        is_training = mode.is_training(training)
+        if is_training and not self._learning() and self.table_stores()[0].job.size > 1:
             refuse_unsynchronised_fit()
-        results, served = look_up(lookups, learning, training, self.wire_dtype)
+        return is_training
+
+    def _penalised(self, found: fusion.Found) -> list[tf.Tensor]:
+        """Adds the regularizers' loss for the rows that were served, and returns the results."""
+        (results, served), learning = found, self._learning()
         penalised = {
             store: requests
             for store, requests in served.items()
@@ -119,34 +161,20 @@ class TableLayer(IdLayer):
             self.add_loss(self._penalty.charge(penalised, self.losses))
         return results
 
-    def _embed(self, calls: list[FeatureCall], training: Any) -> list[tf.Tensor]:
-        lookups, reshapes = [], []
-        for name, feature, store, ids, weights in calls:
-            owner = store.label if name is None else f"Feature {quoted(name)}"
-            pooled = feature.combiner is not None
-            native = store.kernels.name == "native"
-            bags, reshape = inputs.flatten(ids, weights, pooled, feature.padding_id, owner, native)
-            lookups.append(Lookup(name, store, bags, feature.combiner))
-            reshapes.append(reshape)
-        return [
-            tf.cast(reshape(result), self.compute_dtype)
-            for reshape, result in zip(reshapes, self.look_up(lookups, training), strict=True)
-        ]
-
     def get_weights(self) -> list[np.ndarray]:
-        warn_of_partial_weights([shard.store for shard in self._shards], "get_weights")
+        warn_of_partial_weights(self.table_stores(), "get_weights")
         return super().get_weights()
 
     def set_weights(self, weights: Any) -> None:
-        warn_of_partial_weights([shard.store for shard in self._shards], "set_weights")
+        warn_of_partial_weights(self.table_stores(), "set_weights")
         super().set_weights(weights)
 
     def save_own_variables(self, store: Any) -> None:
-        check_keras_files([shard.store for shard in self._shards], "kse.save(model, path)")
+        check_keras_files(self.table_stores(), "kse.save(model, path)")
         super().save_own_variables(store)
 
     def load_own_variables(self, store: Any) -> None:
-        check_keras_files([shard.store for shard in self._shards], "kse.restore(model, path)")
+        check_keras_files(self.table_stores(), "kse.restore(model, path)")
         super().load_own_variables(store)
 
 

@@ -82,12 +82,7 @@ class EmbeddingCollection(TableLayer):
     def call(self, ids: Any, weights: Any = None, training: Any = None) -> dict[str, tf.Tensor]:
         """The class has the shapes. Only in training do dynamic tables create rows."""
         names = self._names(ids, weights)
-        calls = []
-        for name in names:
-            feature = self.features[name]
-            store = self.tables[feature.table.name].store
-            calls.append(FeatureCall(name, feature, store, ids[name], (weights or {}).get(name)))
-        vectors = dict(zip(names, self._embed(calls, training), strict=True))
+        vectors = dict(zip(names, self._embed(ids, weights, training), strict=True))
         return {name: vectors[name] for name in ids}
 
     def compute_output_spec(
@@ -135,6 +130,14 @@ class EmbeddingCollection(TableLayer):
             name, table_name = feature.pop("name"), feature.pop("table")
             features[name] = Feature(tables[table_name], **feature)
         return cls(features, **config)
+
+    def _feature_calls(self, ids: Any, weights: Any) -> list[FeatureCall]:
+        calls = []
+        for name in self._names(ids, weights):
+            feature = self.features[name]
+            store = self.tables[feature.table.name].store
+            calls.append(FeatureCall(name, feature, store, ids[name], (weights or {}).get(name)))
+        return calls
 
     def _form(self, name: str) -> tuple[int, bool]:
         return self.features[name].table.output_dim, self.features[name].combiner is not None

@@ -87,9 +87,10 @@ class OneTable(RowAccess, TableLayer):
 
     def call(self, ids: Any, weights: Any = None, training: Any = None) -> tf.Tensor:
         """The class has the shapes. Only in training does a dynamic table create rows."""
-        return self._embed([FeatureCall(None, self._feature, self.store, ids, weights)], training)[
-            0
-        ]
+        return self._embed(ids, weights, training)[0]
+
+    def _feature_calls(self, ids: Any, weights: Any) -> list[FeatureCall]:
+        return [FeatureCall(None, self._feature, self.store, ids, weights)]
 
     def compute_output_spec(
         self, ids: Any, weights: Any = None, training: Any = None

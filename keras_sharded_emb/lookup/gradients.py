@@ -1,5 +1,6 @@
 """How a table's gradient gets from a lookup, through the tape, to the optimizer."""
 
+import contextvars
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,10 @@ TERMS = "_sharded_table_terms"
 
 Backward = Callable[[list[tf.Tensor]], Terms]
 
+# Layers that share a lookup set this around it, to drop the terms of those that miss the loss.
+term_filter: contextvars.ContextVar[Callable[[Terms], Terms] | None]
+term_filter = contextvars.ContextVar("term_filter", default=None)
+
 
 def with_table_gradients(
     outputs: list[tf.Tensor], stores: list[Store], backward: Backward
@@ -26,7 +31,7 @@ def with_table_gradients(
     anchors = [anchor for store in stores for anchor in store.anchors]
     if not anchors:
         return list(map(tf.stop_gradient, outputs))
-    nothing = tf.constant([], tf.int64)
+    nothing, keep = tf.constant([], tf.int64), term_filter.get()
     for anchor in anchors:
         # Reading no rows is enough for a tape to watch the variable.
         anchor.sparse_read(nothing)
@@ -36,12 +41,13 @@ def with_table_gradients(
     def attach(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[Any]]]:
         def gradient(*upstream: Any) -> list[Any]:
             terms = backward(list(map(as_dense, upstream, outputs)))
-            merged = stores[0].kernels.merge([terms[store] for store in stores])
-            slices = [
-                piece
-                for store, sums in zip(stores, merged, strict=True)
-                for piece in _as_slices(store, sums, terms[store])
-            ]
+            terms = keep(terms) if keep else {store: terms[store] for store in stores}
+            merged = stores[0].kernels.merge(list(terms.values())) if terms else []
+            pieces = {
+                store: _as_slices(store, sums, terms[store])
+                for store, sums in zip(terms, merged, strict=True)
+            }
+            slices = [x for store in stores for x in pieces.get(store, [None] * len(store.anchors))]
             return [*[None] * len(outputs), *slices]
 
         return list(tensors[: len(outputs)]), gradient

@@ -13,7 +13,7 @@ MODULES = {
     2: [*EVERYWHERE, *AS_IN_KERAS, "training_cases", "optimizer_cases", "callback_cases"],
     3: EVERYWHERE,
 }
-MODULES[2] += ["model_cases", "horovod_cases", "step_cases"]
+MODULES[2] += ["model_cases", "horovod_cases", "step_cases", "fusion_cases"]
 # Three ranks share two cores, so they run only the cases where a third rank makes a difference.
 ON_THREE_RANKS = (
     "fewer_rows",

@@ -148,12 +148,6 @@ def case_what_cannot_work_is_refused_at_compile():
             bags_model(tens(), optimizer)
     with pytest.warns(UserWarning, match="jit_compile"):
         assert not bags_model(tens(), run_eagerly=False, jit_compile=True).jit_compile
-    ids = keras.Input((1,), dtype="int64")
-    many = keras.Model(ids, [tens(seed=0)(ids) for _ in range(9)])
-    with (
-        pytest.warns(UserWarning, match="EmbeddingCollection") if kse.rank() == 0 else np.errstate()
-    ):
-        kse.distribute(many)
 
 
 def case_weights_that_are_data_cost_no_collectives():
