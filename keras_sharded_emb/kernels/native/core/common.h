@@ -7,8 +7,9 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
-#include <type_traits>
 #include <vector>
+
+#include "lanes.h"
 
 namespace kse {
 
@@ -50,7 +51,9 @@ struct Rows {
   float* At(int64_t address) const {
     const int64_t count = shards.size();
     if (count == 1) return shards[0] + address * width;
-    return shards[address % count] + address / count * width;
+    // Dividing 64 bits takes several times as long on many processors.
+    const int64_t offset = address >> 32 ? address / count : uint32_t(address) / uint32_t(count);
+    return shards[address - offset * count] + offset * width;
   }
 
   bool Has(int64_t address) const {
@@ -58,104 +61,69 @@ struct Rows {
   }
 };
 
-// Calls body with the width as a compile-time constant, or with 0 for an uncommon width.
-template <typename Body>
-void WithWidth(int64_t width, Body&& body) {
-  switch (width) {
-    case 1: return body(std::integral_constant<int, 1>());
-    case 4: return body(std::integral_constant<int, 4>());
-    case 8: return body(std::integral_constant<int, 8>());
-    case 16: return body(std::integral_constant<int, 16>());
-    case 32: return body(std::integral_constant<int, 32>());
-    case 64: return body(std::integral_constant<int, 64>());
-    case 128: return body(std::integral_constant<int, 128>());
-    default: return body(std::integral_constant<int, 0>());
-  }
-}
-
-// The widest vector that divides a common width, so that a row's sum stays in registers.
-template <int kWidth>
-struct Lanes {
-#if defined(__AVX512F__)
-  static constexpr int kMost = 16;
-#elif defined(__AVX__)
-  static constexpr int kMost = 8;
-#else
-  static constexpr int kMost = 4;
-#endif
-  static constexpr int kCount = kWidth < kMost ? kWidth : kMost;
-  typedef float Vector __attribute__((vector_size(kCount * 4)));
-};
-
-// Sums weighted rows, in the order given, into `target`.
-template <int kWidth>
-class RowSum {
-  using Vector = typename Lanes<kWidth>::Vector;
-  static constexpr int kLanes = Lanes<kWidth>::kCount;
-  // Not memcpy, which goes through the stack in narrower pieces and stalls the load after it.
-  struct __attribute__((packed, may_alias)) Unaligned {
-    Vector lanes;
-  };
-
+// Rows::At for a loop. It stays in registers, while a Rows is read again after every store.
+class RowFinder {
  public:
-  RowSum(float* target, int64_t) : target_(target) {}
-  void Add(const float* row, float weight) {
-    const auto* parts = reinterpret_cast<const Unaligned*>(row);
-    for (int i = 0; i < kWidth / kLanes; ++i) sum_[i] += parts[i].lanes * weight;
-  }
-  void Resume() {
-    const auto* parts = reinterpret_cast<const Unaligned*>(target_);
-    for (int i = 0; i < kWidth / kLanes; ++i) sum_[i] = parts[i].lanes;
-  }
-  void Finish() {
-    auto* parts = reinterpret_cast<Unaligned*>(target_);
-    for (int i = 0; i < kWidth / kLanes; ++i) parts[i].lanes = sum_[i];
+  explicit RowFinder(const Rows& rows)
+      : rows_(rows), only_(rows.shards.size() == 1 ? rows.shards[0] : nullptr),
+        width_(rows.width) {}
+  KSE_INLINE float* operator()(int64_t address) const {
+    return __builtin_expect(only_ != nullptr, 1) ? only_ + address * width_ : rows_.At(address);
   }
 
  private:
-  float* target_;
-  Vector sum_[kWidth / kLanes] = {};
-};
-
-inline void AddScaled(float* __restrict target, const float* __restrict row, float weight,
-                      int64_t width) {
-  for (int64_t i = 0; i < width; ++i) target[i] += row[i] * weight;
-}
-
-template <>
-class RowSum<0> {
- public:
-  RowSum(float* target, int64_t width) : target_(target), width_(width) {
-    std::fill_n(target, width, 0.0f);
-  }
-  void Add(const float* row, float weight) { AddScaled(target_, row, weight, width_); }
-  void Finish() {}
-
- private:
-  float* target_;
+  const Rows& rows_;
+  float* only_;
   int64_t width_;
 };
 
-template <int kWidth>
-void AddToRow(float* target, const float* row, float weight, int64_t width) {
-  if constexpr (kWidth == 0) {
-    AddScaled(target, row, weight, width);
-  } else {
-    RowSum<kWidth> sum(target, width);
-    sum.Resume();
-    sum.Add(row, weight);
-    sum.Finish();
+constexpr int64_t kLineFloats = 16;
+
+// The default locality names the second-level cache. Fetching from memory into the first is slower.
+// Always inlined: a compiler deletes a call that has no effect but to prefetch.
+template <int kBound = 0, int kLocality = 2>
+KSE_INLINE void PrefetchRow(const float* row, int64_t width) {
+  for (int64_t i = 0; i < (kBound ? kBound : width); i += kLineFloats) {
+    __builtin_prefetch(row + i, 0, kLocality);
+  }
+  // Unless the width divides a cache line or is divided by it, a row may end in one more line.
+  if (kBound != 1 && width % kLineFloats && width & (width - 1)) {
+    __builtin_prefetch(row + width - 1, 0, kLocality);
   }
 }
 
-// Always inlined: a compiler deletes a call that has no effect but to prefetch.
-__attribute__((always_inline)) inline void PrefetchRow(const float* row, int64_t width) {
-  for (int64_t i = 0; i < width; i += 16) __builtin_prefetch(row + i, 0, 2);
-  if (width > 16 && width % 16) __builtin_prefetch(row + width - 1, 0, 2);
+template <int kBound>
+KSE_INLINE void PrefetchRows(const Rows& rows, const int64_t* addresses, int64_t begin,
+                             int64_t end) {
+  const RowFinder row_at(rows);
+  for (int64_t i = begin; i < end; ++i) {
+    if (rows.Has(addresses[i])) PrefetchRow<kBound>(row_at(addresses[i]), rows.width);
+  }
 }
 
 // How many rows ahead to prefetch, so that about as many cache lines are in flight at any width.
 inline int64_t PrefetchDistance(int64_t width) { return std::clamp<int64_t>(512 / width, 4, 32); }
+
+// This thread's instance, kept between steps since fresh memory costs a page fault for every 4 KB.
+// Not inlined, or a shared library looks the address up again, with a call, at every use in a loop.
+template <typename Scratch>
+__attribute__((noinline)) Scratch& PerThread() {
+  thread_local Scratch scratch;
+  return scratch;
+}
+
+// Room in a kept buffer. It never shrinks, since growing again would fill the new part.
+template <typename Element>
+Element* AtLeast(std::vector<Element>& buffer, size_t size) {
+  if (buffer.size() < size) buffer.resize(size);
+  return buffer.data();
+}
+
+// As AtLeast, but on a cache line: a vector that spans two lines costs two accesses.
+inline float* AlignedFloats(std::vector<float>& buffer, size_t size) {
+  float* const start = AtLeast(buffer, size + kLineFloats);
+  return start + -reinterpret_cast<uintptr_t>(start) / sizeof(float) % kLineFloats;
+}
 
 // Numbers distinct values in the order of their first sight.
 class Numbering {

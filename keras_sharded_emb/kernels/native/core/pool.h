@@ -11,33 +11,46 @@ struct PoolJob {
   float* output = nullptr;  // One row for each bag.
 };
 
-template <int kWidth>
+template <int kBound>
 bool PoolRange(const PoolJob& job, int64_t first_bag, int64_t last_bag) {
-  const Rows& rows = job.rows;
   const Bags bags = job.bags;
-  const int64_t width = kWidth ? kWidth : rows.width;
-  const int64_t limit = rows.limit;
-  const float* const only_shard = rows.shards.size() == 1 ? rows.shards[0] : nullptr;
-  const auto row_at = [&](int64_t address) {
-    return only_shard ? only_shard + address * width : rows.At(address);
-  };
-  const auto exists = [&](int64_t address) { return uint64_t(address) < uint64_t(limit); };
-  const int64_t distance = PrefetchDistance(width);
+  const int64_t width = job.rows.width;
+  const uint64_t limit = job.rows.limit;
+  const RowFinder row_at(job.rows);
+  const int64_t first_id = bags.Begin(first_bag), last_id = bags.Begin(last_bag);
+  // Short rows arrive sooner if each id prefetches one, and long rows if they go in bursts.
+  constexpr bool kBursts = kBound == 0 || kBound > 32;
+  const int64_t distance = kBursts ? std::clamp<int64_t>(8192 / (width + 1), 4, 128) : 64;
   const bool cached = limit * width <= 64 * 1024;
-  const int64_t prefetch_end = cached ? 0 : bags.Begin(last_bag) - distance;
+  const int64_t prefetch_end = cached ? 0 : last_id - distance;
+  const auto prefetch_from = [&](int64_t i) __attribute__((always_inline)) {
+    PrefetchRows<kBound>(job.rows, bags.ids, i, std::min(i + distance, last_id));
+  };
+  if (!cached) prefetch_from(first_id);
+  int64_t next_burst = cached ? -1 : first_id;
   bool in_range = true;
-  for (int64_t bag = first_bag; bag < last_bag; ++bag) {
-    RowSum<kWidth> sum(job.output + bag * width, width);
-    for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
-      if (i < prefetch_end && exists(bags.ids[i + distance])) {
-        PrefetchRow(row_at(bags.ids[i + distance]), width);
+  const auto add = [&](RowSum<kBound>& sum, int64_t i) __attribute__((always_inline)) {
+    if constexpr (!kBursts) {
+      if (i < prefetch_end && uint64_t(bags.ids[i + distance]) < limit) {
+        PrefetchRow<kBound>(row_at(bags.ids[i + distance]), width);
       }
-      const int64_t address = bags.ids[i];
-      if (exists(address)) {
-        sum.Add(row_at(address), bags.Weight(i));
-      } else if (address >= 0) {
-        in_range = false;
-      }
+    } else if (__builtin_expect(i == next_burst, 0)) {
+      prefetch_from(next_burst += distance);
+    }
+    const int64_t address = bags.ids[i];
+    if (__builtin_expect(uint64_t(address) < limit, 1)) {
+      sum.Add(row_at(address), bags.Weight(i));
+    } else if (address >= 0) {
+      in_range = false;
+    }
+  };
+  float* output = job.output + first_bag * width;
+  for (int64_t bag = first_bag; bag < last_bag; ++bag, output += width) {
+    RowSum<kBound> sum(output, width);
+    if (bags.splits) {
+      for (int64_t i = bags.splits[bag], end = bags.splits[bag + 1]; i < end; ++i) add(sum, i);
+    } else {
+      add(sum, bag);
     }
     sum.Finish();
   }
@@ -62,8 +75,8 @@ inline bool Pool(const std::vector<PoolJob>& jobs, const Parallel& parallel) {
   std::atomic<bool> in_range{true};
   parallel(tasks.size(), [&](int64_t index) {
     const Task& task = tasks[index];
-    WithWidth(task.job->rows.width, [&](auto width) {
-      if (!PoolRange<width()>(*task.job, task.first_bag, task.last_bag)) in_range = false;
+    WithWidthBound(task.job->rows.width, [&](auto bound) {
+      if (!PoolRange<bound()>(*task.job, task.first_bag, task.last_bag)) in_range = false;
     });
   });
   return in_range;
@@ -75,8 +88,8 @@ inline bool Spread(const Bags bags, const float* gradient, float scale, const Ro
   const uint64_t limit = target.limit;
   std::fill_n(rows, limit * target.width, 0.0f);
   bool in_range = true;
-  WithWidth(target.width, [&, bags, gradient, scale, rows, limit](auto known) {
-    const int64_t width = known() ? known() : target.width;
+  WithWidthBound(target.width, [&, bags, gradient, scale, rows, limit](auto bound) {
+    const int64_t width = target.width;
     for (int64_t bag = 0; bag < bags.bag_count; ++bag) {
       for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
         const uint64_t address = bags.ids[i];
@@ -84,7 +97,7 @@ inline bool Spread(const Bags bags, const float* gradient, float scale, const Ro
           in_range = false;
           continue;
         }
-        AddToRow<known()>(rows + address * width, gradient + bag * width, bags.Weight(i) * scale,
+        AddToRow<bound()>(rows + address * width, gradient + bag * width, bags.Weight(i) * scale,
                           width);
       }
     }

@@ -4,7 +4,26 @@
 #include "pool.h"
 #include "support.h"
 
+// Small whole numbers sum exactly, so a column that is added twice or left out cannot hide.
+inline void CheckEveryWidth() {
+  for (int64_t width = 1; width <= 145; ++width) {
+    // The rows start one float into their buffer, as those in a message may.
+    Floats table(1 + 3 * width), pooled(1 + width, NAN), spread(1 + 3 * width, NAN);
+    for (size_t i = 0; i < table.size(); ++i) table[i] = i;
+    const int64_t ids[] = {2, 0, 2}, splits[] = {0, 3};
+    const float weights[] = {1, 2, 4};
+    const kse::Bags bags{ids, splits, weights, 3, 1};
+    CHECK(kse::Pool({{{{&table[1]}, width, 3}, bags, &pooled[1]}}, Threads(1)));
+    CHECK(kse::Spread(bags, &table[1], 1, {{&spread[1]}, width, 3}));
+    for (int64_t i = 1; i <= width; ++i) {
+      CHECK(pooled[i] == 2 * i + 5 * (i + 2 * width));
+      CHECK(spread[i] == 2 * i && spread[i + width] == 0 && spread[i + 2 * width] == 5 * i);
+    }
+  }
+}
+
 inline void CheckPool() {
+  CheckEveryWidth();
   for (const int64_t width : kWidths) {
     // A table in one shard, one in several, and one with fewer rows than shards. Only large
     // tables are prefetched.
