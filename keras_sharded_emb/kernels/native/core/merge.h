@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common.h"
+#include "sort.h"
 
 namespace kse {
 
@@ -25,22 +26,32 @@ struct TableGradient {
 // The addresses of one table that hash to `part`. Two tasks never share a row.
 struct MergeTask {
   int64_t table, part, parts, id_count;
+
+  // Padding belongs to no task. The hash has three bits, for at most eight parts.
+  KSE_INLINE bool Has(int64_t address) const {
+    return (address >= 0) & (int64_t(address * kGolden >> 61 & (parts - 1)) == part);
+  }
 };
 
 inline std::vector<MergeTask> PlanMerge(const std::vector<TableGradient>& tables) {
+  // An id has a cost at any width, for its sorting and its cache misses.
+  const auto cost = [&](int64_t table, int64_t ids) { return ids * (tables[table].width + 32); };
+  const int64_t table_count = tables.size();
   int64_t total = 0;
-  for (const TableGradient& table : tables) total += table.IdCount();
+  for (int64_t i = 0; i < table_count; ++i) total += cost(i, tables[i].IdCount());
   std::vector<MergeTask> tasks;
-  for (size_t table = 0; table < tables.size(); ++table) {
+  for (int64_t table = 0; table < table_count; ++table) {
     const int64_t count = tables[table].IdCount();
     // Every part scans all of its table's ids, so only a table with much of the work is divided.
-    const int64_t most = std::min(count / 8192, 8 * count / std::max<int64_t>(total, 1));
+    const int64_t eighths = 8 * cost(table, count) / std::max<int64_t>(total, 1);
     int64_t parts = 1;
-    while (parts * 2 <= most) parts *= 2;
-    for (int64_t part = 0; part < parts; ++part) {
-      tasks.push_back({static_cast<int64_t>(table), part, parts, count});
-    }
+    while (parts * 2 <= std::min(count / 8192, eighths)) parts *= 2;
+    for (int64_t part = 0; part < parts; ++part) tasks.push_back({table, part, parts, count});
   }
+  // The longest first, so that the threads finish together.
+  std::stable_sort(tasks.begin(), tasks.end(), [&](const MergeTask& a, const MergeTask& b) {
+    return cost(a.table, a.id_count / a.parts) > cost(b.table, b.id_count / b.parts);
+  });
   return tasks;
 }
 
@@ -51,31 +62,30 @@ struct Term {
 
 // Calls visit(address, term) for each occurrence that belongs to the task, in order.
 template <typename Visit>
-void ForEachTerm(const TableGradient& table, const MergeTask& task, Visit&& visit) {
+KSE_INLINE void ForEachTerm(const TableGradient& table, const MergeTask task, Visit&& visit) {
   constexpr int kBlock = 512;
   int64_t addresses[kBlock];
   Term terms[kBlock];
   int kept = 0;
-  const auto flush = [&] {
+  const auto flush = [&]() __attribute__((always_inline)) {
     for (int i = 0; i < kept; ++i) visit(addresses[i], terms[i]);
     kept = 0;
   };
-  const uint64_t mask = task.parts - 1, part = task.part;
+  const int64_t width = table.width;
   for (const Contribution& contribution : table.contributions) {
     const Bags bags = contribution.bags;
-    for (int64_t bag = 0; bag < bags.bag_count; ++bag) {
-      const float* gradient = contribution.gradient + bag * table.width;
+    const float* gradient = contribution.gradient;
+    for (int64_t bag = 0; bag < bags.bag_count; ++bag, gradient += width) {
       for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
         const int64_t address = bags.ids[i];
-        if (mask == 0) {
+        if (task.parts == 1) {
           if (address >= 0) visit(address, Term{gradient, bags.Weight(i)});
           continue;
         }
-        // Filtered without a branch, which would be mispredicted. Rows that may share a cache
-        // line go to one part.
+        // A branch here would be mispredicted for about every other id.
         addresses[kept] = address;
         terms[kept] = {gradient, bags.Weight(i)};
-        kept += (address >= 0) & (((uint64_t(address) >> 4) * kGolden >> 40 & mask) == part);
+        kept += task.Has(address);
         if (kept == kBlock) flush();
       }
     }
@@ -83,48 +93,47 @@ void ForEachTerm(const TableGradient& table, const MergeTask& task, Visit&& visi
   flush();
 }
 
-// A task's terms, grouped by address.
+// A task's terms, grouped by address. The addresses ascend.
 class Groups {
  public:
   void Build(const TableGradient& table, const MergeTask& task) {
-    // Kept between steps, since fresh memory costs a page fault for every 4 KB.
-    thread_local std::vector<int64_t> seen_addresses;
-    thread_local std::vector<Term> seen_terms;
-    thread_local Numbering kept_numbering;
-    if (static_cast<int64_t>(seen_terms.size()) < task.id_count) {
-      seen_addresses.resize(task.id_count);
-      seen_terms.resize(task.id_count);
-    }
-    int64_t* const seen = seen_addresses.data();
-    Term* const unsorted = seen_terms.data();
-    Numbering& numbering = kept_numbering;
-    int64_t count = 0;
-    ForEachTerm(table, task, [&](int64_t address, Term term) {
-      seen[count] = address;
-      unsorted[count++] = term;
+    // 32-bit addresses halve the bytes to sort, and nearly every table has them.
+    if (!BuildSorted<uint32_t>(table, task)) BuildSorted<uint64_t>(table, task);
+  }
+
+  // Builds without sorting, for a few addresses, all below `limit`, with many terms each. It sums
+  // them as they come, and leaves each group one term.
+  template <int kBound>
+  void BuildDense(const TableGradient& table, const MergeTask& task, int64_t limit) {
+    const int64_t width = table.width;
+    float* const sums = AlignedFloats(sums_, limit * width);
+    std::fill_n(sums, limit * width, 0.0f);
+    addresses.assign(limit, -1);
+    int64_t* const touched = addresses.data();
+    ForEachTerm(table, task, [=](int64_t address, Term term) __attribute__((always_inline)) {
+      touched[address] = address;
+      AddToRow<kBound>(sums + address * width, term.gradient, term.weight, width);
     });
-    numbering.Reset(count);
-    starts_.assign(count + 2, 0);
-    for (int64_t i = 0; i < count; ++i) {
-      seen[i] = numbering.Number(seen[i]);
-      ++starts_[seen[i] + 2];
-    }
-    addresses = numbering.values;
-    for (size_t group = 2; group < addresses.size() + 2; ++group) {
-      starts_[group] += starts_[group - 1];
-    }
+    addresses.erase(std::remove(addresses.begin(), addresses.end(), -1), addresses.end());
+    const int64_t count = addresses.size();
     terms_.resize(count);
-    for (int64_t i = 0; i < count; ++i) terms_[starts_[seen[i] + 1]++] = unsorted[i];
+    for (int64_t i = 0; i < count; ++i) terms_[i] = {sums + addresses[i] * width, 1.0f};
+    int32_t *const starts = AtLeast(starts_, count + 1), *const order = MakeOrder(count);
+    std::iota(starts, starts + count + 1, 0);
+    std::iota(order, order + count, 0);
   }
 
   // Writes the summed gradients of groups first to last - 1.
-  template <int kWidth>
-  void Sum(int64_t first, int64_t last, int64_t any_width, float* output) const {
-    const int64_t width = kWidth ? kWidth : any_width;
+  template <int kBound>
+  void Sum(int64_t first, int64_t last, int64_t width, float* output) const {
+    const int32_t *const starts = starts_.data(), *const order = order_.data();
+    const Term* const terms = terms_.data();
     for (int64_t group = first; group < last; ++group, output += width) {
-      RowSum<kWidth> sum(output, width);
-      for (int32_t i = starts_[group], end = starts_[group + 1]; i < end; ++i) {
-        sum.Add(terms_[i].gradient, terms_[i].weight);
+      RowSum<kBound> sum(output, width);
+      for (int64_t i = starts[group], end = starts[group + 1]; i < end; ++i) {
+        PrefetchRow<kBound, 3>(terms[order[i + kTermsAhead]].gradient, width);
+        const Term term = terms[order[i]];
+        sum.Add(term.gradient, term.weight);
       }
       sum.Finish();
     }
@@ -133,8 +142,95 @@ class Groups {
   std::vector<int64_t> addresses;
 
  private:
-  std::vector<int32_t> starts_;
+  static constexpr int64_t kTermsAhead = 16;
+
+  template <typename Address>
+  struct Occurrence {
+    Address address;
+    int32_t term;  // An index into the terms.
+  };
+
+  // Returns false if an address is too long for the type.
+  template <typename Address>
+  bool BuildSorted(const TableGradient& table, const MergeTask task) {
+    Occurrence<Address>* const seen =
+        AtLeast(PerThread<std::vector<Occurrence<Address>>>(), 2 * task.id_count);
+    Term* const terms = AtLeast(PerThread<std::vector<Term>>(), task.id_count + 1);
+    const int64_t width = table.width;
+    int64_t count = 0;
+    int32_t term_count = 0;
+    uint64_t used_bits = 0;
+    for (const Contribution& contribution : table.contributions) {
+      const Bags bags = contribution.bags;
+      // A loop of its own, which becomes vector code.
+      uint8_t* __restrict const kept = AtLeast(PerThread<std::vector<uint8_t>>(), bags.id_count);
+      for (int64_t i = 0; i < bags.id_count; ++i) {
+        kept[i] = task.Has(bags.ids[i]);
+        used_bits |= std::max<int64_t>(bags.ids[i], 0);
+      }
+      const float* gradient = contribution.gradient;
+      for (int64_t bag = 0; bag < bags.bag_count; ++bag, gradient += width) {
+        const int64_t begin = bags.Begin(bag), end = bags.Begin(bag + 1), before = count;
+        // Gradients are cheap to fetch now, in order, and Sum will read them out of order.
+        if (task.parts == 1) PrefetchRow(gradient, width);
+        // Whether an id is kept is hard to predict, so it is written either way.
+        if (bags.weights) {
+          for (int64_t i = begin; i < end; ++i) {
+            const int keep = kept[i];
+            seen[count] = {Address(bags.ids[i]), term_count};
+            terms[term_count] = {gradient, bags.weights[i]};
+            count += keep;
+            term_count += keep;
+          }
+        } else {
+          // The ids of a bag share its term.
+#pragma GCC unroll 4
+          for (int64_t i = begin; i < end; ++i) {
+            const int keep = kept[i];
+            seen[count] = {Address(bags.ids[i]), term_count};
+            count += keep;
+          }
+          terms[term_count] = {gradient, 1.0f};
+          term_count += count != before;
+        }
+      }
+    }
+    if (used_bits != Address(used_bits)) return false;
+    terms_.assign(terms, terms + term_count);
+    Divide(SortByAddress(seen, seen + count, count, used_bits), count);
+    return true;
+  }
+
+  template <typename Address>
+  void Divide(const Occurrence<Address>* sorted, int64_t count) {
+    addresses.resize(count);
+    int64_t* const distinct = addresses.data();
+    int32_t *const starts = AtLeast(starts_, count + 1), *const order = MakeOrder(count);
+    int64_t groups = 0, previous = -1;
+    for (int64_t i = 0; i < count; ++i) {
+      const auto [address, term] = sorted[i];
+      // Whether an address repeats is hard to predict, so a group is begun either way.
+      distinct[groups] = address;
+      starts[groups] = i;
+      order[i] = term;
+      groups += int64_t(address) != previous;
+      previous = address;
+    }
+    starts[groups] = count;
+    addresses.resize(groups);
+  }
+
+  // The order runs on past its end, so that Sum can prefetch without a check.
+  int32_t* MakeOrder(int64_t count) {
+    int32_t* const order = AtLeast(order_, count + kTermsAhead);
+    std::fill_n(order + count, kTermsAhead, 0);
+    return order;
+  }
+
   std::vector<Term> terms_;
+  std::vector<int32_t> order_;   // Indices of terms, group after group.
+  std::vector<int32_t> starts_;  // Where each group begins in the order.
+  std::vector<float> sums_;
 };
 
 }  // namespace kse

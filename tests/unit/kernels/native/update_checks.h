@@ -4,11 +4,12 @@
 #include "support.h"
 #include "update.h"
 
-// The gradients of three lookups in one table, one of them without bags.
+// The gradients of four lookups in one table, one of them without bags.
 struct Lookups {
   Lookups(int64_t bag_count, int64_t rows, int64_t width)
       : width(width),
-        features{{bag_count, 8, -1, rows, true}, {9, 0, 0, rows, false}, {0, 2, 0, rows, false}} {
+        features{{bag_count, 8, -1, rows, true}, {9, 0, 0, rows, false}, {0, 2, 0, rows, false},
+                 {bag_count / 4, 4, -1, rows, false}} {
     for (const Feature& one : features) values.push_back(RandomFloats(one.bag_count * width));
   }
 
@@ -40,7 +41,47 @@ struct Lookups {
   std::vector<Floats> values;
 };
 
+inline void CheckSort() {
+  struct Entry {
+    uint64_t address;
+    int64_t position;
+    bool operator==(const Entry& other) const { return position == other.position; }
+  };
+  for (const int64_t count : {0, 1, 15, 300, 9000}) {
+    for (const int bits : {0, 1, 12, 13, 32, 33, 63}) {
+      const uint64_t used_bits = (uint64_t{1} << bits) - 1;
+      std::vector<Entry> entries(count), spare(count);
+      for (int64_t i = 0; i < count; ++i) {
+        entries[i] = {i % 3 == 2 ? entries[i / 2].address : generator() & used_bits, i};
+      }
+      std::vector<Entry> expected = entries;
+      std::stable_sort(expected.begin(), expected.end(),
+                       [](Entry a, Entry b) { return a.address < b.address; });
+      const Entry* sorted = kse::SortByAddress(entries.data(), spare.data(), count, used_bits);
+      CHECK(std::equal(expected.begin(), expected.end(), sorted));
+    }
+  }
+}
+
+// In floats, 1e8 + 1 - 1e8 + 2 is 2, and the reverse order gives 0.
+inline void CheckOrderOfTerms() {
+  for (const int64_t address : {int64_t{5}, (int64_t{1} << 32) + 5}) {
+    const int64_t ids[] = {address, -1, 4, address, address, address}, splits[] = {0, 3, 3, 4};
+    const float gradient[] = {1e8f, 7, 1, -1e8f, 2};
+    const kse::Bags ragged{ids, splits, nullptr, 4, 3}, single{ids + 4, nullptr, nullptr, 2, 2};
+    const kse::TableGradient table{{{ragged, gradient}, {single, gradient + 3}}, 1};
+    kse::Groups groups;
+    groups.Build(table, kse::PlanMerge({table})[0]);
+    CHECK(groups.addresses == Ids({4, address}));
+    Floats sums(2);
+    groups.Sum<1>(0, 2, 1, sums.data());
+    CHECK(sums == Floats({1e8f, 2}));
+  }
+}
+
 inline void CheckMerge() {
+  CheckSort();
+  CheckOrderOfTerms();
   for (const int64_t width : kWidths) {
     const std::vector<Lookups> tables = {
         {width == 3 ? 4500 : 50, 5000, width}, {50, 7, width}, {20, int64_t{1} << 62, width}};
@@ -184,6 +225,8 @@ inline void CheckUpdate() {
   for (int number = 0; number < kse::kRuleCount; ++number) {
     const auto rule = static_cast<kse::Rule>(number);
     for (const int64_t width : kWidths) CheckRule(rule, width, 24);
+    // The lengths of vector, and the rows too wide for registers, that those widths leave out.
+    for (const int64_t width : {2, 7, 13, 100, 131}) CheckRule(rule, width, 24);
   }
   // Enough ids that threads share one table.
   CheckRule(kse::kRowWiseAdagrad, 3, 4500);
