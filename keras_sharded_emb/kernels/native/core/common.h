@@ -101,9 +101,6 @@ KSE_INLINE void PrefetchRows(const Rows& rows, const int64_t* addresses, int64_t
   }
 }
 
-// How many rows ahead to prefetch, so that about as many cache lines are in flight at any width.
-inline int64_t PrefetchDistance(int64_t width) { return std::clamp<int64_t>(512 / width, 4, 32); }
-
 // This thread's instance, kept between steps since fresh memory costs a page fault for every 4 KB.
 // Not inlined, or a shared library looks the address up again, with a call, at every use in a loop.
 template <typename Scratch>
