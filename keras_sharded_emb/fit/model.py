@@ -11,12 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.fit.callbacks import callback_list, check_callbacks, end_training
-from keras_sharded_emb.fit.feed import Feed, Wishes
+from keras_sharded_emb.fit.feed import Feed
 from keras_sharded_emb.fit.float_ids import refuse_float_ids
 from keras_sharded_emb.fit.hooks import resuming
 from keras_sharded_emb.fit.runner import plain, runner_of
 from keras_sharded_emb.fit.sources import BatchSource, open_batches, split_off
 from keras_sharded_emb.fit.summary import summarize
+from keras_sharded_emb.fit.votes import Wishes
 from keras_sharded_emb.internals.classes import without_base
 from keras_sharded_emb.internals.conventions import place_of_output_losses
 from keras_sharded_emb.internals.members import logs_in_order
@@ -349,8 +350,8 @@ def _one_step(model: CollectiveModel, kind: str, batch: Any, class_weight: Any =
     runner, source = runner_of(model), BatchSource(lambda _: iter([batch]))
     feed = Feed(runner.job, f"model.{kind}_on_batch", source, class_weight, 1)
     feed.open(0)
-    turn = feed.next_turn(Wishes(), runner.step_of(kind).make_ready)
-    return runner.step(kind, runner.begin(kind, turn))
+    turns = feed.next_round(1, Wishes(), runner.step_of(kind).make_ready).turns
+    return runner.step(kind, *runner.begin(kind, turns))
 
 
 def _step_limit(steps: int | None) -> int | None:

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 
 import keras
 
-from keras_sharded_emb.fit.feed import Turn
+from keras_sharded_emb.fit.feed import Round
 
 OVERLAP_VARIABLE = "KERAS_SHARDED_EMB_OVERLAP"
 stock = keras.callbacks
@@ -49,18 +49,18 @@ class EarlyVotes:
 
     def __init__(self) -> None:
         self._pool = concurrent.futures.ThreadPoolExecutor(1, "keras_sharded_emb votes")
-        self._taken: Future[Turn] | None = None
+        self._taken: Future[Round] | None = None
 
     @contextlib.contextmanager
-    def during(self, vote: Callable[[], Turn]) -> Iterator[None]:
-        """Surrounds a step. The vote ends with it, since callbacks may call collectives."""
+    def during(self, vote: Callable[[], Round]) -> Iterator[None]:
+        """Surrounds some steps. The vote ends with them, since callbacks may call collectives."""
         self._taken = self._pool.submit(vote)
         try:
             yield
         finally:
             self._taken.exception()
 
-    def result(self) -> Turn | None:
+    def result(self) -> Round | None:
         """The vote that was taken early, if any. Its error is raised here, where it was due."""
         taken, self._taken = self._taken, None
         return None if taken is None else taken.result()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -13,10 +14,11 @@ import tensorflow as tf
 from keras_sharded_emb.distributed import faults
 from keras_sharded_emb.distributed.job import Job, current_job
 from keras_sharded_emb.fit import overlap
-from keras_sharded_emb.fit.feed import Feed, Turn, Wishes, send_opening
+from keras_sharded_emb.fit.feed import Feed, Round, Turn
 from keras_sharded_emb.fit.float_ids import refuse_float_ids
 from keras_sharded_emb.fit.hooks import resuming
 from keras_sharded_emb.fit.sources import BatchSource
+from keras_sharded_emb.fit.votes import Ballot, Offer, Wishes, take_vote
 from keras_sharded_emb.internals.classes import overrides, set_untracked
 from keras_sharded_emb.internals.members import all_layers, parts_of_optimizer
 from keras_sharded_emb.layers.discovery import named_stores
@@ -35,6 +37,8 @@ from keras_sharded_emb.step.sequences import folding_time
 from keras_sharded_emb.tables.census import count_rows
 
 STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+# The most steps that share a vote. Their batches are all in memory at once.
+LONGEST_ROUND = 32
 IDLE = (
     "\nThis rank had no examples in this step, so it ran on an empty batch. Make your own layers, "
     "losses and steps accept one, or give every rank the same number of batches."
@@ -124,16 +128,21 @@ class Runner:
             self.steps[kind] = Step(self.job, self.model, kind, self.compiled)
         return self.steps[kind]
 
-    def begin(self, kind: str, turn: Turn) -> Turn:
-        """Prepares for the first step of a pass."""
-        return turn._replace(ready=None) if self.prepare(kind, turn.batch) else turn
+    def begin(self, kind: str, turns: list[Turn]) -> list[Turn]:
+        """Prepares for the first steps of a pass."""
+        has_changed = self.prepare(kind, turns[0].batch)
+        return [turn._replace(ready=None) for turn in turns] if has_changed else turns
 
     def step(self, kind: str, turn: Turn) -> Any:
         step, ready, purpose = self.step_of(kind), turn.ready, PURPOSES[kind]
         step.output_losses.set_for(turn.examples)
-        if step.needs_opening and not step.is_current(ready):
+        if self.model.run_eagerly:
+            ready = None
+        elif not step.is_current(ready):
             step.trace_on_all_ranks(turn.batch)
-            ready = send_opening(self.job, purpose, turn.batch, step.make_ready)
+            (ready,) = take_vote(
+                self.job, purpose, lambda: Ballot(Wishes(), [Offer(0, step.make_ready(turn.batch))])
+            ).ready
         with faults.waiting(purpose), _weighing(self.job, turn.batch_fraction):
             try:
                 return step(turn.batch, ready)
@@ -147,53 +156,62 @@ class Runner:
     ) -> Iterator[Any]:
         """Steps until the data ends, `limit` is reached or a rank stops. Yields each result."""
         model, first = self.model, done
-        per_call = model.steps_per_execution or 1
+        per_call, end = model.steps_per_execution or 1, math.inf if limit is None else limit
         watchers, is_unwatched = resuming(callbacks), overlap.is_unwatched(callbacks, kind)
-        may_overlap = overlap.is_enabled() and feed.source.may_read_ahead
+        may_overlap = overlap.is_enabled() and self.job.size > 1 and feed.source.may_read_ahead
 
         def starts_call(step: int) -> bool:
             return (step - first) % per_call == 0
 
-        def vote(step: int) -> Turn:
-            is_start = starts_call(step)
-            has_hooks = not is_unwatched and (is_start or starts_call(step + 1))
+        def length_at(step: int) -> int:
+            return int(min(per_call - (step - first) % per_call, end - step, LONGEST_ROUND))
+
+        def vote(step: int) -> Round:
+            is_start, after = starts_call(step), step + length_at(step)
+            has_hooks = not is_unwatched and (is_start or starts_call(after))
             wishes = Wishes(
                 is_start and step > first and bool(getattr(model, STOP_FLAGS[kind])),
                 is_start and any(each.is_preempted for each in watchers),
-                may_overlap and step > first and step + 1 != limit and not has_hooks,
+                may_overlap and step > first and after < end and not has_hooks,
             )
-            return feed.next_turn(wishes, self.step_of(kind).make_ready)
+            return feed.next_round(after - step, wishes, self.step_of(kind).make_ready)
 
-        result = None
+        results: list[Any] = []
         feed.source.on_epoch_begin()
         with contextlib.closing(overlap.EarlyVotes()) as early:
-            while limit is None or done < limit:
-                turn = early.result() or vote(done)
-                for watcher in watchers if turn.wishes.is_preempted else []:
+            while done < end:
+                wishes, turns = early.result() or vote(done)
+                for watcher in watchers if wishes.is_preempted else []:
                     watcher.on_preemption()
-                if turn.wishes.stop:
+                if wishes.stop:
                     setattr(model, STOP_FLAGS[kind], True)
                     break
-                if turn.batch is None:
+                if len(turns) < length_at(done):
                     feed.close()
+                if not turns:
                     break
                 if done == first:
-                    turn = self.begin(kind, turn)
+                    turns = self.begin(kind, turns)
+                is_plain = feed.is_open and all(turn.ready for turn in turns)
                 with contextlib.ExitStack() as stack:
-                    if turn.wishes.may_overlap and turn.ready and not turn.wishes.is_preempted:
-                        stack.enter_context(early.during(functools.partial(vote, done + 1)))
+                    if wishes.may_overlap and is_plain and not wishes.is_preempted:
+                        stack.enter_context(
+                            early.during(functools.partial(vote, done + len(turns)))
+                        )
                     if starts_call(done):
                         getattr(callbacks, f"on_{kind}_batch_begin")(done)
-                    result = self.step(kind, turn)
+                    results = [self.step(kind, turn) for turn in turns]
                 if kind == "train" and not self._has_compared:
                     self._has_compared = True
                     check_replicas(self.job, model)
-                yield result
-                done += 1
+                yield from results
+                done += len(turns)
+                if not feed.is_open:
+                    break
                 if starts_call(done):
-                    _end_batch(callbacks, kind, done - 1, result)
+                    _end_batch(callbacks, kind, done - 1, results[-1])
         if not starts_call(done):
-            _end_batch(callbacks, kind, done - 1, result)
+            _end_batch(callbacks, kind, done - 1, results[-1])
         if not getattr(model, STOP_FLAGS[kind]):
             feed.source.on_epoch_end()
 

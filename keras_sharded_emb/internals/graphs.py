@@ -72,11 +72,6 @@ def host_variable(initial: np.ndarray, shape: Any = None) -> tf.Variable:
     return outside_any_trace(make)
 
 
-def given_at_each_call(values: Callable[[], Any], specs: Any) -> Any:
-    """Further inputs of the function being traced, for a need that shows only during the trace."""
-    return tf.compat.v1.get_default_graph().capture_call_time_value(values, specs)
-
-
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     """As `tf.custom_gradient`, whose registry would keep the trace, and its tables, for ever."""
     decorated = tf.custom_gradient(function)

@@ -9,13 +9,14 @@ so nothing can be stale.
 import contextlib
 import contextvars
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.internals.graphs import current_graph, given_at_each_call
+from keras_sharded_emb.internals.calls import DirectCall, further_inputs
+from keras_sharded_emb.internals.graphs import current_graph
 from keras_sharded_emb.internals.patches import setting
 from keras_sharded_emb.internals.slices import Slice, pure_slice
 from keras_sharded_emb.kernels.interface import Bags, Routes
@@ -54,8 +55,7 @@ class Opening:
         self._graph, self._vocabularies = current_graph(), vocabularies
         self._routing: tuple[list[int], Any] | None = None
         self._numbers: list[Slice] = []
-        # What the running call of the step reads.
-        self._given: dict[Any, Any] = {}
+        self._sums_before_routes = 0
 
     def routes(
         self, name: str, features: list[Bags], route: Callable[[list[Bags]], Routes]
@@ -63,7 +63,7 @@ class Opening:
         """Stands in for `route(features)`, with the messages that have arrived, if it can."""
         if self._routing or (ids := self._slice(_tensors_in(features))) is None:
             return None
-        found, given = [], self._given
+        found = []
 
         def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
             found.append(route(_with_tensors(features, ids.copy(inputs))))
@@ -71,17 +71,16 @@ class Opening:
 
         self._routing = ids.places, self._trace(run, ids.places)
         self.contents.append(name)
-        specs = list(map(_spec, _tensors_in(found[0])))
-        return _with_tensors(found[0], given_at_each_call(lambda: given["routes"], specs))
+        self._sums_before_routes = len(self._numbers)
+        return _with_tensors(found[0], further_inputs(list(map(_spec, _tensors_in(found[0])))))
 
     def sum_over_ranks(self, number: tf.Tensor) -> tf.Tensor | None:
         """A scalar's sum, in float64, if that can be had before the step."""
         if (own := self._slice([number])) is None:
             return None
-        place, given = len(self._numbers), self._given
         self._numbers.append(own)
         self.contents.append("a sum")
-        return given_at_each_call(lambda: given[place], tf.TensorSpec((), tf.float64))
+        return further_inputs([tf.TensorSpec((), tf.float64)])[0]
 
     def finish(self) -> None:
         """Call it once the step is traced."""
@@ -94,33 +93,30 @@ class Opening:
             own = [each.copy([at[place] for place in each.places])[0] for each in numbers]
             return [*own, *(routing[1](*(at[place] for place in routing[0])) if routing else ())]
 
-        self._open = self._trace(run, self._places) if self.contents else None
+        self._open = DirectCall(self._trace(run, self._places)) if self.contents else None
 
-    def open(self, batch: Any) -> Opened:
-        """It involves no other rank."""
+    def open(self, inputs: list[tf.Tensor]) -> Opened:
+        """From a batch's plain tensors. It involves no other rank."""
         if self._open is None:
             return Opened([], [], [])
-        inputs, count = tf.nest.flatten(batch, expand_composites=True), len(self._numbers)
-        results = self._open(*(inputs[place] for place in self._places))
+        results, count = self._open([inputs[place] for place in self._places]), len(self._numbers)
         numbers = [float(each.numpy()) for each in results[:count]]
         if self._routing is None:
             return Opened([], numbers, [])
         words, lengths, *kept = results[count:]
-        messages = np.split(words.numpy(), np.cumsum(lengths.numpy()[:-1]))
-        return Opened([message.data.cast("B") for message in messages], numbers, kept)
+        data, ends = memoryview(words).cast("B"), itertools.accumulate(memoryview(lengths))
+        bounds = itertools.pairwise([0, *(WORD.itemsize * end for end in ends)])
+        return Opened([data[start:end] for start, end in bounds], numbers, kept)
 
-    @contextlib.contextmanager
-    def delivering(self, arrived: Opened) -> Iterator[None]:
-        """Surrounds a call of the step."""
-        self._given.update(enumerate(tf.constant(np.float64(each)) for each in arrived.numbers))
+    def further_inputs(self, arrived: Opened) -> list[tf.Tensor]:
+        """Those of the step's trace."""
+        inputs = [tf.constant(np.float64(number)) for number in arrived.numbers]
         if self._routing is not None:
             words = np.frombuffer(bytearray().join(arrived.messages), WORD)
             lengths = np.array([len(each) // WORD.itemsize for each in arrived.messages], WORD)
-            self._given["routes"] = [tf.constant(words), tf.constant(lengths), *arrived.kept]
-        try:
-            yield
-        finally:
-            self._given.clear()
+            place = self._sums_before_routes
+            inputs[place:place] = tf.constant(words), tf.constant(lengths), *arrived.kept
+        return inputs
 
     def _slice(self, outputs: list[tf.Tensor]) -> Slice | None:
         if current_graph() is not self._graph:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed import faults
 from keras_sharded_emb.distributed.job import Job
-from keras_sharded_emb.internals.cancellation import WatchedCall
+from keras_sharded_emb.internals.calls import DirectCall, WatchedCall
 from keras_sharded_emb.internals.classes import overrides
 from keras_sharded_emb.internals.ops import calls_python, our_collectives
 from keras_sharded_emb.lookup import mode
@@ -51,7 +51,7 @@ class Compiled:
 
 
 class Ready(NamedTuple):
-    """A batch's tensors with their trace, and the opening of that trace on them."""
+    """A batch's plain tensors with their trace, and the opening of that trace on them."""
 
     tensors: list[Any]
     trace: Trace
@@ -73,29 +73,25 @@ class Step:
         self._may_open = self._may_defer = job.size > 1
 
     def __call__(self, batch: Any, ready: Ready | None) -> Any:
-        """On several ranks, a traced step needs `ready`, with the opening that has arrived."""
+        """Unless it runs eagerly, a step needs `ready`, with the opening that has arrived."""
         with mode.running_training_step() if self._kind == "train" else contextlib.nullcontext():
-            if self._model.run_eagerly:
-                return self.run(batch, is_idle(batch))
             if ready is None:
-                return (self._traces.find(batch) or self.trace(batch)).function(*tensors_of(batch))
-            call, opening = WatchedCall(ready.trace.function), ready.trace.opening
-            with (
-                opening.delivering(ready.opened) if opening else contextlib.nullcontext(),
-                faults.watching_step(call.has_failed),
-            ):
-                return call.run(*ready.tensors)
-
-    @property
-    def needs_opening(self) -> bool:
-        return self._job.size > 1 and not self._model.run_eagerly
+                return self.run(batch, is_idle(batch))
+            tensors, trace, opened = ready
+            if self._job.size == 1:
+                return trace.call(tensors)
+            call = WatchedCall(trace.call)
+            with faults.watching_step(call.has_failed):
+                return call.run(
+                    tensors, trace.opening.further_inputs(opened) if trace.opening else ()
+                )
 
     def make_ready(self, batch: Any) -> Ready | None:
-        """None if the batch has no trace yet, or needs no opening. It involves no other rank."""
-        trace = self._traces.find(batch) if self.needs_opening else None
+        """None if the batch has no trace yet, or needs none. It involves no other rank."""
+        trace = None if self._model.run_eagerly else self._traces.find(batch)
         if trace is None:
             return None
-        tensors = tensors_of(batch)
+        tensors = tf.nest.flatten(tensors_of(batch), expand_composites=True)
         opened = trace.opening.open(tensors) if trace.opening else Opened([], [], [])
         return Ready(tensors, trace, opened)
 
@@ -164,7 +160,7 @@ class Step:
         names = ascii([our_collectives(function.graph), opening and opening.contents])
         digest = hashlib.sha256(names.encode()).hexdigest()[:8]
         has_python = self._job.size > 1 and calls_python(function.graph.get_operations())
-        trace = Trace(specs, function, digest, opening, has_python)
+        trace = Trace(specs, function, DirectCall(function), digest, opening, has_python)
         self._traces.add(batch, trace)
         return trace
 

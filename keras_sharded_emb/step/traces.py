@@ -1,11 +1,12 @@
 """A step's traces, found by the form of a batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
+from keras_sharded_emb.internals.calls import DirectCall
 from keras_sharded_emb.lookup.opening import Opening
 from keras_sharded_emb.replicas import layer_state
 from keras_sharded_emb.step.batches import is_idle, tensors_of
@@ -16,7 +17,8 @@ class Trace:
     """`collectives` is a digest of the names of those in `function`, and of its opening."""
 
     specs: list[tf.TypeSpec]
-    function: Callable[..., Any]
+    function: Any
+    call: DirectCall
     collectives: str
     opening: Opening | None
     calls_python: bool

@@ -76,13 +76,13 @@ def batches(rank, count):
 
 def early_votes(action):
     """How many votes `action` takes while a step runs."""
-    threads, next_turn = [], Feed.next_turn
+    threads, next_round = [], Feed.next_round
 
     def noting(*arguments):
         threads.append(threading.current_thread())
-        return next_turn(*arguments)
+        return next_round(*arguments)
 
-    with mock.patch.object(Feed, "next_turn", noting):
+    with mock.patch.object(Feed, "next_round", noting):
         action()
     return sum(thread is not threading.main_thread() for thread in threads)
 

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from keras_sharded_emb.internals import callers, graphs, members
-from keras_sharded_emb.internals.cancellation import WatchedCall
+from keras_sharded_emb.internals.calls import WatchedCall
 from keras_sharded_emb.internals.patches import wrapped
 
 

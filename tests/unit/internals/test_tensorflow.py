@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_sharded_emb.internals import buffers, callers, graphs, members, ops
+from keras_sharded_emb.internals import buffers, callers, calls, members, ops
 from keras_sharded_emb.internals.loss_forms import Form, form_of, is_clipped
 from keras_sharded_emb.internals.slices import pure_slice
 from keras_sharded_emb.internals.variables import UnwatchedView
@@ -150,9 +150,16 @@ def test_what_could_change_is_in_no_slice():
     assert not any(in_a_trace(lambda x: pure_slice([x], [make(x)], [])) for make in changing)
 
 
-def test_a_trace_takes_further_inputs_at_each_call():
-    given = []
-    function = tf.function(lambda: graphs.given_at_each_call(given.pop, VECTOR) * 2)
-    traced = function.get_concrete_function()
-    given += [tf.constant([1.0]), tf.constant([2.0, 3.0])]
-    assert [traced().numpy().tolist() for _ in range(2)] == [[4, 6], [2]]
+def test_a_direct_call_takes_components_and_further_inputs():
+    weight = tf.Variable(10.0)
+
+    @tf.function
+    def function(bags):
+        late = tf.compat.v1.get_default_graph().capture_call_time_value(lambda: shift, VECTOR)
+        (first,), (second,) = (calls.further_inputs([VECTOR]) for _ in range(2))
+        return {"sums": tf.reduce_sum(bags, 1) * weight + first - second + late}
+
+    call = calls.DirectCall(function.get_concrete_function(tf.RaggedTensorSpec([None, None])))
+    bags = tf.nest.flatten(tf.ragged.constant([[1.0, 2.0], [4.0]]), expand_composites=True)
+    shift, further = tf.constant([100.0]), [tf.constant([3.0]), tf.constant([1.0, 2.0])]
+    assert call(bags, further)["sums"].numpy().tolist() == [132, 141]
