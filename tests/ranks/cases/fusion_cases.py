@@ -65,10 +65,11 @@ def case_separate_layers_train_as_stock_keras_with_one_exchange():
 
     def step(model, optimizer, ids):
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(model([ids, 5 - ids], training=True)) + sum(model.losses)
+            loss = tf.reduce_mean(model([ids, 5 - ids], training=True))
         optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
 
     assert collectives(lambda: close(model([own, own]), plain([own, own]))) == one_exchange()
+    close(model.losses, plain.losses)
     kse.broadcast_variables(model)
     for run in (step, tf.function(step)):
         assert collectives(lambda: run(model, optimizer, own)) == one_exchange(training=True)

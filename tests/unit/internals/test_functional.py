@@ -71,8 +71,8 @@ def test_only_calls_on_data_are_surrounded(around_runs):
 
 def test_a_node_tells_whether_it_was_given_a_flag():
     x = keras.Input((1,))
-    inner = keras.Model(x, Noting([], "b")(keras.layers.Dropout(0.5)(x), training=False))
-    plain = keras.Sequential([keras.Input((1,)), keras.layers.Dropout(0.5)])
+    inner = keras.Model(x, Noting([], "b")(Noting([], "a")(x), training=False))
+    plain = keras.Sequential([keras.Input((1,)), Noting([], "c")])
     outer = keras.Model(x, inner(plain(x)))
     for model in (inner, outer):
         nodes = functional.cached_order(model, list)
