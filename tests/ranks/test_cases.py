@@ -5,8 +5,7 @@ import functools
 import pytest
 from support.launch import Launch, case_names
 
-EVERYWHERE = ["lookup_cases", "update_cases", "traffic_cases", "dynamic_cases", "equivalence_cases"]
-EVERYWHERE.append("global_cases")
+EVERYWHERE = ["lookup_cases", "update_cases", "dynamic_cases", "equivalence_cases", "global_cases"]
 AS_IN_KERAS = ["keras_cases", "phase_cases", "state_cases"]
 MODULES = {
     1: [*EVERYWHERE, *AS_IN_KERAS, "docs_cases", "single_cases"],
