@@ -10,7 +10,7 @@ AS_IN_KERAS = ["keras_cases", "phase_cases", "state_cases"]
 MODULES = {
     1: [*EVERYWHERE, *AS_IN_KERAS, "docs_cases", "single_cases"],
     2: [*EVERYWHERE, *AS_IN_KERAS, "training_cases", "optimizer_cases", "callback_cases"],
-    3: EVERYWHERE,
+    3: [*EVERYWHERE, "horovod_cases"],
 }
 MODULES[2] += ["model_cases", "horovod_cases", "step_cases", "fusion_cases"]
 # Three ranks share two cores, so they run only the cases where a third rank makes a difference.
@@ -29,6 +29,7 @@ ON_THREE_RANKS = (
     "fit_equals",
     "values_of_every_type",
     "in_batch_negatives",
+    "all_to_alls",
 )
 CASES = [
     (ranks, name)

@@ -113,4 +113,87 @@ protected:
     ),
 )
 
-PATCHES = (*TO_BUILD, *FOR_SPEED)
+# Before any collective the ranks agree on what is ready, and before an all-to-all they also tell
+# each other its lengths. Gloo passes the first around a ring, twice. With these, both go straight
+# to every rank in one message. They act only once the first round has shown that all have them.
+ONE_ROUND = (
+    Patch(
+        "horovod/common/tensor_queue.h",
+        "  void RemoveJoinTensor();",
+        """  void RemoveJoinTensor();
+
+  // The lengths of each waiting all-to-all, by the hash of its name.
+  std::unordered_map<size_t, std::vector<int32_t>> WaitingSplits() const {
+    std::lock_guard<std::mutex> lock(mutex_);
+    std::unordered_map<size_t, std::vector<int32_t>> waiting;
+    for (const auto& named : tensor_table_) {
+      if (named.second.splits.empty()) continue;
+      waiting[std::hash<std::string>()(named.first)] = named.second.splits;
+    }
+    return waiting;
+  }""",
+    ),
+    Patch(
+        "horovod/common/controller.h",
+        "protected:",
+        """  // A rank that lacks a length asks again. Each has heard the same names, so all then ask.
+  void ReceivedSplits(const TensorTableEntry& entry, std::vector<int32_t>& received) {
+    received = std::move(heard_splits_[std::hash<std::string>()(entry.tensor_name)]);
+    if (int(received.size()) != size_) AlltoallGetRecvSplits(entry.splits, received);
+  }
+
+protected:
+  std::unordered_map<size_t, std::vector<int32_t>> heard_splits_;
+  bool has_met_ = false, all_are_patched_ = false;""",
+    ),
+    Patch(
+        "horovod/common/ops/collective_operations.h",
+        "controller->AlltoallGetRecvSplits(splits, recvsplits);",
+        "controller->ReceivedSplits(e, recvsplits);",
+    ),
+    Patch(
+        "horovod/common/gloo/gloo_controller.cc",
+        "BitwiseAnd(std::vector<long long>& bitvector,\n" + " " * 41 + "int count) {",
+        """BitwiseAnd(std::vector<long long>& bitvector, int count) {
+  if (!has_met_) {
+    // Nothing is cached yet, so this bit is free. A plain build clears it for all.
+    constexpr long long kMark = 1LL << 62;
+    has_met_ = true;
+    bitvector[0] |= kMark;
+    CrossRankBitwiseAnd(bitvector, count);
+    all_are_patched_ = bitvector[0] & kMark;
+    bitvector[0] &= ~kMark;
+    return;
+  }
+  if (all_are_patched_) {
+    // The bits, then a name and a length for each of up to four all-to-alls.
+    const int words = count + 8;
+    const auto waiting = tensor_queue_.WaitingSplits();
+    std::vector<long long> sent(size_ * words, -1), arrived(sent.size());
+    for (int rank = 0; rank < size_; ++rank) {
+      long long* const message = &sent[rank * words];
+      long long* next = std::copy_n(bitvector.data(), count, message);
+      for (const auto& named : waiting) {
+        if (next == message + words) break;
+        *next++ = named.first;
+        *next++ = named.second[rank];
+      }
+    }
+    gloo::AlltoallOptions options(gloo_context_.ctx);
+    options.setInput(sent.data(), sent.size());
+    options.setOutput(arrived.data(), arrived.size());
+    gloo::alltoall(options);
+    heard_splits_.clear();
+    for (int rank = 0; rank < size_; ++rank) {
+      const long long* const message = &arrived[rank * words];
+      for (int i = 0; i < count; ++i) bitvector[i] &= message[i];
+      for (int i = count; i < words && message[i + 1] >= 0; i += 2) {
+        heard_splits_[message[i]].push_back(message[i + 1]);
+      }
+    }
+    return;
+  }""",
+    ),
+)
+
+PATCHES = (*TO_BUILD, *FOR_SPEED, *ONE_ROUND)

@@ -1,14 +1,16 @@
-"""Each case fails when Horovod changes something that `internals/` relies on. For two ranks.
+"""Each case fails when Horovod changes something that `internals/` relies on. For several ranks.
 
 `test_faults.py` covers the text of its errors, and the end of its thread.
 """
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import keras_sharded_emb as kse
+from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.internals import horovod_state, ops
 from keras_sharded_emb.internals.variables import GuardedVariable
 
@@ -45,3 +47,22 @@ def case_horovods_broadcast_gives_itself_away():
     variable.assign(2.0)
     with pytest.raises(RuntimeError, match="Noticed"):
         hvd.broadcast_variables([variable.value], 0)
+
+
+def case_all_to_alls_that_wait_together_keep_their_lengths():
+    """Our build of Horovod sends the lengths of four ahead, and asks for those of the others."""
+    transport, rank, size = current_job().transport, kse.rank(), kse.size()
+
+    def message(source, target, number, turn):
+        return np.full((source + 2 * target + number + turn) % 5, 100 * source + number, np.int32)
+
+    @tf.function(input_signature=[[(tf.TensorSpec([None], tf.int32),) * 2] * 7])
+    def exchange(sent):
+        return [transport.alltoall(*each, f"together_{n}")[0] for n, each in enumerate(sent)]
+
+    for turn in range(10):
+        parts = [[message(rank, other, n, turn) for other in range(size)] for n in range(7)]
+        sent = [(np.concatenate(each), np.int32(list(map(len, each)))) for each in parts]
+        for number, arrived in enumerate(exchange(sent)):
+            expected = [message(other, rank, number, turn) for other in range(size)]
+            np.testing.assert_array_equal(arrived, np.concatenate(expected))
