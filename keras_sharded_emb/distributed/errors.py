@@ -5,6 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.internals.ops import REFUSAL
+
 
 class StepError(tf.errors.InvalidArgumentError, ValueError):
     """A graph reports a ValueError as an InvalidArgumentError, so eager code raises both."""
@@ -20,5 +22,7 @@ def refuse_if(
         raise StepError(None, None, message if isinstance(message, str) else message(*values))
 
     return tf.cond(
-        condition, lambda: tf.numpy_function(fail, list(facts), tf.bool), lambda: tf.constant(True)
+        condition,
+        lambda: tf.numpy_function(fail, list(facts), tf.bool, name=REFUSAL),
+        lambda: tf.constant(True),
     )

@@ -1,6 +1,6 @@
 """Reading a traced graph. Which ops TensorFlow emits for a piece of Python is not promised."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -8,6 +8,8 @@ import tensorflow as tf
 # The ops that may lie between reading a metric's variable and writing its new sum.
 ADDING_OPS = {"Add", "AddN", "AddV2", "Sub", "TensorScatterAdd", "Cast", "Identity", "Reshape"}
 ADDING_OPS |= {"SelectV2", "If", "StatelessIf"}
+# The name of our own calls into Python, which only raise an error.
+REFUSAL = "kse_refusal"
 
 
 def ancestors(
@@ -32,6 +34,19 @@ def all_nodes(graph: tf.Graph) -> list[Any]:
     """Also those inside its conditions, loops and functions."""
     definition = graph.as_graph_def()
     return [*definition.node, *(x for inner in definition.library.function for x in inner.node_def)]
+
+
+def functions_called(graph: tf.Graph, nodes: Iterable[Any]) -> Iterator[Any]:
+    """The definitions of the branches, loop bodies and functions behind nodes, at any depth."""
+    library, pending = None, list(nodes)
+    while pending:
+        values = pending.pop().attr.values()
+        for name in filter(None, (x.name for each in values for x in (each.func, *each.list.func))):
+            if library is None:
+                library = {x.signature.name: x for x in graph.as_graph_def().library.function}
+            if (function := library.pop(name, None)) is not None:
+                pending += function.node_def
+                yield function
 
 
 def our_collectives(graph: tf.Graph, at_any_depth: bool = False) -> list[str]:
@@ -86,8 +101,12 @@ def use_only(ops: list[tf.Operation], variables: list[tf.Variable]) -> bool:
     return used <= allowed and not calls_python(ops)
 
 
-def calls_python(ops: Iterable[tf.Operation]) -> bool:
-    return any("PyFunc" in op.type for op in ops)
+def calls_python(ops: list[tf.Operation]) -> bool:
+    """Whether ops of one graph run a user's Python, at any depth."""
+    nodes = [op.node_def for op in ops if op.op_def.is_stateful or "PyFunc" in op.type]
+    inner = functions_called(ops[0].graph, nodes) if ops else ()
+    nodes += [node for function in inner for node in function.node_def]
+    return any("PyFunc" in node.op and REFUSAL not in node.name for node in nodes)
 
 
 def is_overwritten(variable: tf.Variable) -> bool:

@@ -1,11 +1,11 @@
 """Copying the part of a trace that computes some tensors from its inputs alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_sharded_emb.internals.ops import ancestors
+from keras_sharded_emb.internals.ops import ancestors, functions_called
 
 # TensorFlow calls these stateful, but they change nothing. Those with functions are as pure as
 # what they call.
@@ -68,20 +68,7 @@ def pure_slice(
 
 def _is_pure(graph: tf.Graph, definition: Any) -> bool:
     """Also adds the functions that the nodes call to `definition`."""
-    library, pending = None, list(definition.node)
-    while pending:
-        node = pending.pop()
-        if graph.op_def_for_type(node.op).is_stateful and node.op not in HARMLESS:
-            return False
-        for name in _functions_of(node):
-            if library is None:
-                library = {x.signature.name: x for x in graph.as_graph_def().library.function}
-            if (function := library.pop(name, None)) is not None:
-                definition.library.function.append(function)
-                pending += function.node_def
-    return True
-
-
-def _functions_of(node: Any) -> Iterator[str]:
-    for value in node.attr.values():
-        yield from filter(None, (function.name for function in (value.func, *value.list.func)))
+    definition.library.function.extend(functions_called(graph, definition.node))
+    inner = (node for function in definition.library.function for node in function.node_def)
+    kinds = {node.op for node in (*definition.node, *inner)} - HARMLESS
+    return not any(graph.op_def_for_type(kind).is_stateful for kind in kinds)

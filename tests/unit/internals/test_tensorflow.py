@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.internals import buffers, callers, calls, members, ops
 from keras_sharded_emb.internals.loss_forms import Form, form_of, is_clipped
 from keras_sharded_emb.internals.slices import pure_slice
@@ -148,6 +149,19 @@ def test_what_could_change_is_in_no_slice():
         lambda x: words(tf.cast(x, tf.int64)),
     )
     assert not any(in_a_trace(lambda x: pure_slice([x], [make(x)], [])) for make in changing)
+
+
+def test_a_users_python_is_found_at_any_depth_and_a_refusal_is_not():
+    def python(x):
+        return tf.numpy_function(np.sort, [x], x.dtype)
+
+    def calls_python(make):
+        graph = tf.function(make, autograph=False).get_concrete_function(VECTOR).graph
+        return ops.calls_python(graph.get_operations())
+
+    assert calls_python(python)
+    assert calls_python(lambda x: tf.cond(x[0] > 0, lambda: tf.function(python)(x), lambda: x))
+    assert not calls_python(lambda x: refuse_if(x[0] > 0, "No"))
 
 
 def test_a_direct_call_takes_components_and_further_inputs():
