@@ -111,7 +111,8 @@ class Packed(NamedTuple):
 class Gradient(NamedTuple):
     """The gradients `(bags, width)` of the sums over some bags of addresses.
 
-    `values` is a tensor, or else came from `Kernels.unpack` and is for `merge` and `update` alone.
+    `values` that came from one of the kernel set's `unpack` methods are for its `merge` and
+    `update` alone. Any others are tensors.
     """
 
     bags: Bags
@@ -192,6 +193,18 @@ class Kernels(Protocol):
         self, gradients: list[Gradient], counts: tf.Tensor, scale: tf.Tensor
     ) -> list[tf.Tensor]:
         """The gradients of `combine`'s sources, which have `counts` rows, times `scale`."""
+
+    def pack_replicas(
+        self, tables: list[list[Gradient]], shapes: list[tuple[int, int]], scale: tf.Tensor
+    ) -> tf.Tensor:
+        """The gradients of tables of these shapes, times `scale`, as one vector to sum over ranks.
+
+        Each table has a gradient for every row, and then for every row a mark, which is positive
+        if the row was touched and `scale` is not 0.
+        """
+
+    def unpack_replicas(self, flat: tf.Tensor, shapes: list[tuple[int, int]]) -> list[Gradient]:
+        """Each table's gradient from such a vector, with gaps for the untouched rows."""
 
     def merge(self, tables: list[list[Gradient]]) -> list[Gradient]:
         """Each table's distinct addresses, with their summed gradients."""

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
-from keras_sharded_emb.kernels.interface import Bags, Gradient
+from keras_sharded_emb.kernels.interface import Gradient
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.tables.updates import Terms, by_kernels
 
@@ -30,40 +30,25 @@ def average_replicas(
     allreduce."""
     if job.size == 1:
         return dense, tables, riders
-    copied = {key: terms for key, terms in tables.items() if not key.is_remote}
     wide = tf.float64 if any(gradient.dtype == tf.float64 for gradient in dense) else tf.float32
     # A rank without examples may have NaN gradients, and its fraction is zero.
     weight = tf.cast(job.batch_fraction, wide)
     parts = [tf.math.multiply_no_nan(tf.cast(gradient, wide), weight) for gradient in dense]
-    whole = _whole_gradients(job, copied)
-    parts += [tf.cast(part, wide) for pair in whole.values() for part in pair]
+    groups = by_kernels(key for key in tables if not key.is_remote)
+    for kernels, stores in groups.items():
+        terms, scale = [tables[key] for key in stores], job.batch_fraction.read_value()
+        parts.append(tf.cast(kernels.pack_replicas(terms, _shapes(stores), scale), wide))
     sums = iter(job.sum_over_ranks([*parts, *riders], "kse_gradients"))
     dense = [tf.cast(next(sums), gradient.dtype) for gradient in dense]
     tables = dict(tables)
-    for store in whole:
-        values, touched = tf.cast(next(sums), tf.float32), tf.reshape(next(sums), (-1,))
-        addresses = tf.where(touched > 0, tf.range(touched.shape[0], dtype=tf.int64), -1)
-        tables[store] = [Gradient(Bags(addresses, gaps=True), values)]
+    for kernels, stores in groups.items():
+        touched = kernels.unpack_replicas(tf.cast(next(sums), tf.float32), _shapes(stores))
+        tables.update({key: [each] for key, each in zip(stores, touched, strict=True)})
     return dense, tables, list(sums)
 
 
-def _whole_gradients(job: Job, tables: Terms) -> dict[Store, list[tf.Tensor]]:
-    """Each replicated table's gradient in its full shape, and a column that marks touched rows."""
-    whole = {}
-    for kernels, stores in by_kernels(tables).items():
-        terms, counts = [], []
-        for store in stores:
-            for bags, values in tables[store]:
-                ones = tf.ones((tf.shape(values)[0], 1))
-                terms += [Gradient(bags, values), Gradient(bags._replace(weights=None), ones)]
-                counts += [store.partition.rows] * 2
-        spread = iter(kernels.spread(terms, tf.constant(counts), job.batch_fraction.read_value()))
-        for store in stores:
-            pairs = [(next(spread), next(spread)) for _ in tables[store]]
-            whole[store] = [tf.add_n(list(column)) for column in zip(*pairs, strict=True)]
-            for part in whole[store]:
-                part.set_shape((store.partition.rows, None))
-    return whole
+def _shapes(stores: list[Store]) -> list[tuple[int, int]]:
+    return [(store.partition.rows, store.output_dim) for store in stores]
 
 
 def squared_norms(job: Job, tables: Merged) -> dict[Store, tf.Tensor]:

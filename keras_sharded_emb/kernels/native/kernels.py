@@ -131,6 +131,21 @@ class NativeKernels:
         spread = self._ops.kse_spread(counts=counts, scale=scale, gradients=values, **bags)
         return _like(spread, values)
 
+    def pack_replicas(
+        self, tables: list[list[Gradient]], shapes: list[tuple[int, int]], scale: tf.Tensor
+    ) -> tf.Tensor:
+        counts = [rows for rows, _ in shapes]
+        flat = self._ops.kse_pack_replicas(scale=scale, **_gradient_inputs(tables), rows=counts)
+        return _shaped(flat, sum(rows * (width + 1) for rows, width in shapes))
+
+    def unpack_replicas(self, flat: tf.Tensor, shapes: list[tuple[int, int]]) -> list[Gradient]:
+        rows, widths = zip(*shapes, strict=True)
+        found = self._ops.kse_unpack_replicas(flat, rows=rows, widths=widths, tables=len(shapes))
+        return [
+            Gradient(Bags(_shaped(addresses, None), gaps=True), _shaped(values, None, width))
+            for addresses, values, width in zip(*found, widths, strict=True)
+        ]
+
     def merge(self, tables: list[list[Gradient]]) -> list[Gradient]:
         addresses, sums = self._ops.kse_merge(**_gradient_inputs(tables), tables=len(tables))
         sums = _like(sums, [gradients[0].values for gradients in tables])

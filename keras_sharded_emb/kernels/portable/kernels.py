@@ -19,7 +19,7 @@ from keras_sharded_emb.kernels.interface import (
     Uniform,
     Update,
 )
-from keras_sharded_emb.kernels.portable import bags, messages, rows
+from keras_sharded_emb.kernels.portable import bags, messages, replicas, rows
 from keras_sharded_emb.kernels.portable.random import uniform_rows
 from keras_sharded_emb.kernels.portable.route import route_bags
 
@@ -82,6 +82,14 @@ class PortableKernels:
             tf.math.multiply_no_nan(bags.spread_bags(gradient, gradient.bags.ids, count), scale)
             for gradient, count in zip(gradients, tf.unstack(counts, len(gradients)), strict=True)
         ]
+
+    def pack_replicas(
+        self, tables: list[list[Gradient]], shapes: list[tuple[int, int]], scale: tf.Tensor
+    ) -> tf.Tensor:
+        return replicas.pack(tables, shapes, scale)
+
+    def unpack_replicas(self, flat: tf.Tensor, shapes: list[tuple[int, int]]) -> list[Gradient]:
+        return replicas.unpack(flat, shapes)
 
     def merge(self, tables: list[list[Gradient]]) -> list[Gradient]:
         return list(map(bags.merge_gradients, tables))

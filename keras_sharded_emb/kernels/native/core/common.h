@@ -122,34 +122,4 @@ inline float* AlignedFloats(std::vector<float>& buffer, size_t size) {
   return start + -reinterpret_cast<uintptr_t>(start) / sizeof(float) % kLineFloats;
 }
 
-// Numbers distinct values in the order of their first sight.
-class Numbering {
- public:
-  void Reset(int64_t most) {
-    int bits = 4;
-    while ((int64_t{1} << bits) < 2 * most + 2) ++bits;
-    shift_ = 64 - bits;
-    slots_.assign(size_t{1} << bits, -1);
-    values.clear();
-  }
-
-  int32_t Number(int64_t value) {
-    const size_t mask = slots_.size() - 1;
-    for (size_t slot = static_cast<uint64_t>(value) * kGolden >> shift_;; slot = (slot + 1) & mask) {
-      const int32_t number = slots_[slot];
-      if (number < 0) {
-        values.push_back(value);
-        return slots_[slot] = static_cast<int32_t>(values.size() - 1);
-      }
-      if (values[number] == value) return number;
-    }
-  }
-
-  std::vector<int64_t> values;
-
- private:
-  std::vector<int32_t> slots_;
-  int shift_ = 0;
-};
-
 }  // namespace kse

@@ -101,6 +101,23 @@ class Groups {
     if (!BuildSorted<uint32_t>(table, task)) BuildSorted<uint64_t>(table, task);
   }
 
+  // Returns false unless the addresses come merged and in order, as a replicated table's do.
+  bool BuildInOrder(const TableGradient& table, const MergeTask& task) {
+    if (table.contributions.size() != 1 || table.contributions[0].bags.splits) return false;
+    const auto [bags, gradient] = table.contributions[0];
+    addresses.clear();
+    terms_.clear();
+    for (int64_t i = 0, previous = -1; i < bags.id_count; ++i) {
+      const int64_t address = bags.ids[i];
+      if (!task.Has(address)) continue;
+      if (address <= previous) return false;
+      addresses.push_back(previous = address);
+      terms_.push_back({gradient + i * table.width, bags.Weight(i)});
+    }
+    GiveEachOneTerm();
+    return true;
+  }
+
   // Builds without sorting, for a few addresses, all below `limit`, with many terms each. It sums
   // them as they come, and leaves each group one term.
   template <int kBound>
@@ -118,9 +135,7 @@ class Groups {
     const int64_t count = addresses.size();
     terms_.resize(count);
     for (int64_t i = 0; i < count; ++i) terms_[i] = {sums + addresses[i] * width, 1.0f};
-    int32_t *const starts = AtLeast(starts_, count + 1), *const order = MakeOrder(count);
-    std::iota(starts, starts + count + 1, 0);
-    std::iota(order, order + count, 0);
+    GiveEachOneTerm();
   }
 
   // Writes the summed gradients of groups first to last - 1.
@@ -218,6 +233,13 @@ class Groups {
     }
     starts[groups] = count;
     addresses.resize(groups);
+  }
+
+  void GiveEachOneTerm() {
+    const int64_t count = addresses.size();
+    int32_t *const starts = AtLeast(starts_, count + 1), *const order = MakeOrder(count);
+    std::iota(starts, starts + count + 1, 0);
+    std::iota(order, order + count, 0);
   }
 
   // The order runs on past its end, so that Sum can prefetch without a check.

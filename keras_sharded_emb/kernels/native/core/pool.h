@@ -21,7 +21,11 @@ bool PoolRange(const PoolJob& job, int64_t first_bag, int64_t last_bag) {
   // Short rows arrive sooner if each id prefetches one, and long rows if they go in bursts.
   constexpr bool kBursts = kBound == 0 || kBound > 32;
   const int64_t distance = kBursts ? std::clamp<int64_t>(8192 / (width + 1), 4, 128) : 64;
+  // A small table that is read many times over is fetched whole, in order.
   const bool cached = limit * width <= 64 * 1024;
+  if (cached && uint64_t(last_id - first_id) >= limit) {
+    for (uint64_t row = 0; row < limit; ++row) PrefetchRow<kBound>(row_at(row), width);
+  }
   const int64_t prefetch_end = cached ? 0 : last_id - distance;
   const auto prefetch_from = [&](int64_t i) __attribute__((always_inline)) {
     PrefetchRows<kBound>(job.rows, bags.ids, i, std::min(i + distance, last_id));

@@ -88,25 +88,43 @@ inline std::vector<int64_t> Starts(const std::vector<int32_t>& counts) {
   return starts;
 }
 
+// Numbers the distinct ids in the order of their first sight, and lists them in `distinct`, which
+// has room for most + 1. Returns their count, or -1 if there are more than `most`.
+inline int64_t NumberIds(const Bags bags, int64_t most, int64_t* __restrict numbers,
+                         int64_t* __restrict distinct) {
+  int bits = 4;
+  while ((int64_t{1} << bits) < 4 * (most + 1)) ++bits;
+  const size_t mask = (size_t{1} << bits) - 1;
+  int32_t* const slots = AtLeast(PerThread<std::vector<int32_t>>(), mask + 1);
+  std::fill_n(slots, mask + 1, INT32_MAX);
+  int32_t count = 0;
+  for (int64_t i = 0; i < bags.id_count; ++i) {
+    // Whether an id is new is hard to predict. So it is listed either way, where an empty slot
+    // finds it, and only a collision branches.
+    const int64_t id = distinct[count] = bags.ids[i];
+    size_t slot = static_cast<uint64_t>(id) * kGolden >> (64 - bits);
+    while (distinct[std::min(slots[slot], count)] != id) slot = (slot + 1) & mask;
+    numbers[i] = slots[slot] = std::min(slots[slot], count);
+    if ((count += numbers[i] == count) > most) return -1;
+  }
+  return count;
+}
+
 // Asks for each distinct row once. Gives up if there are more than `most`.
 inline bool RouteRows(const Bags& bags, const Partition& partition, int64_t most, Route* route) {
-  thread_local Numbering kept_numbering;
-  Numbering& numbering = kept_numbering;
-  numbering.Reset(most + 1);
+  int64_t* const keys = AtLeast(PerThread<std::vector<int64_t>>(), 2 * (most + 1));
+  int64_t* const places = keys + most + 1;
   route->positions.resize(bags.id_count);
-  for (int64_t i = 0; i < bags.id_count; ++i) {
-    if ((route->positions[i] = numbering.Number(bags.ids[i])) >= most) return false;
-  }
-  const size_t count = numbering.values.size();
-  std::vector<int64_t> keys(count), places(count);
+  const int64_t count = NumberIds(bags, most, route->positions.data(), keys);
+  if (count < 0) return false;
   route->key_counts.assign(partition.ranks(), 0);
-  for (size_t i = 0; i < count; ++i) {
-    places[i] = partition.Locate(numbering.values[i], &keys[i]);
+  for (int64_t i = 0; i < count; ++i) {
+    places[i] = partition.Locate(keys[i], &keys[i]);
     ++route->key_counts[places[i]];
   }
   std::vector<int64_t> next = Starts(route->key_counts);
   route->keys.resize(count);
-  for (size_t i = 0; i < count; ++i) {
+  for (int64_t i = 0; i < count; ++i) {
     places[i] = next[places[i]]++;
     route->keys[places[i]] = keys[i];
   }

@@ -54,11 +54,10 @@ template <int kBound>
 void UpdateTask(const UpdateJob& job, const TableGradient& table, const MergeTask& task) {
   Groups& groups = PerThread<Groups>();
   const int64_t limit = job.rows.limit;
-  if (limit <= task.id_count && limit * table.width <= 128 * 1024) {
+  if (!groups.BuildInOrder(table, task)) {
     // The step has more ids than the table has rows, and the table fits the cache.
-    groups.BuildDense<kBound>(table, task, limit);
-  } else {
-    groups.Build(table, task);
+    const bool is_dense = limit <= task.id_count && limit * table.width <= 128 * 1024;
+    is_dense ? groups.BuildDense<kBound>(table, task, limit) : groups.Build(table, task);
   }
   constexpr int kLanes = kBound ? LanesFor(kBound) : kMostLanes;
   constexpr decltype(&UpdateRows<kLanes, kSgd>) kUpdates[kRuleCount] = {

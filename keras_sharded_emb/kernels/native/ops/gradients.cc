@@ -1,4 +1,5 @@
-// Ops that merge table gradients and apply them.
+// Ops that merge table gradients, pack those of replicated tables, and apply them.
+#include "../core/replicas.h"
 #include "../core/update.h"
 #include "packed.h"
 
@@ -108,6 +109,70 @@ class MergeOp : public GradientKernel {
   }
 };
 REGISTER_KERNEL_BUILDER(Name("KseMerge").Device(tf::DEVICE_CPU), MergeOp);
+
+REGISTER_OP("KsePackReplicas").Input("scale: float").KSE_GRADIENTS.Attr("rows: list(int)")
+    .Output("flat: float").KSE_UNKNOWN_SHAPES;
+
+class PackReplicasOp : public GradientKernel {
+ public:
+  explicit PackReplicasOp(tf::OpKernelConstruction* construction)
+      : GradientKernel(construction), rows_(Attribute<Integers>(construction, "rows")) {}
+
+ private:
+  Status Run(tf::OpKernelContext* context) override {
+    std::vector<TableGradient> tables;
+    RequestsByRank by_rank;
+    TF_RETURN_IF_ERROR(ReadGradients(context, &by_rank, &tables));
+    Integers starts = {0};
+    for (size_t i = 0; i < tables.size(); ++i) {
+      starts.push_back(starts[i] + rows_.at(i) * (tables[i].width + 1));
+    }
+    float* flat;
+    TF_RETURN_IF_ERROR(Allocate(context, 0, {starts.back()}, &flat));
+    const float scale = context->input(0).scalar<float>()();
+    std::atomic<bool> in_range{true};
+    Threads(context)(tables.size(), [&](int64_t i) {
+      if (!PackReplica(tables[i], rows_[i], scale, flat + starts[i])) in_range = false;
+    });
+    return Require(in_range, kBeyondTable);
+  }
+  const Integers rows_;
+};
+REGISTER_KERNEL_BUILDER(Name("KsePackReplicas").Device(tf::DEVICE_CPU), PackReplicasOp);
+
+// The sums are views of `flat`, which lack the alignment that TensorFlow's own ops demand.
+REGISTER_OP("KseUnpackReplicas").Input("flat: float").Attr("rows: list(int)")
+    .Attr("widths: list(int)").Attr("tables: int >= 1").Output("addresses: tables * int64")
+    .Output("sums: tables * float").KSE_UNKNOWN_SHAPES;
+
+class UnpackReplicasOp : public Kernel {
+ public:
+  explicit UnpackReplicasOp(tf::OpKernelConstruction* construction)
+      : Kernel(construction), rows_(Attribute<Integers>(construction, "rows")),
+        widths_(Attribute<Integers>(construction, "widths")) {}
+
+ private:
+  Status Run(tf::OpKernelContext* context) override {
+    const tf::Tensor& flat = context->input(0);
+    int64_t start = 0;
+    for (size_t i = 0; i < rows_.size(); ++i) {
+      const int64_t rows = rows_[i], width = widths_.at(i), end = start + rows * (width + 1);
+      TF_RETURN_IF_ERROR(Require(flat.dims() == 1 && end <= flat.NumElements(),
+                                 "Expected a gradient for every row."));
+      int64_t* addresses;
+      TF_RETURN_IF_ERROR(Allocate(context, i, {rows}, &addresses));
+      FindTouched(Data<float>(flat) + start, rows, width, addresses);
+      tf::Tensor sums;
+      TF_RETURN_IF_ERROR(
+          sums.BitcastFrom(flat.Slice(start, start + rows * width), tf::DT_FLOAT, {rows, width}));
+      context->set_output(rows_.size() + i, sums);
+      start = end;
+    }
+    return absl::OkStatus();
+  }
+  const Integers rows_, widths_;
+};
+REGISTER_KERNEL_BUILDER(Name("KseUnpackReplicas").Device(tf::DEVICE_CPU), UnpackReplicasOp);
 
 // For each table, `variables` has the shards of its rows and then those of each slot.
 REGISTER_OP("KseUpdate").Input("settings: float").KSE_VARIABLES.KSE_GRADIENTS

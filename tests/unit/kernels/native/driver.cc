@@ -1,6 +1,7 @@
-// Runs one check of the kernels' core, without TensorFlow. See tests/test_sanitizers.py.
+// Runs one check of the kernels' core, without TensorFlow. See ../test_sanitizers.py.
 #include <string>
 
+#include "exchange_checks.h"
 #include "pool_checks.h"
 #include "route_checks.h"
 #include "storage_checks.h"
@@ -25,7 +26,7 @@ int main(int count, char** arguments) {
       {"pool", CheckPool},       {"spread", CheckSpread},   {"merge", CheckMerge},
       {"update", CheckUpdate},   {"route", CheckRoute},     {"index", CheckIndex},
       {"mapping", CheckMapping}, {"uniform", CheckUniform}, {"overrun", Overrun},
-      {"race", Race}};
+      {"race", Race},            {"exchange", CheckExchange}, {"replicas", CheckReplicas}};
   CHECK(count == 2 && checks.count(arguments[1]));
   checks.at(arguments[1])();
   std::printf("%s passed\n", arguments[1]);

@@ -1,0 +1,46 @@
+// A replicated table's gradient on its way through an allreduce. `Kernels.pack_replicas` in
+// kernels/interface.py has the layout.
+#pragma once
+
+#include "merge.h"
+
+namespace kse {
+
+template <int kBound>
+bool PackBags(const Bags bags, const float* gradient, float scale, uint64_t rows, int64_t width,
+              float* __restrict whole, float* __restrict marks) {
+  for (int64_t bag = 0; bag < bags.bag_count; ++bag, gradient += width) {
+    for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
+      const uint64_t address = bags.ids[i];
+      if (__builtin_expect(address >= rows, 0)) return false;
+      AddToRow<kBound>(whole + address * width, gradient, bags.Weight(i) * scale, width);
+      marks[address] = scale;
+    }
+  }
+  return true;
+}
+
+// Writes rows * (width + 1) values. Returns false if an address lies beyond the table.
+inline bool PackReplica(const TableGradient& table, int64_t rows, float scale, float* flat) {
+  // Summed on cache lines and then copied, since `flat` may start anywhere.
+  const int64_t size = rows * (table.width + 1);
+  float* const whole = AlignedFloats(PerThread<std::vector<float>>(), size);
+  std::fill_n(whole, size, 0.0f);
+  bool in_range = true;
+  WithWidthBound(table.width, [&](auto bound) {
+    for (const Contribution& each : table.contributions) {
+      in_range &= PackBags<bound()>(each.bags, each.gradient, scale, rows, table.width, whole,
+                                    whole + rows * table.width);
+    }
+  });
+  std::copy_n(whole, size, flat);
+  return in_range;
+}
+
+// Writes each row's address, or -1 if no rank touched it.
+inline void FindTouched(const float* flat, int64_t rows, int64_t width, int64_t* addresses) {
+  const float* const marks = flat + rows * width;
+  for (int64_t row = 0; row < rows; ++row) addresses[row] = marks[row] > 0 ? row : -1;
+}
+
+}  // namespace kse
