@@ -136,7 +136,7 @@ ONE_ROUND = (
     Patch(
         "horovod/common/controller.h",
         "protected:",
-        """  // A rank that lacks a length asks again. Each has heard the same names, so all then ask.
+        """  // A rank that lacks a length asks again. All heard the same names, so all then ask.
   void ReceivedSplits(const TensorTableEntry& entry, std::vector<int32_t>& received) {
     received = std::move(heard_splits_[std::hash<std::string>()(entry.tensor_name)]);
     if (int(received.size()) != size_) AlltoallGetRecvSplits(entry.splits, received);
