@@ -20,7 +20,7 @@ class Resuming(Protocol):
 
     Attributes:
         resume_position: Where to go on from. The loop reads it after `on_train_begin`.
-        is_preempted: Whether this rank has been told to end. The loop reads it before each step.
+        is_preempted: Whether this rank has been told to end. The loop reads it for each vote.
     """
 
     resume_position: Position | None
