@@ -32,6 +32,9 @@ class Slice(NamedTuple):
         wanted = [name for name in self.outputs if name not in given]
         made = tf.graph_util.import_graph_def(self.definition, given, wanted) if wanted else []
         given.update(zip(wanted, made, strict=True))
+        # What `set_shape` declared is not in the definition.
+        for name in wanted:
+            given[name].set_shape(self.origin.get_tensor_by_name(name).shape)
         return [given[name] for name in self.outputs]
 
 
