@@ -89,6 +89,7 @@ class Runner:
                 self._build(kind, batch)
             self.step_of(kind).has_built_model = True
         refuse_float_ids(model, inputs)
+        self.step_of(kind).warn_if_outdated()
         if kind == "train" and model.optimizer is not None and not model.optimizer.built:
             model.optimizer.build(model.trainable_variables)
             self.is_broadcast = False

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ from keras_sharded_emb.step.losses import joining_loss_objects, only_averaged
 from keras_sharded_emb.step.metrics import Join, OutputLossWeight, SharedState, weighing_by_fraction
 from keras_sharded_emb.step.own_steps import checking_gradients
 from keras_sharded_emb.step.sequences import folding_time, sizing_stateful_rnns
-from keras_sharded_emb.step.traces import Trace, Traces
+from keras_sharded_emb.step.traces import Trace, Traces, frozen_parts
 
 PURPOSES = {"train": "model.fit", "test": "model.evaluate", "predict": "model.predict"}
 UNEQUAL_STEPS = (
@@ -34,6 +35,8 @@ UNEQUAL_STEPS = (
     "would wait for each other. Their number must not depend on the rank or on its batch: call the "
     "table on the whole tensor, and not for each time step in TimeDistributed or a Python loop."
 )
+COMPILE_AGAIN = "Set `trainable` alike on every rank, and call compile again after changing it."
+UNEQUAL_WEIGHTS = "The steps of ranks 0 and {0.rank} would train different weights. "
 
 
 @dataclass
@@ -98,15 +101,28 @@ class Step:
     def is_current(self, ready: Ready | None) -> bool:
         return ready is not None and ready.trace in self._traces
 
+    def warn_if_outdated(self) -> None:
+        """Keras sees a new `trainable` when it next traces, and ranks trace at other moments."""
+        if any(trace.frozen != self._frozen() for trace in self._traces):
+            warnings.warn(
+                "`trainable` has changed since this model's last training step, which goes on "
+                f"training the same weights as before. {COMPILE_AGAIN}",
+                stacklevel=1,
+            )
+
     def trace_on_all_ranks(self, batch: Any) -> None:
         """Traces where needed. Ranks whose steps would wait for different things are refused."""
         purpose = PURPOSES[self._kind]
 
+        def traced() -> Trace:
+            return self._traces.find(batch) or self.trace(batch)
+
         def collectives() -> str:
-            return (self._traces.find(batch) or self.trace(batch)).collectives
+            return traced().collectives
 
         if len(set(self._job.all_gather_result(purpose, collectives))) == 1:
             return
+        self._job.agree(purpose, traced().frozen, (UNEQUAL_WEIGHTS + COMPILE_AGAIN).format)
         # What can be sent early depends on which shapes a rank's trace knows.
         self._traces, self._may_open, self._may_defer = Traces(), False, False
         own = self._job.all_gather_result(purpose, collectives)[self._job.rank]
@@ -157,10 +173,11 @@ class Step:
             if not any(spec.dtype == tf.float64 for spec in specs):
                 raise
             function, opening = self._concrete(batch, specs, to_floatx)
-        names = ascii([our_collectives(function.graph), opening and opening.contents])
+        frozen = self._frozen()
+        names = ascii([our_collectives(function.graph), opening and opening.contents, frozen])
         digest = hashlib.sha256(names.encode()).hexdigest()[:8]
         has_python = self._job.size > 1 and calls_python(function.graph.get_operations())
-        trace = Trace(specs, function, DirectCall(function), digest, opening, has_python)
+        trace = Trace(specs, function, DirectCall(function), digest, opening, has_python, frozen)
         self._traces.add(batch, trace)
         return trace
 
@@ -188,6 +205,9 @@ class Step:
         if opening is not None:
             opening.finish()
         return traced, opening
+
+    def _frozen(self) -> list[list[int]]:
+        return frozen_parts(self._model) if self._kind == "train" and self._job.size > 1 else []
 
     def _is_stock(self) -> bool:
         return not overrides(self._model, f"{self._kind}_step")

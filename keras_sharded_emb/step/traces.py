@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from keras_sharded_emb.internals.calls import DirectCall
+from keras_sharded_emb.internals.members import all_layers
+from keras_sharded_emb.layers.discovery import replicated_weights
 from keras_sharded_emb.lookup.opening import Opening
 from keras_sharded_emb.replicas import layer_state
 from keras_sharded_emb.step.batches import is_idle, tensors_of
@@ -14,7 +17,12 @@ from keras_sharded_emb.step.batches import is_idle, tensors_of
 
 @dataclass(eq=False)
 class Trace:
-    """`collectives` is a digest of the names of those in `function`, and of its opening."""
+    """A traced step.
+
+    Attributes:
+        collectives: A digest of the names of those in `function`, of its opening and of `frozen`.
+        frozen: What it does not train; see `frozen_parts`.
+    """
 
     specs: list[tf.TypeSpec]
     function: Any
@@ -22,6 +30,15 @@ class Trace:
     collectives: str
     opening: Opening | None
     calls_python: bool
+    frozen: list[list[int]]
+
+
+def frozen_parts(model: keras.Model) -> list[list[int]]:
+    """The places of the layers, and of the weights that all ranks have, that are not trainable."""
+    return [
+        [place for place, part in enumerate(parts) if not part.trainable]
+        for parts in (all_layers(model), replicated_weights(model))
+    ]
 
 
 class Traces:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.reference import PlainTable, close, whole
+from support.reference import PlainTable, close, kernel_sets, whole
 from support.steps import SGD, sent_by
 
 import keras_sharded_emb as kse
@@ -167,3 +167,40 @@ def case_nothing_is_read_early_past_a_callback_or_a_limit():
         pytest.raises(ValueError, match="Give 0 or 1"),
     ):
         model.fit(x, y, verbose=0)
+
+
+def case_ids_from_a_vocabulary_suit_a_rank_without_examples():
+    for _ in kernel_sets():
+        word, user = keras.Input((), dtype="string"), keras.Input((), dtype="int64")
+        words = kse.DynamicEmbedding(1, embeddings_initializer="zeros")
+        ids = keras.layers.StringLookup(vocabulary=["a"])(word)
+        vectors = keras.layers.Concatenate()([kse.ShardedEmbedding(3, 3)(user), words(ids)])
+        model = kse.distribute(keras.Model([user, word], vectors[:, 3:]))
+        model.compile(SGD(0.25), "mse")
+        batch = (np.zeros(2, int), ["a", "a"]), np.ones(2, "float32")
+        model.fit(tf.data.Dataset.from_tensors(batch).repeat(2 - kse.rank()), verbose=0)
+        close(words.read_rows([1]), [[0.75]])
+
+
+def case_a_change_of_trainable_needs_compile():
+    ids = keras.Input((), dtype="int64")
+    tables = [kse.ShardedEmbedding(4, 1, embeddings_initializer="zeros") for _ in range(2)]
+    model = kse.distribute(keras.Model(ids, tables[0](ids) + tables[1](ids)))
+
+    def fit(count):
+        model.fit(np.arange(count), np.ones(count), batch_size=4, verbose=0)
+
+    model.compile(SGD(1.0), "mse")
+    model.optimizer.build(model.trainable_variables)
+    tables[1].trainable = False
+    fit(4)
+    tables[0].trainable, tables[1].trainable = False, True
+    # Only the rank without examples traces anew.
+    with (
+        pytest.warns(UserWarning, match="`trainable` has changed"),
+        pytest.raises(ValueError, match="would train different weights.*compile again"),
+    ):
+        fit(4 * (kse.rank() == 0))
+    model.compile(SGD(1.0), "mse")
+    fit(4 * (kse.rank() == 0))
+    close([whole(table) for table in tables], [[[0.5]] * 4, [[0.25]] * 4])
