@@ -28,6 +28,7 @@ __all__ = [  # noqa: F405
     "export",
     "global_sum",
     "init",
+    "load_model",
     "load_rows",
     "rank",
     "restore",

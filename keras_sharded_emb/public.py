@@ -1,9 +1,10 @@
 """Where each public name is defined. `__init__.py` lists them, and loads this on first use."""
 
 # ruff: noqa: F401
-from keras_sharded_emb.checkpoint.callback import Checkpoint
+from keras_sharded_emb.checkpoint.during_fit.callback import Checkpoint
 from keras_sharded_emb.checkpoint.pretrained import load_rows, to_keras_embedding
-from keras_sharded_emb.checkpoint.save_restore import restore, save
+from keras_sharded_emb.checkpoint.restoring import load_model, restore
+from keras_sharded_emb.checkpoint.saving import save
 from keras_sharded_emb.distributed.job import init, rank, size, traffic
 from keras_sharded_emb.exporting.export import export
 from keras_sharded_emb.fit.distribute import distribute

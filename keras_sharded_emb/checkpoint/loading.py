@@ -1,15 +1,20 @@
 """Moves a saved table into one rank's store: first the checks, then the rows."""
 
+import warnings
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from keras_sharded_emb.checkpoint.snapshot import TableSnapshot
+from keras_sharded_emb.checkpoint.table_save import TableSave
+from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.dump.encoding import decode
 from keras_sharded_emb.dump.manifest import COUNTS_AND_AGES, ROWS, SAME_SLOTS, SCALE
-from keras_sharded_emb.dump.reader import TableReader
+from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
+
+OPTIMIZER_CURE = "Use the saved optimizer, or restore before compile to load the weights alone."
 
 
 class TableLoad:
@@ -19,9 +24,16 @@ class TableLoad:
         optimizer_mismatch: Why the saved optimizer state cannot be used, or None.
     """
 
-    def __init__(self, name: str, store: Store, reader: TableReader) -> None:
-        self.reader, self._store, self._name = reader, store, quoted(name)
-        saved, live = reader.table, TableSnapshot(name, store, False, None).table
+    def __init__(
+        self, name: str, store: Store, dump: Dump, saved_name: str, section: str = "tables"
+    ) -> None:
+        self.reader = getattr(dump, section)[saved_name]
+        self._store, self._name = store, quoted(name)
+        self._base, self._path = (dump.manifest.id, section, saved_name), Path(dump.folder)
+        saved, live = self.reader.table, TableSave(name, store, False, None).table
+        self._candidates = None
+        if store.candidates is not None and saved_name in dump.candidates:
+            self._candidates = TableLoad(name, store.candidates, dump, saved_name, "candidates")
         if ROWS in live.columns:
             self._check_rows()
         shared = [
@@ -44,6 +56,16 @@ class TableLoad:
         self._overwritten = self._columns if saved.input_dim == live.input_dim else []
 
     def run(self) -> None:
+        store = self._store
+        if self._candidates is not None:
+            self._candidates.run()
+        elif store.candidates is not None:
+            store.candidates.clear()
+        self._load()
+        path = self._path.resolve()
+        store.changes.start(self._base, path, store.local_rows(), store.shards_of(self._columns))
+
+    def _load(self) -> None:
         store, saved = self._store, self.reader.table
         # First, because the rows that a dynamic store creates take their age from its clock.
         state = store.get_state()
@@ -93,3 +115,27 @@ class TableLoad:
                     f"Table {self._name} has {store.input_dim:,} rows, but was saved with key "
                     f"{keys[place]}. Raise input_dim, or use DynamicEmbedding."
                 )
+
+
+def plan_loads(
+    job: Job,
+    stores: dict[str, Store],
+    dump: Dump,
+    names: dict[str, str],
+    must_fit: bool,
+    needs_state: bool,
+) -> dict[str, TableLoad]:
+    """`names` maps the model's to the dump's. Unless tables `must_fit`, others are left out."""
+    loads = {}
+    for name in (name for name in names if names[name] in dump.tables):
+        try:
+            loads[name] = load = TableLoad(name, stores[name], dump, names[name])
+        except ValueError:
+            if must_fit:
+                raise
+            continue
+        if load.optimizer_mismatch and needs_state:
+            raise ValueError(f"{load.optimizer_mismatch} {OPTIMIZER_CURE}")
+        if load.optimizer_mismatch and job.rank == 0:
+            warnings.warn(f"{load.optimizer_mismatch} Its state starts afresh.", stacklevel=4)
+    return loads

@@ -14,14 +14,26 @@ Item = TypeVar("Item", bound=Hashable)
 class Matching:
     """Pairs layers by the names that the user chose, then by attribute, and last by position.
 
+    Args:
+        shapes: For a model that may have changed: what tells each of its layers, and each saved
+            one, from others of their kind. Then position never overrules a name.
+        has_same_tables: Whether such a model has kept its features.
+
     Attributes:
         layers: The saved layer's place for each of the model's that has one.
         arrays: The saved array for each of the model's variables that has one.
         doubts: Layers that were paired by position although their names suggest otherwise.
     """
 
-    def __init__(self, live: Sequence[StoredLayer], saved: Sequence[StoredLayer]) -> None:
-        self._live, self._saved = live, saved
+    def __init__(
+        self,
+        live: Sequence[StoredLayer],
+        saved: Sequence[StoredLayer],
+        shapes: tuple[list[Hashable], list[Hashable]] | None = None,
+        has_same_tables: bool = True,
+    ) -> None:
+        self._live, self._saved, self._shapes = live, saved, shapes
+        self._has_same_tables = has_same_tables
         self._children = [_children(layers) for layers in (live, saved)]
         self.layers: dict[int, int] = {}
         self.arrays: dict[str, str] = {}
@@ -41,26 +53,52 @@ class Matching:
 
     @property
     def tables(self) -> dict[str, str]:
-        """The saved name of each unnamed table, if the layers tell for all of them."""
+        """The saved name of each unnamed table whose layer is paired."""
         pairs = ((self._live[a].table, self._saved[b].table) for a, b in self.layers.items())
-        names = {ours: theirs for ours, theirs in pairs if ours and theirs}
-        return names if names.keys() == set(names.values()) else {}
+        return {ours: theirs for ours, theirs in pairs if ours and theirs}
+
+    @property
+    def unnamed(self) -> list[str]:
+        """The model's layers with state that only their shapes and position could pair."""
+        kinds = {layer.kind for layer in self._saved}
+        return [
+            x.name
+            for x in self._live[1:]
+            if not (x.is_named or x.attribute) and x.kind in kinds
+            if x.table or x.settings or any(name.startswith("weight") for name in x.variables)
+        ]
 
     def _match(self, ours: Iterable[int], theirs: Iterable[int]) -> None:
-        keys: list[Callable[[StoredLayer], Hashable]] = [
-            lambda layer: layer.name if layer.is_named else None,
-            lambda layer: layer.attribute,
-            lambda layer: layer.kind,
-        ]
-        ours, theirs = list(ours), list(theirs)
+        keys, ours, theirs = self._keys(), list(ours), list(theirs)
         for key in keys:
             taken = set(self.layers.values())
-            live = {place: key(self._live[place]) for place in ours if place not in self.layers}
-            saved = {place: key(self._saved[place]) for place in theirs if place not in taken}
+            live = {x: key(self._live[x], 0, x) for x in ours if x not in self.layers}
+            saved = {x: key(self._saved[x], 1, x) for x in theirs if x not in taken}
             pairs = pair(live, saved)
             if key is keys[-1]:
                 self._note_doubts(pairs)
             self._adopt(pairs)
+
+    def _keys(self) -> list[Callable[[StoredLayer, int, int], Hashable]]:
+        """Each is given a layer, its side (0 for the model's) and its place."""
+        shapes = self._shapes
+
+        def by_name(layer: StoredLayer, *_: int) -> Hashable:
+            return layer.name if layer.is_named else None
+
+        if shapes is None:
+            return [by_name, lambda layer, *_: layer.attribute, lambda layer, *_: layer.kind]
+
+        def by_shape(layer: StoredLayer, side: int, place: int) -> Hashable:
+            is_anonymous = not (layer.is_named or layer.attribute)
+            return (layer.kind, shapes[side][place]) if is_anonymous else None
+
+        def by_kind(layer: StoredLayer, *_: int) -> Hashable:
+            # Another feature's table or hash could take the place of one that was dropped.
+            may_be_another = layer.table or (layer.settings and not self._has_same_tables)
+            return None if layer.is_named or layer.attribute or may_be_another else layer.kind
+
+        return [by_name, lambda layer, *_: layer.attribute, by_shape, by_kind]
 
     def _adopt(self, pairs: dict[int, int]) -> None:
         self.layers.update(pairs)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from keras_sharded_emb.data.rows import Rows
+from keras_sharded_emb.internals.pipelines import READER
 
 
 def to_dataset(rows: Rows) -> tf.data.Dataset:
@@ -20,7 +21,10 @@ def to_dataset(rows: Rows) -> tf.data.Dataset:
 
     signature = {field.name: _specs(field.type) for field in rows.schema}
     dataset = tf.data.Dataset.from_generator(arrays, output_signature=signature)
-    return dataset.map(_join_ragged).prefetch(2)
+    dataset = dataset.map(_join_ragged).prefetch(2)
+    # A resumed `fit` looks for it in the user's pipeline.
+    setattr(dataset, READER, rows)
+    return dataset
 
 
 def _on_one_thread(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -66,6 +65,9 @@ class Rows:
     """One rank's batches, as Arrow data. Each iteration reads the files once.
 
     Rows go to the ranks in turn, unless `owners` gives the rank of each parsed row.
+
+    Attributes:
+        passes: The iterations so far. Each is shuffled in its own way.
     """
 
     def __init__(
@@ -79,17 +81,44 @@ class Rows:
         self._read_file = read_file
         self._selection = selection
         self._owners = owners
-        self._epochs = itertools.count()
+        self.passes, self._seek = 0, (0, False)
         self._first_path, self.schema = self._first_schema()
 
+    def seek(self, batches: int, is_repeated: bool) -> None:
+        """Makes the next iteration skip some batches. They are counted, but mostly not parsed.
+
+        If the iterations are repeated, those batches may fill several.
+        """
+        self._seek = batches, is_repeated
+
     def __iter__(self) -> Iterator[pa.RecordBatch]:
-        selection = self._selection
-        random = np.random.default_rng([selection.seed, selection.rank, next(self._epochs)])
-        parts = self._own_rows()
-        if selection.shuffle:
-            windows = _regroup(parts, selection.shuffle)
-            parts = (window.take(random.permutation(len(window))) for window in windows)
-        return _regroup(parts, selection.batch_size)
+        (skip, is_repeated), self._seek = self._seek, (0, False)
+        while True:
+            self.passes += 1
+            total = yield from self._batches(self.passes - 1, skip)
+            if not (is_repeated and 0 < total <= skip):
+                return
+            skip -= total
+
+    def _batches(self, number: int, skip: int) -> Generator[pa.RecordBatch, None, int]:
+        """Returns the number of batches in the whole pass."""
+        selection, total = self._selection, 0
+        window = selection.shuffle or 1
+        windows, rest = divmod(skip * selection.batch_size, window)
+
+        def own_rows() -> Iterator[pa.RecordBatch]:
+            nonlocal total
+            total = yield from self._own_rows(windows * window)
+
+        def shuffled() -> Iterator[pa.RecordBatch]:
+            random = np.random.default_rng([selection.seed, selection.rank, number])
+            for place, part in enumerate(_regroup(own_rows(), window)):
+                for _ in range(0 if place else windows):
+                    random.permutation(window)
+                yield part.take(random.permutation(len(part))[0 if place else rest :])
+
+        yield from _regroup(shuffled() if selection.shuffle else own_rows(), selection.batch_size)
+        return -(-total // selection.batch_size)
 
     def _first_schema(self) -> tuple[Path, pa.Schema]:
         # Parsing the first block now reports a wrong file before any training starts.
@@ -101,9 +130,10 @@ class Rows:
         others = f", nor have the {len(self._paths) - 1} other files" if self._paths[1:] else ""
         raise ValueError(f"{self._paths[0]} has no data rows{others}.")
 
-    def _own_rows(self) -> Iterator[pa.RecordBatch]:
+    def _own_rows(self, skip: int) -> Generator[pa.RecordBatch, None, int]:
+        """This rank's rows after the first `skip`. Returns how many it has in all."""
         selection = self._selection
-        seen = dealt = 0
+        seen = dealt = own = 0
         for path in self._paths:
             for block in self._read_file(path):
                 indices = selection.in_split(seen, block.num_rows)
@@ -111,10 +141,15 @@ class Rows:
                 seen, dealt = seen + block.num_rows, dealt + len(indices)
                 if self._owners is None:
                     indices = indices[turn :: selection.size]
+                    unparsed = min(max(skip - own, 0), len(indices))
+                    indices, own = indices[unparsed:], own + unparsed
                 if len(indices):
                     rows = block.parse(indices)
                     self._check_schema(path, rows.schema)
-                    yield self._owned(rows)
+                    rows = self._owned(rows)
+                    yield rows[max(skip - own, 0) :]
+                    own += len(rows)
+        return own
 
     def _owned(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         if self._owners is None:

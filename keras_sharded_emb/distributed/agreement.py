@@ -6,6 +6,8 @@ calls find out at once.
 
 import builtins
 import contextlib
+import copy
+import functools
 import hashlib
 import json
 import sys
@@ -20,6 +22,7 @@ from keras_sharded_emb.distributed.transport import Member
 from keras_sharded_emb.internals.graphs import eagerly
 
 Failure = TypeVar("Failure", bound=BaseException)
+Agreeing = TypeVar("Agreeing", bound="Agreement")
 BYTES_PER_MESSAGE = 64 << 20
 # An attribute of an exception that every rank raises, or has been told of.
 KNOWN_TO_ALL = "_known_to_all_ranks"
@@ -50,6 +53,19 @@ class Agreement(Member):
     """
 
     votes = (0, 0)
+
+    @functools.cached_property
+    def for_saving_thread(self: Agreeing) -> Agreeing:
+        """A copy whose values never meet this one's. It may send no arrays."""
+        other = copy.copy(self)
+        # Outside a trace all of Horovod's all-to-alls have one name, whichever they are given.
+        specs = [tf.TensorSpec([None], dtype) for dtype in (tf.uint8, tf.int32)]
+
+        def send(flat: tf.Tensor, counts: tf.Tensor) -> Any:
+            return self._send(flat, counts, "kse_saving")
+
+        vars(other)["_send"] = tf.function(send, specs, autograph=False)
+        return other
 
     def all_gather_object(self, purpose: str, value: Any = None) -> list[Any]:
         """Returns each rank's value, or raises the error that another rank came with."""
@@ -144,6 +160,9 @@ class Agreement(Member):
             self._exchange(purpose, None, _known_to_all(error))
             raise
 
+    def _send(self, flat: tf.Tensor, counts: tf.Tensor, name: str = "kse_agreement") -> Any:
+        return self.transport.alltoall(flat, counts, name)
+
     def _exchange(
         self, purpose: str, value: Any, error: Exception | None, messages: Sequence[memoryview] = ()
     ) -> _Told:
@@ -157,7 +176,7 @@ class Agreement(Member):
         joined = np.frombuffer(bytearray().join(x for each in own for x in (line, each)), np.uint8)
         with _after_a_failed_op(), _now(purpose):
             counts = tf.constant(np.array(lengths, np.int32))
-            arrived, counts = self.transport.alltoall(tf.constant(joined), counts, "kse_agreement")
+            arrived, counts = self._send(tf.constant(joined), counts)
         data, start, told = arrived.numpy().tobytes(), 0, _Told([], [], sum(lengths))
         for length in counts.numpy().tolist():
             line_end = data.index(b"\n", start)

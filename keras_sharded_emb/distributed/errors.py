@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.internals.ops import REFUSAL
+from keras_sharded_emb.internals.graphs import call_python_if
 
 
 class StepError(tf.errors.InvalidArgumentError, ValueError):
@@ -18,11 +18,7 @@ def refuse_if(
     """An op that fails if `condition` holds. A function makes the message from `facts`."""
 
     # Python writes the message, since tf.Assert would escape the quotes in it.
-    def fail(*values: np.ndarray) -> np.ndarray:
+    def fail(*values: np.ndarray) -> None:
         raise StepError(None, None, message if isinstance(message, str) else message(*values))
 
-    return tf.cond(
-        condition,
-        lambda: tf.numpy_function(fail, list(facts), tf.bool, name=REFUSAL),
-        lambda: tf.constant(True),
-    )
+    return call_python_if(condition, fail, lambda: list(facts))

@@ -18,10 +18,14 @@ GRACE_SECONDS = 1.0
 SHUTDOWN_SECONDS = 15.0
 # How long a rank that has failed waits for the others to hear of it, or for its step to return.
 FAILURE_SECONDS = 10.0
+# How long an uncaught exception leaves a background save to commit.
+FINISH_SECONDS = 20.0
 CUSTOM_LOOP = "a sharded layer or its optimizer"
 
 _timeout = 0.0
-_waits: list[tuple[float, str]] = []
+# By thread, since when and for what it waits. The innermost wait is last.
+_waits: dict[int, list[tuple[float, str]]] = {}
+_finishing: list[threading.Thread] = []
 # The error that this rank is trying to tell the others, and since when.
 _failures: list[tuple[float, BaseException]] = []
 # For the traced step that is running, whether one of its ops has failed.
@@ -68,6 +72,8 @@ def end_job_on_exception(
             else:
                 print(f"Rank {rank} of {size} failed:", file=sys.stderr)
                 print_exception(kind, error, trace)
+            for thread in _finishing:
+                thread.join(FINISH_SECONDS)
         finally:
             _exit()
 
@@ -100,7 +106,7 @@ def end_job_on_exception(
                 # This fails the collectives that the step waits for, so it returns its own error.
                 threading.Thread(target=shut_down, daemon=True).start()
                 _steps.clear()
-            for started, purpose in _waits[-1:]:
+            for started, purpose in [x for waits in list(_waits.values()) for x in waits[-1:]]:
                 if is_overdue(started):
                     give_up(purpose)
 
@@ -109,14 +115,20 @@ def end_job_on_exception(
         threading.Thread(target=target, name="keras_sharded_emb watchdog", daemon=True).start()
 
 
+def finish_before_exit(thread: threading.Thread) -> None:
+    _finishing[:] = [thread]
+
+
 def is_waiting() -> bool:
-    return bool(_waits)
+    """Whether the main thread is."""
+    return threading.main_thread().ident in _waits
 
 
 @contextlib.contextmanager
 def waiting(purpose: str) -> Iterator[None]:
     """Bounds the time of collective work, and explains a rank that vanishes during it."""
-    _waits.append((time.monotonic(), purpose))
+    waits = _waits.setdefault(threading.get_ident(), [])
+    waits.append((time.monotonic(), purpose))
     try:
         yield
     except Exception as error:
@@ -124,7 +136,9 @@ def waiting(purpose: str) -> Iterator[None]:
             raise RankLostError(_lost(purpose)) from None
         raise
     finally:
-        _waits.pop()
+        waits.pop()
+        if not waits:
+            del _waits[threading.get_ident()]
 
 
 @contextlib.contextmanager

@@ -21,7 +21,9 @@ DESCRIPTION_NAME = "export.json"
 PREPROCESS, SERVE = "preprocess", "serving_default"
 GRAPH_NAME = "saved_model.pb"
 VARIABLE_NAMES = ("variables/variables.index", "variables/variables.data-*")
-CONTENTS = (DESCRIPTION_NAME, SHARDS, GRAPH_NAME, "fingerprint.pb", "variables", "assets")
+# The user's own files, such as the requests that TensorFlow Serving warms up with.
+EXTRA = "assets.extra"
+CONTENTS = (DESCRIPTION_NAME, SHARDS, GRAPH_NAME, "fingerprint.pb", "variables", "assets", EXTRA)
 
 
 @dataclass(frozen=True)

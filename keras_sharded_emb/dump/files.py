@@ -3,23 +3,55 @@
 import contextlib
 import ctypes
 import errno
+import fcntl
 import os
 import shutil
 import stat
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Iterator
+from pathlib import Path, PosixPath
+from typing import Any, BinaryIO
 
 from keras_sharded_emb.dump.errors import DumpError
 
 AT_FDCWD = -100
 RENAME_EXCHANGE = 2
+FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class HeldPath(PosixPath):
+    """An open folder, or a file in it. `open_regular` finds the file wherever the folder goes."""
+
+    descriptor: int | None = None
+    parent_descriptor: int | None = None
+
+    @classmethod
+    def open_as(cls, folder: Path, descriptor: int) -> "HeldPath":
+        held = cls(folder)
+        held.descriptor = descriptor
+        return held
+
+    def __truediv__(self, name: Any) -> "HeldPath":
+        child = super().__truediv__(name)
+        child.parent_descriptor = self.descriptor
+        return child
+
+
+def lock(file: BinaryIO, *, is_shared: bool) -> bool:
+    """A shared lock waits, and another returns False if it would have to. Closing ends either."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Some network file systems have no locks.
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def open_regular(path: Path, *, follow_links: bool = False) -> BinaryIO:
     """Opens a plain file. A link could lead out of the folder, and a pipe would never answer."""
     flags = os.O_RDONLY | os.O_NONBLOCK | (0 if follow_links else os.O_NOFOLLOW)
+    folder = path.parent_descriptor if isinstance(path, HeldPath) else None
     try:
-        descriptor = os.open(path, flags)
+        descriptor = os.open(path if folder is None else path.name, flags, dir_fd=folder)
     except FileNotFoundError:
         raise DumpError(f"{path} is missing. Copy the folder again, whole.") from None
     except OSError as error:
@@ -43,6 +75,18 @@ def allow_open_files(count: int) -> None:
         allowed = wanted if hard == resource.RLIM_INFINITY else hard
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Gives the errors of calls on a descriptor, such as a full disk's, the path that they lack."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is not None or error.errno is None:
+            raise
+        cure = ". Free some space, or keep fewer saves" * (error.errno in FULL)
+        raise OSError(error.errno, f"{error.strerror}{cure}", str(path)) from None
 
 
 def create(path: Path) -> int:

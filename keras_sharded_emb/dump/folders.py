@@ -114,7 +114,8 @@ class Replacement:
         self.staging.mkdir()
 
     def commit(self) -> None:
-        self.sync()
+        with files.naming(self.staging):
+            self.sync()
         self.swap()
         self.clean()
 
@@ -169,10 +170,18 @@ class Replacement:
 
 
 def discard(folder: Path, beside: Path) -> None:
-    """Deletes a folder, renaming it first so that nobody finds or commits half of it."""
+    """Deletes a folder, renaming it first so that nobody finds or commits half of it.
+
+    One that a reader is `holding` is only renamed.
+    """
     trash = _sibling(beside, f"trash-{new_id()}")
     with contextlib.suppress(OSError):
         os.rename(folder, trash)
+    for manifest in (trash / MANIFEST_NAME, trash / SHARDS / MANIFEST_NAME):
+        with contextlib.suppress(OSError), open(manifest, "r+b") as file:
+            if not files.lock(file, is_shared=False):
+                return
+            manifest.unlink()
     shutil.rmtree(trash, ignore_errors=True)
 
 

@@ -17,7 +17,7 @@ from keras_sharded_emb.dump.files import open_regular
 from keras_sharded_emb.dump.manifest import File, Manifest, Piece, StoredColumn, StoredTable
 from keras_sharded_emb.text import quoted
 
-MAX_JSON_BYTES = 64 << 20
+MAX_JSON_BYTES = 512 << 20
 MAX_DEPTH = 16
 # msgspec raises the second for text that is not Unicode, where it expects something else.
 SCHEMA_ERRORS = (msgspec.ValidationError, UnicodeError)

@@ -17,7 +17,7 @@ from keras_sharded_emb.dump.arrays import (
 )
 from keras_sharded_emb.dump.encoding import decode
 from keras_sharded_emb.dump.errors import DumpError
-from keras_sharded_emb.dump.files import allow_open_files
+from keras_sharded_emb.dump.files import HeldPath, allow_open_files
 from keras_sharded_emb.dump.folders import find_dump
 from keras_sharded_emb.dump.manifest import ROWS, SCALE, File, Piece, StoredTable
 from keras_sharded_emb.dump.parsing import read_manifest
@@ -42,15 +42,16 @@ class Dump:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, streaming: bool = False) -> None:
+        is_held = isinstance(path, HeldPath)
         while True:
-            self.folder = find_dump(Path(path))
+            self.folder = path if isinstance(path, HeldPath) else find_dump(Path(path))
             self.manifest = read_manifest(self.folder)
             try:
                 self._open(streaming)
                 return
             except DumpError:
                 # A save may have replaced the folder between the manifest and the files.
-                if read_manifest(find_dump(Path(path))).id == self.manifest.id:
+                if is_held or read_manifest(find_dump(Path(path))).id == self.manifest.id:
                     raise
 
     def _open(self, streaming: bool) -> None:
@@ -66,11 +67,12 @@ class Dump:
 
     def read_arrays(self) -> dict[str, np.ndarray]:
         """A checkpoint's replicated state."""
-        arrays = {name: file.array(self.folder) for name, file in self.manifest.arrays.items()}
-        return {
-            name: np.array(array.window(0, len(array))).reshape(self.manifest.arrays[name].shape)
-            for name, array in arrays.items()
-        }
+        return {name: self.read_array(name) for name in self.manifest.arrays}
+
+    def read_array(self, name: str) -> np.ndarray:
+        file = self.manifest.arrays[name]
+        array = file.array(self.folder)
+        return np.array(array.window(0, len(array))).reshape(file.shape)
 
 
 class TableReader:

@@ -44,7 +44,18 @@ def merge(streams: Sequence[Iterator[Keyed]]) -> Iterator[Keyed]:
 
 
 def sort_keys(chunks: Iterable[np.ndarray], scratch: Path) -> Iterator[Keyed]:
-    """The keys in ascending order, with where each stood in the input.
+    """The keys in ascending order, with where each stood in the input."""
+
+    def with_positions() -> Iterator[Keyed]:
+        total = 0
+        for keys in chunks:
+            yield keys, np.arange(total, total := total + len(keys))
+
+    return sort_keyed(with_positions(), scratch)
+
+
+def sort_keyed(chunks: Iterable[Keyed], scratch: Path) -> Iterator[Keyed]:
+    """The keys in ascending order, each with its position.
 
     Every chunk becomes a sorted run in a nameless file under `scratch`, so chunks should hold
     about `RUN_KEYS` keys.
@@ -52,9 +63,9 @@ def sort_keys(chunks: Iterable[np.ndarray], scratch: Path) -> Iterator[Keyed]:
     with tempfile.TemporaryFile(dir=scratch) as file:
         runs = []
         total = 0
-        for keys in chunks:
+        for keys, positions in chunks:
             order = np.argsort(keys)
-            file.write(np.stack([keys[order], order + total], axis=1, dtype=np.int64).data)
+            file.write(np.stack([keys[order], positions[order]], axis=1, dtype=np.int64).data)
             runs.append((total, total + len(keys)))
             total += len(keys)
         file.flush()

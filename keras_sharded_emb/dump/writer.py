@@ -14,7 +14,7 @@ from keras_sharded_emb.dump import files
 from keras_sharded_emb.dump import manifest as spec
 from keras_sharded_emb.dump.checksums import crc32
 from keras_sharded_emb.dump.manifest import File, Manifest, Piece, StoredColumn, little_endian
-from keras_sharded_emb.dump.parsing import parse_manifest
+from keras_sharded_emb.dump.parsing import MAX_JSON_BYTES, parse_manifest
 
 Chunk = tuple[range | np.ndarray, dict[str, np.ndarray]]
 
@@ -26,11 +26,11 @@ class DumpWriter:
     """One process's share of a save. Use it in a `with` block.
 
     Files are named by the save, the process and a counter, never by a table's name. They are
-    durable once the folder is committed.
+    durable once the folder is committed. With `overlaps`, a second thread does the writing.
     """
 
-    def __init__(self, folder: Path, save_id: str, rank: int = 0) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, save_id: str, rank: int = 0, overlaps: bool = True) -> None:
+        self.folder, self._overlaps = folder, overlaps
         self._names = (f"{save_id}-{rank}-{number}.npy" for number in itertools.count())
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
@@ -70,6 +70,8 @@ class DumpWriter:
         self._wait()
         if len(data) < BACKGROUND_BYTES:
             files.write_all(descriptor, data, offset)
+        elif not self._overlaps:
+            files.write_through(descriptor, data, offset)
         else:
             self._pending = self._thread.submit(files.write_through, descriptor, data, offset)
 
@@ -167,5 +169,10 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     path = folder / spec.MANIFEST_NAME
     text = manifest.to_json()
     # A save that could not be read back must fail now, while the earlier one still exists.
+    if len(text) > MAX_JSON_BYTES:
+        raise ValueError(
+            f"{path} would have {len(text):,} bytes, and readers take {MAX_JSON_BYTES:,}. Use "
+            "fewer shards, or fewer tables in one model."
+        )
     parse_manifest(json.loads(text), path)
     path.write_text(text, encoding="ascii")

@@ -8,11 +8,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_sharded_emb.checkpoint.shared_folder import replacing_folder, write_dump
-from keras_sharded_emb.checkpoint.snapshot import TableSnapshot
+from keras_sharded_emb.checkpoint.dump_write import DumpWrite
+from keras_sharded_emb.checkpoint.shared_folder import NewFolder
+from keras_sharded_emb.checkpoint.spoilage import CAUSES, find_spoilage
+from keras_sharded_emb.checkpoint.table_save import TableSave
 from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.dump.encoding import check_dtype
-from keras_sharded_emb.dump.export_format import Description, LookupNames, export_objection
+from keras_sharded_emb.dump.export_format import EXTRA, Description, LookupNames, export_objection
 from keras_sharded_emb.dump.folders import SHARDS
 from keras_sharded_emb.dump.manifest import Manifest, new_id
 from keras_sharded_emb.dump.reader import Dump
@@ -38,7 +40,7 @@ def export(
     """Writes a SavedModel of stock TensorFlow ops at `path`, and the tables in `path/shards`.
 
     Every rank must call it. An earlier export at `path` is replaced atomically, and anything
-    else there is refused.
+    else there is refused. So are rows or weights that training has made NaN or infinite.
 
     ```python
     kse.export(model, "serving")
@@ -52,7 +54,7 @@ def export(
         self_contained: Put the tables inside the SavedModel, so that `serving_default` takes raw
             inputs. Rank 0 must have the memory for them.
         dtype: The tables' type: `"float32"`, `"float16"`, or `"int8"` with a scale for each row.
-        incremental: Write only the rows that differ from the export at `path`.
+        incremental: Write only the rows that have changed since the export at `path`.
         input_signature: `tf.TypeSpec`s, nested as the model takes its inputs. The default is a
             functional model's inputs, or those of a distributed model's last call.
 
@@ -65,7 +67,8 @@ def export(
         `(values, ...)` and `x_row_lengths` `(batch,)`.
     """
     job = current_job()
-    with replacing_folder(job, path, export_objection, EXPORT) as folder:
+    folder = NewFolder(job, path, export_objection, EXPORT)
+    with folder.committing(job):
         draft = None
         with job.fail_on_all_ranks(EXPORT):
             _check_arguments(model, self_contained, dtype, incremental)
@@ -74,24 +77,26 @@ def export(
                 draft = _Draft(trace_model(model, input_signature), stores, self_contained)
         told = draft and [draft.id, list(draft.tables.values())]
         export_id, used = job.all_gather_object(EXPORT, told)[0]
+        stores = {name: store for name, store in stores.items() if name in used}
+        if spoilage := find_spoilage(job, EXPORT, model, stores, weights_only=True):
+            raise ValueError(
+                f"{spoilage.describe()} Nothing was written to {path}. Export a good save, after "
+                f"kse.restore. {CAUSES}"
+            )
         with job.fail_on_all_ranks(EXPORT):
-            snapshots = {
-                ("tables", name): TableSnapshot(name, store, True, dtype)
-                for name, store in stores.items()
-                if name in used
+            saves = {
+                ("tables", name): TableSave(name, x, True, dtype) for name, x in stores.items()
             }
-        previous = Path(path, SHARDS) if incremental else None
-        manifest = write_dump(
-            job,
-            snapshots,
-            folder / SHARDS,
-            EXPORT,
-            previous=previous,
-            metadata={"export": export_id},
+        staging, shards = folder.staging / SHARDS, folder.path / SHARDS
+        dump = DumpWrite(
+            job, saves, staging, shards, EXPORT, previous=shards if incremental else None
         )
+        manifest = dump.run(job, {"export": export_id})
         with job.fail_on_all_ranks(EXPORT):
             if draft is not None:
-                draft.write(folder)
+                draft.write(folder.staging)
+                if (folder.path / EXTRA).exists():
+                    shutil.copytree(folder.path / EXTRA, folder.staging / EXTRA, symlinks=True)
     return _report(manifest)
 
 

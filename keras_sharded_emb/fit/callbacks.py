@@ -50,7 +50,8 @@ def check_callbacks(model: keras.Model, callbacks: Any) -> list[str]:
                 "kse.distribute(model) broadcasts what should be equal."
             )
         if isinstance(callback, (*SAVERS, stock.BackupAndRestore)):
-            check_keras_files(stores, f"the kse.Checkpoint callback in place of {name}")
+            cure = f"the kse.Checkpoint callback in place of {name}"
+            check_keras_files(stores, cure, not isinstance(callback, stock.ModelCheckpoint))
         if isinstance(callback, (stock.BackupAndRestore, stock.SwapEMAWeights)):
             cure = "kse.Checkpoint" if name == "BackupAndRestore" else "ema_overwrite_frequency"
             raise ValueError(f"{name} does not work with kse.distribute. Use {cure} instead.")
@@ -70,7 +71,7 @@ def end_training(model: keras.Model, callbacks: keras.callbacks.CallbackList, lo
     """Checkpoints go last, so that they hold the weights that `fit` returns."""
     savers = resuming(callbacks)
     restores = any(getattr(each, "restore_best_weights", False) for each in callbacks.callbacks)
-    if logs is not None and (restores or getattr(model.optimizer, "use_ema", False)):
+    if restores or getattr(model.optimizer, "use_ema", False):
         for saver in savers:
             saver.on_weights_replaced()
     callbacks.callbacks.sort(key=savers.__contains__)

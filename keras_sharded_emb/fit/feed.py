@@ -2,11 +2,16 @@
 
 import collections
 import itertools
-import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from keras_sharded_emb.distributed import faults
 from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.fit.patience import NotYetError, PatientIterator
+from keras_sharded_emb.fit.resume.bookmark import Bookmark
+from keras_sharded_emb.fit.resume.epoch_hooks import EpochHooks
+from keras_sharded_emb.fit.resume.passes import Passes
 from keras_sharded_emb.fit.sources import BatchSource
 from keras_sharded_emb.fit.votes import Ballot, Offer, Wishes, take_vote
 from keras_sharded_emb.step import batches
@@ -42,13 +47,21 @@ class Feed:
     Attributes:
         empty: A batch without examples, once any rank has had a batch.
         length: The batches in the longest rank's pass, if known.
+        is_patient: Whether to vote again and again while the input stalls.
     """
 
     def __init__(
         self, job: Job, purpose: str, source: BatchSource, class_weight: Any, length: int | None
     ) -> None:
         self._job, self._purpose, self.length = job, purpose, length
-        self.source, self._class_weight = source, class_weight
+        self.source, self.passes, self.hooks = (
+            source,
+            Passes(source, class_weight),
+            EpochHooks(source),
+        )
+        self.is_patient = False
+        # When no rank was last held up by another's input.
+        self._all_waited = time.monotonic()
         self._iterator: Iterator[Any] | None = None
         self._held: collections.deque[Any] = collections.deque()
         self.empty: Any = None
@@ -58,19 +71,27 @@ class Feed:
     def is_open(self) -> bool:
         return self._iterator is not None
 
-    def open(self, epoch: int, skip: int = 0) -> None:
-        def batches_of_pass() -> Iterator[Any]:
-            yield from itertools.islice(self.source.batches(epoch), skip, None)
+    def open(self, epoch: int) -> None:
+        self._start(self.passes.open(epoch), 0)
 
-        # Lazy, so that a pipeline that fails to start fails inside `next_round`.
-        self._iterator, self.taken = batches_of_pass(), skip
-        self._held.clear()
+    def resume(
+        self, mark: Bookmark, epoch: int, steps: int | None, is_inside: bool, is_same: bool
+    ) -> None:
+        """Opens the pass at `mark`. It is collective; `Passes.resume` has the arguments."""
+        started = None if self._iterator is None else itertools.chain([*self._held], self._iterator)
+        self.close()
+        # Epochs that end with the data never see that it has ended.
+        limit = self.length if steps and self.length and not self.length % steps else None
+        self._start(
+            *self.passes.resume(
+                self._job, mark, epoch, started, limit=limit, is_inside=is_inside, is_same=is_same
+            )
+        )
 
-    def resume(self, epoch: int, done: int, steps: int | None) -> None:
-        """Opens the pass after `done` batches of an epoch. Epochs of `steps` share one pass."""
-        if steps is not None:
-            done += steps * (epoch % math.ceil(self.length / steps) if self.length else epoch)
-        self.open(epoch, done)
+    def note_done(self, turns: list[Turn]) -> None:
+        """A vote may be taken ahead of its steps, so only this moves the bookmark."""
+        for turn in turns:
+            self.passes.note_step(None if turn.batch is self.empty else turn.batch)
 
     def close(self) -> None:
         self._iterator = None
@@ -90,8 +111,8 @@ class Feed:
             return Offer(examples, None if batch is None or wishes.stop else make_ready(batch))
 
         def ballot() -> Ballot:
-            while len(self._held) < steps and (batch := self._read()) is not None:
-                self._held.append(batch)
+            if not self._read(steps):
+                return Ballot(wishes._replace(waiting=1), [Offer(None, None)] * steps)
             offers = [offer(batch, True) for batch in itertools.islice(self._held, steps)]
             if missing := steps - len(offers):
                 offers += [offer(self.empty, False)] * missing
@@ -99,10 +120,16 @@ class Feed:
             return Ballot(wishes, offers, batches.describe(self._held[0]) if is_first else None)
 
         tally, rank, turns = take_vote(self._job, self._purpose, ballot), self._job.rank, []
+        if tally.wishes.waiting in (0, self._job.size):
+            self._all_waited = time.monotonic()
         if self.empty is None and any(tally.descriptions):
             self._adopt(tally.descriptions[rank], tally.descriptions)
         for examples, ready in zip(tally.examples, tally.ready, strict=True):
-            if tally.wishes.stop or all(count is None for count in examples):
+            if (
+                tally.wishes.stop
+                or tally.wishes.waiting
+                or all(count is None for count in examples)
+            ):
                 break
             batch = self._held.popleft() if self._held else self.empty
             total = sum(filter(None, examples))
@@ -110,12 +137,27 @@ class Feed:
         self.taken += len(turns)
         return Round(tally.wishes, turns)
 
-    def _read(self) -> Any:
+    def _start(self, batches: Iterator[Any], taken: int) -> None:
+        self._iterator, self.taken = batches, taken
+        self._held.clear()
+
+    def _read(self, count: int) -> bool:
+        """Fills the held batches up to `count`. Returns False if they are still on their way."""
         assert self._iterator is not None
-        batch = batches.to_tensors(next(self._iterator, None))
-        if batch is None or not self._class_weight:
-            return batch
-        return batches.with_class_weights(batch, self._class_weight)
+        if self.is_patient and not isinstance(self._iterator, PatientIterator):
+            self._iterator = PatientIterator(self._iterator)
+        try:
+            while len(self._held) < count and (batch := next(self._iterator, None)) is not None:
+                self._held.append(batch)
+        except NotYetError:
+            if time.monotonic() - max(self._all_waited, self.passes.moved) > faults.timeout():
+                raise TimeoutError(
+                    f"This rank's input has given no batch for {faults.timeout():g} seconds, while "
+                    "others wait. If that is expected, raise kse.init(timeout=...) or "
+                    "KERAS_SHARDED_EMB_TIMEOUT."
+                ) from None
+            return False
+        return True
 
     def _adopt(self, own: Any, descriptions: tuple[Any, ...]) -> None:
         known = [(rank, other) for rank, other in enumerate(descriptions) if other is not None]

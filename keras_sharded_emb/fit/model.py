@@ -1,6 +1,5 @@
 """The methods that `distribute` puts between a model's own class and Keras's."""
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -10,13 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.fit.callbacks import callback_list, check_callbacks, end_training
+from keras_sharded_emb.fit.callbacks import callback_list, check_callbacks
 from keras_sharded_emb.fit.feed import Feed
 from keras_sharded_emb.fit.float_ids import refuse_float_ids
-from keras_sharded_emb.fit.hooks import resuming
 from keras_sharded_emb.fit.runner import plain, runner_of
 from keras_sharded_emb.fit.sources import BatchSource, open_batches, split_off
 from keras_sharded_emb.fit.summary import summarize
+from keras_sharded_emb.fit.training import Training
 from keras_sharded_emb.fit.votes import Wishes
 from keras_sharded_emb.internals.classes import without_base
 from keras_sharded_emb.internals.conventions import place_of_output_losses
@@ -120,8 +119,7 @@ class CollectiveModel(keras.Model):
             runner.shuffle_seed = int(np.random.randint(2**31)) if shuffle else 0
             seed = (lambda: runner.shuffle_seed) if shuffle else None
             source = open_batches(data, batch_size, steps, seed)
-            # Keras rewinds its data before it starts, and a PyDataset may shuffle on that call.
-            source.on_epoch_end()
+            source.rewind()
             shared_callbacks = check_callbacks(self, callbacks)
         arguments = {
             "epochs": epochs,
@@ -139,31 +137,16 @@ class CollectiveModel(keras.Model):
             feed.open(initial_epoch)
             if feed.peek() is not None:
                 runner.prepare("train", feed.peek())
-            if source.changes_by_epoch:
+            if source.py_dataset is not None:
                 feed.close()
-        callbacks.on_train_begin()
 
-        with contextlib.ExitStack() as stack:
-            done, logs = 0, None
-            for hook in resuming(callbacks):
-                stack.enter_context(hook.watching_for_preemption())
-                if hook.resume_position is not None:
-                    initial_epoch, done, saved_seed = hook.resume_position
-                    runner.shuffle_seed = runner.shuffle_seed if saved_seed is None else saved_seed
-                    feed.resume(initial_epoch, done, steps)
-            for epoch in range(initial_epoch, epochs):
-                self.reset_metrics()
-                callbacks.on_epoch_begin(epoch)
-                logs, done = runner.train_epoch(feed, callbacks, epoch, steps, done), 0
-                if validation_data is not None and _is_due(epoch + 1, validation_freq):
-                    size = validation_batch_size or batch_size
-                    logs.update(_validate(self, validation_data, size, validation_steps, callbacks))
-                callbacks.on_epoch_end(epoch, logs)
-                if runner.agree_to_stop():
-                    break
-            if self.optimizer is not None and epochs > 0:
-                self.optimizer.finalize_variable_values(self.trainable_weights)
-            end_training(self, callbacks, logs)
+        def validate(epoch: int) -> dict[str, Any]:
+            if validation_data is None or not _is_due(epoch + 1, validation_freq):
+                return {}
+            size = validation_batch_size or batch_size
+            return _validate(self, validation_data, size, validation_steps, callbacks)
+
+        Training(runner, feed, callbacks, epochs, steps).run(initial_epoch, validate)
         return self.history
 
     @_announcing_failure
@@ -334,7 +317,7 @@ def _start(
     with runner.job.fail_on_all_ranks(PURPOSES[kind]):
         source = open_batches(data, batch_size, steps)
         if kind == "test":
-            source.on_epoch_end()
+            source.rewind()
     feed = runner.open_feed(kind, data[0], source, {"steps": steps}, None)
     feed.open(0)
     if not isinstance(callbacks, keras.callbacks.CallbackList):
@@ -347,7 +330,7 @@ def _one_step(model: CollectiveModel, kind: str, batch: Any, class_weight: Any =
     if kind != "predict":
         _require_compiled(model, f"{kind}_on_batch")
         model.reset_metrics()
-    runner, source = runner_of(model), BatchSource(lambda _: iter([batch]))
+    runner, source = runner_of(model), BatchSource(lambda *_: iter([batch]))
     feed = Feed(runner.job, f"model.{kind}_on_batch", source, class_weight, 1)
     feed.open(0)
     turns = feed.next_round(1, Wishes(), runner.step_of(kind).make_ready).turns

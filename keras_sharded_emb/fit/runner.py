@@ -16,12 +16,14 @@ from keras_sharded_emb.distributed.job import Job, current_job
 from keras_sharded_emb.fit import overlap
 from keras_sharded_emb.fit.feed import Feed, Round, Turn
 from keras_sharded_emb.fit.float_ids import refuse_float_ids
-from keras_sharded_emb.fit.hooks import resuming
+from keras_sharded_emb.fit.hooks import ending, resuming
+from keras_sharded_emb.fit.resume.metrics import ResumedMetrics
 from keras_sharded_emb.fit.sources import BatchSource
 from keras_sharded_emb.fit.votes import Ballot, Offer, Wishes, take_vote
 from keras_sharded_emb.internals.classes import overrides, set_untracked
 from keras_sharded_emb.internals.members import all_layers, parts_of_optimizer
-from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.layers.discovery import named_stores, replicated_weights
+from keras_sharded_emb.optimizers import dense_watch
 from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
 from keras_sharded_emb.replicas.broadcast import (
     check_pipeline,
@@ -55,6 +57,7 @@ class Runner:
     Attributes:
         input_spec: The inputs of the last call, for the export of a subclassed model.
         shuffle_seed: Orders this rank's arrays in the current `fit`.
+        last_result: What the latest training step returned.
     """
 
     def __init__(self, job: Job, model: keras.Model) -> None:
@@ -63,6 +66,8 @@ class Runner:
         self.input_spec: Any = None
         self.steps: dict[str, Step] = {}
         self.shuffle_seed = 0
+        self.last_result: Any = None
+        self.resumed_metrics: ResumedMetrics | None = None
         self.is_broadcast = False
         self._has_compared = False
 
@@ -97,6 +102,7 @@ class Runner:
             model.optimizer.claim_tables()
         if self.is_broadcast:
             return False
+        dense_watch.watch(replicated_weights(model))
         make_replicas_equal(self.job, model)
         self.is_broadcast = True
         return True
@@ -144,13 +150,19 @@ class Runner:
             (ready,) = take_vote(
                 self.job, purpose, lambda: Ballot(Wishes(), [Offer(0, step.make_ready(turn.batch))])
             ).ready
+        resumed, self.resumed_metrics = self.resumed_metrics, None
+        if resumed is not None:
+            resumed.before_first_step()
         with faults.waiting(purpose), _weighing(self.job, turn.batch_fraction):
             try:
-                return step(turn.batch, ready)
+                result = step(turn.batch, ready)
             except tf.errors.OpError as error:
                 if turn.batch_fraction or faults.is_shutdown(error):
                     raise
                 raise type(error)(error.node_def, error.op, error.message + IDLE) from None
+        if resumed is not None:
+            resumed.after_first_step()
+        return result
 
     def run_pass(
         self, kind: str, feed: Feed, callbacks: Any, limit: int | None, done: int = 0
@@ -172,21 +184,32 @@ class Runner:
             has_hooks = not is_unwatched and (is_start or starts_call(after))
             wishes = Wishes(
                 is_start and step > first and bool(getattr(model, STOP_FLAGS[kind])),
-                is_start and any(each.is_preempted for each in watchers),
+                is_start and any(each.needs_attention() for each in watchers),
                 may_overlap and step > first and after < end and not has_hooks,
             )
             return feed.next_round(after - step, wishes, self.step_of(kind).make_ready)
 
         results: list[Any] = []
-        feed.source.on_epoch_begin()
+        feed.is_patient = bool(watchers) and feed.source.may_stall
+        feed.hooks.begin()
+
+        def end_batch() -> None:
+            logs = {"outputs": results[-1]} if kind == "predict" else results[-1]
+            with ending(watchers if kind == "train" else []):
+                getattr(callbacks, f"on_{kind}_batch_end")(done - 1, logs)
+
         with contextlib.closing(overlap.EarlyVotes()) as early:
             while done < end:
                 wishes, turns = early.result() or vote(done)
-                for watcher in watchers if wishes.is_preempted else []:
-                    watcher.on_preemption()
+                for watcher in watchers if wishes.needs_attention else []:
+                    watcher.on_attention()
                 if wishes.stop:
                     setattr(model, STOP_FLAGS[kind], True)
+                    for watcher in watchers if kind == "train" else []:
+                        watcher.on_cut_short()
                     break
+                if wishes.waiting:
+                    continue
                 if len(turns) < length_at(done):
                     feed.close()
                 if not turns:
@@ -195,13 +218,16 @@ class Runner:
                     turns = self.begin(kind, turns)
                 is_plain = feed.is_open and all(turn.ready for turn in turns)
                 with contextlib.ExitStack() as stack:
-                    if wishes.may_overlap and is_plain and not wishes.is_preempted:
+                    if wishes.may_overlap and is_plain and not wishes.needs_attention:
                         stack.enter_context(
                             early.during(functools.partial(vote, done + len(turns)))
                         )
                     if starts_call(done):
                         getattr(callbacks, f"on_{kind}_batch_begin")(done)
                     results = [self.step(kind, turn) for turn in turns]
+                feed.note_done(turns)
+                if kind == "train":
+                    self.last_result = results[-1]
                 if kind == "train" and not self._has_compared:
                     self._has_compared = True
                     check_replicas(self.job, model)
@@ -210,17 +236,24 @@ class Runner:
                 if not feed.is_open:
                     break
                 if starts_call(done):
-                    _end_batch(callbacks, kind, done - 1, results[-1])
+                    end_batch()
         if not starts_call(done):
-            _end_batch(callbacks, kind, done - 1, results[-1])
+            end_batch()
         if not getattr(model, STOP_FLAGS[kind]):
-            feed.source.on_epoch_end()
+            feed.hooks.end()
 
     def final_logs(self, results: Iterator[Any]) -> dict[str, Any]:
         """Runs a pass, and returns its metrics, or else what its last step logged."""
         logs = None
         for logs in results:  # noqa: B007
             pass
+        return self._logs_after(logs)
+
+    def epoch_logs(self) -> dict[str, Any]:
+        """What the present epoch would log if it ended here."""
+        return self._logs_after(self.last_result)
+
+    def _logs_after(self, logs: Any) -> dict[str, Any]:
         if logs is None:
             return {}
         metrics = self.model.get_metrics_result()
@@ -236,10 +269,12 @@ class Runner:
             warnings.warn(
                 "Your input ran out of data on every rank, so this epoch is short. Repeat the "
                 "dataset, or lower steps_per_epoch. A generator gives only one pass.",
-                stacklevel=4,
+                stacklevel=6,
             )
         if steps is None or (feed.length is not None and feed.taken >= feed.length):
             feed.close()
+        if not feed.is_open:
+            feed.passes.note_end()
         return logs
 
     def agree_to_stop(self) -> bool:
@@ -270,11 +305,6 @@ def plain(logs: Any) -> dict[str, Any]:
         else:
             flat[name] = float(value) if np.ndim(value) == 0 else value
     return flat
-
-
-def _end_batch(callbacks: Any, kind: str, batch: int, result: Any) -> None:
-    logs = {"outputs": result} if kind == "predict" else result
-    getattr(callbacks, f"on_{kind}_batch_end")(batch, logs)
 
 
 @contextlib.contextmanager

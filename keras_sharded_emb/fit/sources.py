@@ -5,33 +5,51 @@ import concurrent.futures
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.internals.pipelines import reader_behind, readers_in, remembers_passes
 from keras_sharded_emb.step.batches import to_array, to_floatx
+
+
+class FileRows(Protocol):
+    """What is behind a dataset of `kse.data`. `passes` decides how the next one is shuffled."""
+
+    passes: int
+
+    def seek(self, batches: int, is_repeated: bool) -> None: ...
 
 
 class BatchSource(NamedTuple):
     """One rank's data.
 
     Attributes:
-        batches: Starts the pass of an epoch.
+        batches: Starts the pass of an epoch, after so many batches if it `can_seek`.
         length: The number of batches in a pass, if known.
-        on_epoch_begin, on_epoch_end: A `PyDataset`'s. An epoch may be only part of a pass.
-        changes_by_epoch: Whether those may change the batches, so that none can be read early.
+        py_dataset: Its epoch hooks may change the batches, so that none can be read early.
         may_read_ahead: Whether another thread may read the next batch during a step.
+        may_stall: Whether a batch may take long to come.
+        remembers: Whether a pass may depend on those before it, other than through `readers`.
+        readers: Those of `kse.data` that it reads from.
     """
 
-    batches: Callable[[int], Iterator[Any]]
+    batches: Callable[[int, int], Iterator[Any]]
     length: int | None = None
-    on_epoch_begin: Callable[[], None] = lambda: None
-    on_epoch_end: Callable[[], None] = lambda: None
-    changes_by_epoch: bool = False
+    py_dataset: keras.utils.PyDataset | None = None
     may_read_ahead: bool = False
+    may_stall: bool = True
+    can_seek: bool = False
+    remembers: bool = False
+    readers: Sequence[FileRows] = ()
+
+    def rewind(self) -> None:
+        """Keras does so before it starts, and a `PyDataset` may shuffle on that call."""
+        if self.py_dataset is not None:
+            self.py_dataset.on_epoch_end()
 
 
 def open_batches(
@@ -56,14 +74,12 @@ def open_batches(
             "Do not pass y or sample_weight."
         )
     if isinstance(x, tf.data.Dataset):
-        length = int(x.cardinality())
-        return BatchSource(lambda _: iter(x), length if length >= 0 else None, may_read_ahead=True)
+        return _from_pipeline(x)
     if isinstance(x, keras.utils.PyDataset):
-        hooks = x.on_epoch_begin, x.on_epoch_end
         read = functools.partial(_read, x, order)
-        return BatchSource(read, x.num_batches, *hooks, True, may_read_ahead=x.workers > 1)
+        return BatchSource(read, x.num_batches, x, may_read_ahead=x.workers > 1, can_seek=True)
     if hasattr(x, "__iter__") and not isinstance(x, (str, list, tuple, dict)):
-        return BatchSource(lambda _: iter(x))
+        return BatchSource(lambda *_: iter(x), remembers=True)
     raise ValueError(
         f"x is a {type(x).__name__}. Give NumPy arrays or tensors, a tf.data.Dataset, a "
         "keras.utils.PyDataset or a generator of batches."
@@ -89,6 +105,24 @@ def _is_arrays(x: Any) -> bool:
     return bool(values) and all(map(is_array, values))
 
 
+def _from_pipeline(dataset: tf.data.Dataset) -> BatchSource:
+    length, behind = int(dataset.cardinality()), reader_behind(dataset)
+
+    def batches(epoch: int, skip: int) -> Iterator[Any]:
+        if behind is not None:
+            behind[0].seek(skip, is_repeated=behind[1])
+        return iter(dataset)
+
+    return BatchSource(
+        batches,
+        length if length >= 0 else None,
+        may_read_ahead=True,
+        can_seek=behind is not None,
+        remembers=remembers_passes(dataset),
+        readers=readers_in(dataset),
+    )
+
+
 def _from_arrays(
     data: tuple[Any, Any, Any],
     batch_size: int | None,
@@ -98,11 +132,13 @@ def _from_arrays(
     count, take = _indexed(keras.utils.pack_x_y_sample_weight(*data))
     size = batch_size or (max(math.ceil(count / steps), 1) if steps else 32)
 
-    def batches(epoch: int) -> Iterator[Any]:
+    def batches(epoch: int, skip: int) -> Iterator[Any]:
         rows = order(count, epoch)
-        return (take(rows[start : start + size]) for start in range(0, count, size))
+        return (take(rows[start : start + size]) for start in range(skip * size, count, size))
 
-    return BatchSource(batches, math.ceil(count / size), may_read_ahead=True)
+    return BatchSource(
+        batches, math.ceil(count / size), may_read_ahead=True, may_stall=False, can_seek=True
+    )
 
 
 def _indexed(data: Any) -> tuple[int, Callable[[np.ndarray], Any]]:
@@ -143,10 +179,10 @@ def _taker(array: Any) -> Callable[[np.ndarray], Any]:
 
 
 def _read(
-    dataset: keras.utils.PyDataset, order: Callable[[int, int], np.ndarray], epoch: int
+    dataset: keras.utils.PyDataset, order: Callable[[int, int], np.ndarray], epoch: int, skip: int
 ) -> Iterator[Any]:
     count = dataset.num_batches
-    indices = itertools.count() if count is None else order(count, epoch).tolist()
+    indices = itertools.count(skip) if count is None else order(count, epoch)[skip:].tolist()
     if dataset.workers <= 1:
         yield from map(dataset.__getitem__, indices)
         return

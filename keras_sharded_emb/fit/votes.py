@@ -14,13 +14,16 @@ class Wishes(NamedTuple):
     """A rank's say in what follows, or the ranks' decision.
 
     Attributes:
-        stop, is_preempted: These hold if they do on any rank.
+        stop: It holds if it does on any rank, as the next one does.
+        needs_attention: See `hooks.Resuming`.
         may_overlap: Whether the next vote may be taken during these steps. All must agree.
+        waiting: The number of ranks whose input has yet to come. Then no step is taken.
     """
 
     stop: bool = False
-    is_preempted: bool = False
+    needs_attention: bool = False
     may_overlap: bool = False
+    waiting: int = 0
 
 
 class Offer(NamedTuple):
@@ -72,8 +75,9 @@ def take_vote(job: Job, purpose: str, fill_in: Callable[[], Ballot]) -> Tally:
 
     told, messages = job.all_gather_and_send(purpose, cast)
     wishes, steps, descriptions = zip(*told, strict=True)
-    stop, is_preempted, may_overlap = zip(*wishes, strict=True)
-    tally = Tally(Wishes(any(stop), any(is_preempted), all(may_overlap)), [], [], descriptions)
+    stop, has_news, may_overlap, waiting = zip(*wishes, strict=True)
+    decision = Wishes(any(stop), any(has_news), all(may_overlap), sum(waiting))
+    tally = Tally(decision, [], [], descriptions)
     by_rank = [_parts(message, len(own)) for message in messages]
     for place, ready in enumerate(own):
         examples, traces, numbers = zip(*(each[place] for each in steps), strict=True)

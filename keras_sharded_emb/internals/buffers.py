@@ -25,8 +25,9 @@ Fill = Callable[[int, np.ndarray], None]
 _one_view_at_a_time = threading.Lock()
 
 
-def read_run(shard: tf.Variable, start: int, stop: int) -> np.ndarray:
-    if "CPU" not in shard.device or start >= stop:
+def read_run(shard: tf.Variable, start: int, stop: int, is_alone: bool = True) -> np.ndarray:
+    """`is_alone` says that no other thread uses the shard."""
+    if "CPU" not in shard.device or start >= stop or not is_alone:
         return np.asarray(shard.sparse_read(np.arange(start, stop, dtype=np.int64)))
     with _one_view_at_a_time:
         return _view(shard)[start:stop].copy()

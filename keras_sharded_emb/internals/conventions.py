@@ -49,6 +49,11 @@ def is_rank_state(weight: keras.Variable) -> bool:
     return bool(weight.name == "rnn_state")
 
 
+def is_moving_average(slot: keras.Variable) -> bool:
+    """Whether it is an optimizer's average of a weight, under `use_ema`."""
+    return bool(slot.name.endswith("_average"))
+
+
 def is_named(layer: keras.Layer) -> bool:
     """Keras's own names are the class's in snake case, with a number from the second on."""
     if re.search(r"_\d+_preprocessor$", layer.name):  # FeatureSpace's own.

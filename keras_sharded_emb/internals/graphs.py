@@ -12,6 +12,7 @@ from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.framework.ops import gradient_registry
 
 from keras_sharded_emb.internals.callers import frames
+from keras_sharded_emb.internals.ops import OWN_CALL
 
 Made = TypeVar("Made")
 
@@ -53,6 +54,26 @@ def eagerly() -> Iterator[None]:
     """Keras may run a parent's `build` inside a trace, where an op would never run."""
     with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
         yield
+
+
+def call_python_if(
+    condition: Any, action: Callable[..., None], tensors: Callable[[], list[tf.Tensor]]
+) -> tf.Tensor:
+    """An op that calls `action` with the values of `tensors`, in the runs that meet `condition`.
+
+    TensorFlow keeps `action` for ever, so it must hold nothing large.
+    """
+
+    def act(*values: np.ndarray) -> np.bool_:
+        action(*values)
+        return np.True_
+
+    with tf.name_scope(OWN_CALL):
+        return tf.cond(
+            condition,
+            lambda: tf.numpy_function(act, tensors(), tf.bool, name=OWN_CALL),
+            lambda: tf.constant(True),
+        )
 
 
 def outside_any_trace(make: Callable[[], Made]) -> Made:

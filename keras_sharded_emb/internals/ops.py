@@ -8,8 +8,8 @@ import tensorflow as tf
 # The ops that may lie between reading a metric's variable and writing its new sum.
 ADDING_OPS = {"Add", "AddN", "AddV2", "Sub", "TensorScatterAdd", "Cast", "Identity", "Reshape"}
 ADDING_OPS |= {"SelectV2", "If", "StatelessIf"}
-# The name of our own calls into Python, which only raise an error.
-REFUSAL = "kse_refusal"
+# The name scope of our own calls into Python.
+OWN_CALL = "kse_python"
 
 
 def ancestors(
@@ -103,10 +103,11 @@ def use_only(ops: list[tf.Operation], variables: list[tf.Variable]) -> bool:
 
 def calls_python(ops: list[tf.Operation]) -> bool:
     """Whether ops of one graph run a user's Python, at any depth."""
-    nodes = [op.node_def for op in ops if op.op_def.is_stateful or "PyFunc" in op.type]
+    ops = [op for op in ops if op.op_def.is_stateful or "PyFunc" in op.type]
+    nodes = [op.node_def for op in ops if OWN_CALL not in op.name]
     inner = functions_called(ops[0].graph, nodes) if ops else ()
     nodes += [node for function in inner for node in function.node_def]
-    return any("PyFunc" in node.op and REFUSAL not in node.name for node in nodes)
+    return any("PyFunc" in node.op and OWN_CALL not in node.name for node in nodes)
 
 
 def is_overwritten(variable: tf.Variable) -> bool:

@@ -1,12 +1,22 @@
 """Variables that notice who takes hold of them, or that hide from a tape."""
 
+import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_sharded_emb.internals.callers import is_called_from
+
+# Every method by which a `tf.Variable` is changed. The private ones are behind `x[0].assign(y)` and
+# `tf.train.Checkpoint`.
+WRITES = [
+    *(name for name in dir(tf.Variable) if name.startswith(("assign", "scatter", "batch_scatter"))),
+    "_strided_slice_assign",
+    "_restore_from_tensors",
+]
 
 
 class GuardedVariable(keras.Variable):
@@ -47,6 +57,24 @@ def _before_horovod(hook: Callable[[], None], method: Callable[..., Any]) -> Cal
         return method(*args, **kwargs)
 
     return call
+
+
+def watch_writes(
+    variable: tf.Variable, around: Callable[[tf.Variable], AbstractContextManager[None]]
+) -> None:
+    """Runs each of the variable's writing methods inside `around`. Raw ops go unseen."""
+    weak = weakref.ref(variable)
+
+    def watched(method: Callable[..., Any]) -> Callable[..., Any]:
+        @tf.autograph.experimental.do_not_convert
+        def write(*args: Any, **kwargs: Any) -> Any:
+            with around(weak()):
+                return method(weak(), *args, **kwargs)
+
+        return write
+
+    for name in WRITES:
+        setattr(variable, name, watched(getattr(type(variable), name)))
 
 
 class UnwatchedView:

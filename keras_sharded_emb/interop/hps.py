@@ -102,7 +102,8 @@ def _read_configuration(path: Path, root: Path) -> tuple[list[ForeignTable], lis
     tables, notes = [], []
     for model in models:
         folders = _list(model, "sparse_files", str, path)
-        names = _list(model, "embedding_table_names", str, path, len(folders))
+        defaults = {"embedding_table_names": [f"sparse_embedding{n}" for n in range(len(folders))]}
+        names = _list(defaults | model, "embedding_table_names", str, path, len(folders))
         widths = _list(model, "embedding_vecsize_per_table", int, path, len(folders))
         for listed, name, width in zip(folders, names, widths, strict=True):
             folder = _find_folder(listed, root, path)
@@ -114,8 +115,8 @@ def _read_configuration(path: Path, root: Path) -> tuple[list[ForeignTable], lis
                     f"has rows of width {table.columns[ROWS].shape[1]}."
                 )
             tables.append(table)
-        defaults = model.get("default_value_for_each_table")
-        if isinstance(defaults, list) and any(defaults):
+        fills = model.get("default_value_for_each_table")
+        if isinstance(fills, list) and any(fills):
             notes.append(f"{path} has default values other than 0; here unknown keys give zeros.")
     return tables, notes
 

@@ -1,6 +1,7 @@
 """Reads and writes the dumps of NVIDIA's Sparse Operation Kit."""
 
 import contextlib
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +85,11 @@ def check_tables(tables: list[StoredTable]) -> list[str]:
             )
         if stem != table.name:
             notes.append(f"Table {quoted(table.name)} is {quoted(stem)} in the SOK dump.")
+        if not stem.endswith("_0"):
+            notes.append(
+                f"For a variable named {stem}, SOK looks for {stem}_0-key, since TensorFlow adds "
+                f"':0' to the name. For that, pass --rename {shlex.quote(table.name)} {stem}_0."
+            )
         if set(COUNTS_AND_AGES) & set(table.columns):
             notes.append(f"The counts and ages of table {quoted(table.name)} are left out.")
     return notes

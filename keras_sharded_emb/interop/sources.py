@@ -9,6 +9,7 @@ from typing import Any
 from keras_sharded_emb.dump.errors import DumpError
 from keras_sharded_emb.dump.export_format import check_export, check_shards, is_export
 from keras_sharded_emb.dump.folders import SHARDS, find_dump, surviving
+from keras_sharded_emb.dump.holding import holding
 from keras_sharded_emb.dump.manifest import HEADER_BYTES, MANIFEST_NAME, StoredTable
 from keras_sharded_emb.dump.parsing import read_manifest
 from keras_sharded_emb.dump.reader import Dump, TableReader
@@ -100,7 +101,7 @@ def verify_source(
         if is_export(surviving(path)):
             return _verify_export(surviving(path), progress), [EXPORT_NOTE]
         if _is_dump(path):
-            return _verify_dump(find_dump(path), progress), []
+            return _verify_dump(path, progress), []
         kind, tables, notes = _read_foreign(path, root, False)
         advance = progress(8 * sum(len(table.keys) for table in tables))
         for table in tables:
@@ -120,10 +121,11 @@ def _verify_export(folder: Path, progress: Callable[[int], Progress]) -> list[st
     return _verify_dump(shards, progress)
 
 
-def _verify_dump(folder: Path, progress: Callable[[int], Progress]) -> list[str]:
-    manifest = read_manifest(folder)
-    advance = progress(sum(file.data_bytes for file in manifest.files()))
-    return find_problems(folder, manifest, progress=advance)
+def _verify_dump(path: Path, progress: Callable[[int], Progress]) -> list[str]:
+    with holding(path) as folder:
+        manifest = read_manifest(folder)
+        advance = progress(sum(file.data_bytes for file in manifest.files()))
+        return find_problems(folder, manifest, progress=advance)
 
 
 def _is_dump(path: Path) -> bool:

@@ -120,7 +120,12 @@ class Gradient(NamedTuple):
 
 
 class Update(NamedTuple):
-    """One table's optimizer step. `step` counts from 1; repeats in `gradients` are summed."""
+    """One table's optimizer step. `step` counts from 1; repeats in `gradients` are summed.
+
+    Attributes:
+        marks: uint8 `(n,)`. The row at an address `a` below `8 * n` sets bit `a % 8` of byte
+            `a // 8` when it changes.
+    """
 
     rule: Rule
     rate: tf.Tensor
@@ -128,6 +133,7 @@ class Update(NamedTuple):
     rows: Shards
     slots: list[Shards]
     gradients: list[Gradient]
+    marks: tf.Variable
 
 
 class Uniform(NamedTuple):
@@ -209,8 +215,12 @@ class Kernels(Protocol):
     def merge(self, tables: list[list[Gradient]]) -> list[Gradient]:
         """Each table's distinct addresses, with their summed gradients."""
 
-    def update(self, updates: list[Update]) -> None:
-        """Merges the gradients and changes the touched rows and their slots."""
+    def update(self, updates: list[Update]) -> tf.Tensor:
+        """Merges the gradients and changes the touched rows and their slots.
+
+        Returns int64 `(n, 2)`: the place of the update and the address of each row that it has
+        *spoiled*. That is, a finite value there is so no longer, or an infinite one is now NaN.
+        """
 
     def new_shard(self, ids: range, width: int, seed: int, initial: Uniform) -> tf.Variable:
         """A variable with the initial rows of `ids`, made without a second copy."""

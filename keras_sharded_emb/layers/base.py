@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import current_job
-from keras_sharded_emb.layers import fusion
+from keras_sharded_emb.layers import fusion, keras_files
 from keras_sharded_emb.layers.variables import as_weights, refuse_unsynchronised_fit
 from keras_sharded_emb.lookup import inputs, mode
 from keras_sharded_emb.lookup.engine import look_up
@@ -172,16 +172,23 @@ class TableLayer(IdLayer):
     def save_own_variables(self, store: Any) -> None:
         check_keras_files(self.table_stores(), "kse.save(model, path)")
         super().save_own_variables(store)
+        for place, table in enumerate(self.table_stores()):
+            if not table.rows_are_weights:
+                keras_files.save_table(table, store, f"table_{place}_")
 
     def load_own_variables(self, store: Any) -> None:
         check_keras_files(self.table_stores(), "kse.restore(model, path)")
-        super().load_own_variables(store)
+        names = list(store.keys())
+        super().load_own_variables({x: store[x] for x in names if not x.startswith("table_")})
+        for place, table in enumerate(self.table_stores()):
+            if not table.rows_are_weights:
+                keras_files.load_table(table, store, f"table_{place}_")
 
 
-def check_keras_files(stores: list[Store], alternative: str) -> None:
-    """Keras's own files are whole only for fixed tables in one process."""
+def check_keras_files(stores: list[Store], alternative: str, weights_only: bool = False) -> None:
+    """Keras's own files are whole only in one process. Those of `weights_only` skip its hooks."""
     for store in stores:
-        if store.job.size > 1 or not store.rows_are_weights:
+        if store.job.size > 1 or (weights_only and not store.rows_are_weights):
             reason = "is dynamic" if store.job.size == 1 else f"belongs to {store.job.size} ranks"
             raise RuntimeError(
                 f"{store.label} {reason}, so a Keras file would hold only part of the model. Use "

@@ -12,7 +12,7 @@ from keras_sharded_emb.internals.conventions import call_count
 from keras_sharded_emb.optimizers import gradients
 from keras_sharded_emb.optimizers.table_trainer import TableTrainer
 from keras_sharded_emb.tables.store import Store
-from keras_sharded_emb.tables.updates import Sizes, Terms, apply_gradients
+from keras_sharded_emb.tables.updates import Sizes, StepCounts, Terms, apply_gradients
 
 
 class TableStep:
@@ -116,7 +116,7 @@ class TableStep:
                 optimizer.iterations.assign(tf.cast(call_count(self._core), tf.int64))
             rates[optimizer] = tf.cast(tf.convert_to_tensor(optimizer.learning_rate), tf.float32)
         by_store = {store: rates[self._trainers[store].optimizer] for store in tables}
-        apply_gradients(tables, by_store, step, sizes)
+        apply_gradients(tables, by_store, StepCounts(step, call_count(self._core) + 1), sizes)
 
 
 def when(condition: tf.Tensor, action: Callable[[], Any]) -> None:

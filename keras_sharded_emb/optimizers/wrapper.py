@@ -10,7 +10,7 @@ from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.internals.members import parts_of_optimizer, slot_owners
 from keras_sharded_emb.layers.variables import store_of
 from keras_sharded_emb.lookup.gradients import terms_of
-from keras_sharded_emb.optimizers import gradients
+from keras_sharded_emb.optimizers import dense_watch, gradients
 from keras_sharded_emb.optimizers.table_step import TableStep, when
 from keras_sharded_emb.optimizers.table_trainer import TableTrainer, build_trainers
 from keras_sharded_emb.tables.store import Store
@@ -183,6 +183,7 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
                 for name, shards in trainer.state.slots.items()
                 for shard in (shards if store.rows_are_weights else [])
             ]
+        dense_watch.watch([*parts.dense, *self.replicated_variables])
         self.built = True
 
     @tf.autograph.experimental.do_not_convert
@@ -225,14 +226,15 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
         dense_variables += self._parts.stand_in
         dense += [tf.constant(0.0) for _ in self._parts.stand_in]
         if self._parts.table_step is not None and tables:
-            with tf.name_scope("update_tables"):
+            with tf.name_scope("update_tables"), dense_watch.updating():
                 dense = self._parts.table_step(tables, sizes, dense_variables, dense)
         if parts_of_optimizer(self.core):
             # A MultiOptimizer wants every variable, with a gradient or without.
             given = dict(zip(map(_key, dense_variables), dense, strict=True))
             dense_variables = [*self._parts.dense, *self._parts.stand_in]
             dense = [given.get(_key(variable)) for variable in dense_variables]
-        self.optimizer.apply(dense, dense_variables)
+        with dense_watch.updating():
+            self.optimizer.apply(dense, dense_variables)
         return sums[: len(riders)]
 
     def note_broadcast(self) -> None:
@@ -249,7 +251,8 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         if self.built:
-            self.optimizer.finalize_variable_values([*self._parts.dense, *self._parts.stand_in])
+            with dense_watch.updating():
+                self.optimizer.finalize_variable_values([*self._parts.dense, *self._parts.stand_in])
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         for variable, value in zip(self.variables, weights, strict=True):

@@ -103,7 +103,8 @@ class Step:
 
     def warn_if_outdated(self) -> None:
         """Keras sees a new `trainable` when it next traces, and ranks trace at other moments."""
-        if any(trace.frozen != self._frozen() for trace in self._traces):
+        frozen = self._frozen()
+        if any(trace.frozen != frozen for trace in self._traces):
             warnings.warn(
                 "`trainable` has changed since this model's last training step, which goes on "
                 f"training the same weights as before. {COMPILE_AGAIN}",

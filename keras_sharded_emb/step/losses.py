@@ -67,7 +67,9 @@ class GlobalLoss(keras.losses.Loss):
 
     def __init__(self, job: Job, identifier: Any, position: int | str) -> None:
         name = identifier if isinstance(identifier, str) else getattr(identifier, "name", None)
-        super().__init__(name=name or getattr(identifier, "__name__", type(identifier).__name__))
+        # It becomes a TensorFlow scope, which "<lambda>" cannot be.
+        own_name = getattr(identifier, "__name__", type(identifier).__name__).strip("<>")
+        super().__init__(name=name or own_name)
         self._job, self._identifier, self._position = job, identifier, position
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:

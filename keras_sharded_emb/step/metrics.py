@@ -166,14 +166,14 @@ class OutputLossWeight:
 
     def __init__(self, job: Job, model: keras.Model, holder: keras.Model) -> None:
         self._job, self._model, self._holder = job, model, holder
-        self._first, self._weight = 0, 1
+        self.first, self._weight = 0, 1
         self._variable: tf.Variable | None = None
 
     def set_for(self, examples: int) -> None:
         """Call it before a step, with the size of the joined batch."""
-        self._first = self._first or examples
+        self.first = self.first or examples
         is_static = KEEPS_FIRST_BATCH_SIZE and self._model.steps_per_execution == 1
-        weight = examples if is_static and examples == self._first else 1
+        weight = examples if is_static and examples == self.first else 1
         if weight != self._weight and self._variable is not None:
             self._variable.assign(weight)
         self._weight = weight

@@ -1,18 +1,21 @@
 """Storage for a table that takes any int64 key and holds only the rows in use."""
 
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.internals.graphs import call_python_if
 from keras_sharded_emb.kernels.interface import Kernels, KeyedRows, Shards
-from keras_sharded_emb.kernels.portable.rows import gather_rows, scatter_rows
+from keras_sharded_emb.kernels.portable.rows import gather_rows, mark, replace, scatter_rows
 from keras_sharded_emb.specs.layout import Column
 from keras_sharded_emb.tables.eviction import choose_victims
-from keras_sharded_emb.tables.store import Segment, Store, StoreSpec
+from keras_sharded_emb.tables.snapshot import setting_aside
+from keras_sharded_emb.tables.store import KEYS, Segment, Store, StoreSpec
 
 # What an eviction keeps: the highest by the first column, then by the second, then by key.
 PRIORITIES = {"age": ("last_step", "count"), "frequency": ("count", "last_step")}
@@ -53,9 +56,12 @@ class DynamicStore(Store):
             self.clock, size, seed = (
                 tf.Variable(value, dtype=tf.int64, trainable=False) for value in (0, 0, spec.seed)
             )
-            keys = self._new_column("keys", INTEGERS)
+            keys = self._new_column(KEYS, INTEGERS)
             rows, initial = self.variables.get("rows"), self._initializer.uniform
             self.keyed = KeyedRows(kernels.new_index(), size, seed, keys, rows, initial)
+
+    def shards_of(self, names: Iterable[str], with_keys: bool = False) -> dict[str, Shards]:
+        return super().shards_of(names) | ({KEYS: self.keyed.keys} if with_keys else {})
 
     def find(self, keys: tf.Tensor, create: bool = False) -> tf.Tensor:
         before = self.keyed.size.read_value()
@@ -98,6 +104,11 @@ class DynamicStore(Store):
         if self.capacity is not None:
             tf.cond(total_rows > self.capacity, self._evict, lambda: tf.constant(False))
 
+    def before_removing(self, keys: np.ndarray, addresses: np.ndarray) -> None:
+        """The keys are about to go, and the addresses to get other rows or none."""
+        self._before_changing(addresses)
+        self.changes.note_removed(keys.copy())
+
     def total_rows(self) -> tuple[int, bool]:
         own, (counted_own, total) = self.local_rows(), self._counted
         if own == counted_own and self.is_remote:
@@ -133,11 +144,13 @@ class DynamicStore(Store):
         return np.asarray(self.keys_at(self._range(start, stop)))
 
     def clear(self, overwritten: Sequence[str] = ()) -> None:
+        self._before_changing_all()
+        self.suspects.clear()
         removed = self.keys_at(tf.range(self.keyed.size.read_value()))
         self.keyed.size.assign(0)
         for shards in (self.keyed.keys, *self.variables.values()):
             for shard in shards:
-                shard.assign(tf.zeros((0, shard.shape[1]), shard.dtype))
+                replace(shard, tf.zeros((0, shard.shape[1]), shard.dtype))
         self.kernels.reindex(self.keyed, removed)
 
     def get_state(self) -> dict[str, Any]:
@@ -163,9 +176,11 @@ class DynamicStore(Store):
     def _count(self, addresses: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
         shards = self._reserved("count")
         totals = gather_rows(shards, addresses) + counts[:, None]
-        scatter_rows(shards, addresses, totals)
         now = tf.fill(tf.shape(totals), self.clock + 1)
-        scatter_rows(self._reserved("last_step"), addresses, now)
+        mark(self.changes.marks, addresses)
+        with setting_aside([(self, addresses)]):
+            scatter_rows(shards, addresses, totals)
+            scatter_rows(self._reserved("last_step"), addresses, now)
         return totals[:, 0]
 
     def _evict(self) -> tf.Tensor:
@@ -179,12 +194,18 @@ class DynamicStore(Store):
         # The last rows fill the holes, so that addresses stay contiguous.
         holes = tf.where(evicted[:kept])[:, 0]
         movers = kept + tf.where(~evicted[kept:])[:, 0]
-        for shards in (self.keyed.keys, *columns.values()):
-            scatter_rows(shards, holes, gather_rows(shards, movers))
-        for name in columns:
-            self._reset(name, tf.range(kept, size))
+        removed, freed = tf.boolean_mask(scores[:, -1], evicted), tf.range(kept, size)
+        weak, changing = weakref.proxy(self), tf.concat([holes, freed], 0)
+        noted = call_python_if(
+            kept < size, lambda *values: weak.before_removing(*values), lambda: [removed, changing]
+        )
+        with tf.control_dependencies([noted]):
+            for shards in (self.keyed.keys, *columns.values()):
+                scatter_rows(shards, holes, gather_rows(shards, movers))
+            for name in columns:
+                self._reset(name, freed)
         self.keyed.size.assign(kept, read_value=False)
-        self.kernels.reindex(self.keyed, tf.boolean_mask(scores[:, -1], evicted))
+        self.kernels.reindex(self.keyed, removed)
         return tf.constant(True)
 
     def _range(self, start: int, stop: int) -> tf.Tensor:

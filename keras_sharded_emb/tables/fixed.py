@@ -35,7 +35,8 @@ class FixedStore(Store):
         return [Segment(len(ids), ids) for ids in self._ids]
 
     def read_segment(self, index: int, column: str, start: int, stop: int) -> np.ndarray:
-        return read_run(self.variables[column][index], start, min(stop, len(self._ids[index])))
+        shard, stop = self.variables[column][index], min(stop, len(self._ids[index]))
+        return read_run(shard, start, stop, is_alone=not self.readers)
 
     def segment_keys(self, index: int, start: int, stop: int) -> np.ndarray:
         ids = self._ids[index][start:stop]

@@ -1,21 +1,33 @@
 """One table's rows on this rank: what fixed and dynamic storage have in common."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any, ClassVar, Final, NamedTuple
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Final, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.internals.buffers import Fill
+from keras_sharded_emb.internals.variables import watch_writes
 from keras_sharded_emb.kernels.interface import Gradient, Kernels, Shards, Update
-from keras_sharded_emb.kernels.portable.rows import gather_or_fill, gather_rows, scatter_rows
+from keras_sharded_emb.kernels.portable.rows import (
+    gather_or_fill,
+    gather_rows,
+    scatter_rows,
+    spoiled_rows,
+)
 from keras_sharded_emb.kernels.rules import Rule
 from keras_sharded_emb.specs.layout import Column, row_chunks
 from keras_sharded_emb.specs.partition import Partition
 from keras_sharded_emb.specs.plan import Plan
+from keras_sharded_emb.tables.changes import ChangeRecord
+from keras_sharded_emb.tables.suspects import Suspects
 from keras_sharded_emb.tables.table import Table
+
+# The name under which a dynamic store's keys are read beside its columns.
+KEYS = "keys"
 
 
 class StoreSpec(NamedTuple):
@@ -50,6 +62,14 @@ class Segment(NamedTuple):
     ids: range | None
 
 
+class Reader(Protocol):
+    """A `Snapshot` that another thread reads."""
+
+    def set_aside(self, addresses: np.ndarray) -> None: ...
+
+    def wait(self) -> None: ...
+
+
 class Store:
     """An *address* is a place in its variables, and is good for one step. Keys and ids last.
 
@@ -62,6 +82,8 @@ class Store:
         anchors: The variables that receive the table's gradient. A rank without rows has an
             empty one, or its tape would never run the backward exchange.
         variables: The shards of each column.
+        readers: Those that must see each row before it changes.
+        writes: How often rows have been set outside a step.
     """
 
     rows_are_weights: ClassVar[bool]
@@ -79,6 +101,10 @@ class Store:
         self._columns: dict[str, Column] = {}
         self._optimizer: OptimizerState | None = None
         self._load: tf.Variable | None = None
+        self.changes: Final = ChangeRecord()
+        self.suspects: Final = Suspects()
+        self.readers: Final[list[Reader]] = []
+        self.writes = 0
 
     @property
     def is_remote(self) -> bool:
@@ -97,6 +123,10 @@ class Store:
     def columns(self) -> dict[str, Column]:
         return dict(self._columns)
 
+    def shards_of(self, names: Iterable[str], with_keys: bool = False) -> dict[str, Shards]:
+        """The variables of some columns, with room for every row."""
+        return {name: self._reserved(name) for name in names}
+
     def find(self, keys: tf.Tensor, create: bool = False) -> tf.Tensor:
         """The keys' addresses. One without a row gets -1 or, with `create`, a new row."""
         raise NotImplementedError
@@ -108,9 +138,15 @@ class Store:
     def optimizer_name(self) -> str | None:
         return None if self._optimizer is None else self._optimizer.name
 
+    @property
+    def slot_names(self) -> list[str]:
+        return [] if self._optimizer is None else list(self._optimizer.slots)
+
     def new_state(self, optimizer_name: str, rule: Rule) -> OptimizerState:
         with tf.init_scope(), self._device():
-            slots = {name: self._new_column(name, x) for name, x in self._slots_of(rule).items()}
+            slots = {
+                name: self._watched_column(name, x) for name, x in self._slots_of(rule).items()
+            }
         self._adopt(state := OptimizerState(optimizer_name, rule, slots))
         return state
 
@@ -124,7 +160,7 @@ class Store:
         self._adopt(state)
 
     def drop_state(self) -> None:
-        for name in self._optimizer.slots if self._optimizer else ():
+        for name in self.slot_names:
             del self.variables[name], self._columns[name]
         self._optimizer = None
 
@@ -132,14 +168,22 @@ class Store:
         """What the kernels need to apply `gradients`, with the state that is in use."""
         assert self._optimizer is not None
         slots = list(map(self._reserved, self._optimizer.slots))
-        return Update(self._optimizer.rule, rate, step, self.rows, slots, gradients)
+        rule, marks = self._optimizer.rule, self.changes.marks
+        return Update(rule, rate, step, self.rows, slots, gradients, marks)
 
-    def constrain(self, gradients: list[Gradient]) -> None:
-        """Applies the table's constraint to the rows that `gradients` have changed."""
-        if (constraint := self.table.embeddings_constraint) is not None:
-            addresses = tf.unique(tf.concat([gradient.bags.ids for gradient in gradients], 0))[0]
-            addresses = tf.boolean_mask(addresses, addresses >= 0)
-            scatter_rows(self.rows, addresses, constraint(gather_rows(self.rows, addresses)))
+    def constrain(self, gradients: list[Gradient]) -> tf.Tensor:
+        """Applies the constraint to the rows of `gradients`. Returns the addresses it spoils."""
+        assert self.table.embeddings_constraint is not None
+        addresses = tf.unique(tf.concat([gradient.bags.ids for gradient in gradients], 0))[0]
+        addresses = tf.boolean_mask(addresses, addresses >= 0)
+        before = gather_rows(self.rows, addresses)
+        after = self.table.embeddings_constraint(before)
+        scatter_rows(self.rows, addresses, after)
+        return spoiled_rows(addresses, [before], [after])
+
+    def set_aside(self, addresses: np.ndarray) -> None:
+        for reader in list(self.readers):
+            reader.set_aside(addresses)
 
     def measure_load(self, is_wanted: bool) -> None:
         """Steps that are traced from now on add to `take_load`, or do not."""
@@ -184,13 +228,17 @@ class Store:
     def write(self, ids: np.ndarray, values: dict[str, np.ndarray]) -> None:
         """Sets some columns of distinct, owned ids. A dynamic table creates their rows."""
         addresses = self._addresses(ids, create=True)
+        self._before_changing(np.asarray(addresses))
+        self.writes += 1
         for column, rows in values.items():
             tensor = tf.convert_to_tensor(np.asarray(rows, self._columns[column].dtype))
             scatter_rows(self._reserved(column), addresses, tensor)
 
     def clear(self, overwritten: Sequence[str] = ()) -> None:
         """Prepares for a load. It may skip the columns that will be `overwritten` for every row."""
-        for name in self._optimizer.slots if self._optimizer else ():
+        self._before_changing_all()
+        self.suspects.clear()
+        for name in self.slot_names:
             count = 0 if name in overwritten else self.local_rows()
             for start, stop in row_chunks(count, self._columns[name].width):
                 self._reset(name, tf.range(start, stop, dtype=tf.int64))
@@ -218,7 +266,7 @@ class Store:
         raise NotImplementedError
 
     def write_segment(self, index: int, column: str, count: int, fill: Fill) -> None:
-        """Sets the first `count` rows of a segment that has `ids`."""
+        """Sets the first `count` rows of a segment that has `ids`, after `clear`."""
         raise NotImplementedError
 
     def get_state(self) -> dict[str, Any]:
@@ -232,6 +280,34 @@ class Store:
         pinned = self.table.host_memory or self.kernels.name == "native"
         return tf.device("/CPU:0") if pinned else contextlib.nullcontext()
 
+    def _before_changing(self, addresses: np.ndarray) -> None:
+        self.set_aside(addresses)
+        self.changes.note(addresses)
+
+    def _before_changing_all(self) -> None:
+        for reader in list(self.readers):
+            reader.wait()
+        self.changes.forget()
+        self.writes += 1
+
+    def _before_another_writes(self) -> None:
+        """Such as `set_weights` or a plain optimizer. A traced write may run at any later time."""
+        self._before_changing_all()
+        self.changes.is_complete &= tf.executing_eagerly()
+
+    def _watched_column(self, name: str, column: Column) -> Shards:
+        shards = self._new_column(name, column)
+        weak = weakref.WeakMethod(self._before_another_writes)
+
+        def writing(_: tf.Variable) -> contextlib.AbstractContextManager[None]:
+            if (prepare := weak()) is not None:
+                prepare()
+            return contextlib.nullcontext()
+
+        for shard in shards:
+            watch_writes(shard, writing)
+        return shards
+
     def _adopt(self, state: OptimizerState) -> None:
         self.drop_state()
         self._optimizer = state
@@ -244,7 +320,7 @@ class Store:
 
     def _add_column(self, name: str, column: Column) -> None:
         with tf.init_scope(), self._device():
-            self.variables[name] = self._new_column(name, column)
+            self.variables[name] = self._watched_column(name, column)
         self._columns[name] = column
 
     def _reset(self, name: str, addresses: tf.Tensor) -> None:

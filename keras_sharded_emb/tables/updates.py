@@ -1,15 +1,26 @@
 """Applying gradients to many stores in one call, and what follows: constraints and eviction."""
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Gradient, Kernels
+from keras_sharded_emb.kernels.portable.rows import numbered
 from keras_sharded_emb.tables.dynamic import DynamicStore
+from keras_sharded_emb.tables.snapshot import setting_aside
+from keras_sharded_emb.tables.spoilage import report_spoiled
 from keras_sharded_emb.tables.store import Store
 
 Terms = dict[Store, list[Gradient]]
 Sizes = dict[DynamicStore, tf.Tensor]
+
+
+class StepCounts(NamedTuple):
+    """Both include the present step. They differ under gradient accumulation."""
+
+    updates: tf.Tensor
+    batches: tf.Tensor
 
 
 def by_kernels(stores: Iterable[Store]) -> dict[Kernels, list[Store]]:
@@ -30,12 +41,18 @@ def counted_rows(stores: Iterable[Store]) -> Sizes:
 
 
 def apply_gradients(
-    terms: Terms, rates: Mapping[Store, tf.Tensor], step: tf.Tensor, total_rows: Sizes
+    terms: Terms, rates: Mapping[Store, tf.Tensor], counts: StepCounts, total_rows: Sizes
 ) -> None:
     """It ends the step: afterwards its addresses may name other rows."""
+    reports = []
     for kernels, stores in by_kernels(terms).items():
-        kernels.update([store.update_for(terms[store], rates[store], step) for store in stores])
-    for store, gradients in terms.items():
-        store.constrain(gradients)
-    for counting, rows in total_rows.items():
-        counting.end_step(tf.cast(rows, tf.float64))
+        updates = [store.update_for(terms[store], rates[store], counts.updates) for store in stores]
+        with setting_aside([(store, term.bags.ids) for store in stores for term in terms[store]]):
+            spoiled = [kernels.update(updates)]
+        for place, store in enumerate(stores):
+            if store.table.embeddings_constraint is not None:
+                spoiled.append(numbered(place, store.constrain(terms[store])))
+        reports.append(report_spoiled(stores, tf.concat(spoiled, 0), counts.batches))
+    with tf.control_dependencies(reports):
+        for counting, rows in total_rows.items():
+            counting.end_step(tf.cast(rows, tf.float64))

@@ -1,5 +1,6 @@
 """Checkpoints on real ranks, and from one job to the next."""
 
+import importlib
 import json
 
 import pytest
@@ -9,15 +10,23 @@ from support.launch import Launch, case_names, run_ranks
 
 import keras_sharded_emb as kse
 
+DAILY = ["daily.resume_cases", "daily.saving_cases", "daily.changing_cases"]
+MODULES = ["checkpoint_cases", *DAILY]
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return Launch("checkpoint_cases", 2, tmp_path_factory.mktemp("job"))
+    return Launch(",".join(MODULES), 2, tmp_path_factory.mktemp("job"))
 
 
-@pytest.mark.parametrize("name", case_names("checkpoint_cases"))
+@pytest.mark.parametrize("name", [name for module in MODULES for name in case_names(module)])
 def test_on_two_ranks(job, name):
     job.result(name)
+
+
+@pytest.mark.parametrize("module, name", [(x, name) for x in DAILY for name in case_names(x)])
+def test_in_one_process(module, name, tmp_path):
+    getattr(importlib.import_module(f"ranks.cases.{module}"), name)(tmp_path)
 
 
 def test_two_ranks_restore_on_one(job):

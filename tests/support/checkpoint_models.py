@@ -5,10 +5,22 @@ import numpy as np
 
 import keras_sharded_emb as kse
 from keras_sharded_emb.distributed.job import current_job
+from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.layers.discovery import named_stores, replicated_weights
 
 ITEMS = "../items/é"
 KEYS = np.array([0, -1, 2**63 - 1, -(2**63), *range(5, 15)], np.int64)
+
+
+def on_rank_0(work):
+    current_job().all_gather_object("test")
+    with current_job().fail_on_all_ranks("test"):
+        if kse.rank() == 0:
+            work()
+
+
+def is_last_rank():
+    return kse.rank() == kse.size() - 1
 
 
 def build(optimizer="adam", rows=6, seed=0, width=2, units=1, **placement):
@@ -53,6 +65,17 @@ def store_contents(store):
         parts = [store.read_segment(index, name, 0, size) for index, size in sizes]
         values = everyone(parts, (0, column.width), column.dtype)
         contents[name] = dict(zip(map(str, ids), values, strict=True))
+    return contents
+
+
+def saved_contents(path):
+    """As `store_contents`, for each table of a dump."""
+    dump, contents = Dump(path), {}
+    for name, reader in [*dump.tables.items(), *(("waiting", x) for x in dump.candidates.values())]:
+        contents[name] = {column: {} for column in reader.table.columns}
+        for ids, values in reader.chunks():
+            for column, rows in values.items():
+                contents[name][column].update(zip(map(str, ids), rows.tolist(), strict=True))
     return contents
 
 

@@ -3,11 +3,10 @@
 import json
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 
-from keras_sharded_emb.checkpoint.snapshot import TableSnapshot
+from keras_sharded_emb.checkpoint.table_save import TableSave
 from keras_sharded_emb.dump.folders import Replacement, dump_objection
 from keras_sharded_emb.dump.manifest import Manifest, checksum, new_id
 from keras_sharded_emb.dump.reader import Dump
@@ -19,7 +18,7 @@ EXTREME_KEYS = [0, -1, 2**63 - 1, -(2**63)]
 
 
 class DictStore:
-    """One rank's view of `rows`, which maps an id to its row. Slots are multiples of the row."""
+    """One rank's store and snapshot of `rows`, a dict by id. Slots are multiples of the row."""
 
     def __init__(self, rows, width, partition, rank, optimizer=None, slots=()):
         self.rows, self.width, self.partition, self.rank = rows, width, partition, rank
@@ -38,9 +37,9 @@ class DictStore:
     def contains(self, ids):
         return np.array([key in self.rows for key in ids.tolist()], bool)
 
+    @property
     def segments(self):
-        ids = self.ids()
-        return [SimpleNamespace(size=len(ids), ids=None if self.input_dim is None else ids)]
+        return [(len(self.ids()), None if self.input_dim is None else self.ids())]
 
     def ids(self):
         if self.input_dim is not None:
@@ -48,15 +47,16 @@ class DictStore:
         keys = np.array(list(self.rows), np.int64)
         return keys[self.owns(keys)]
 
-    def segment_keys(self, index, start, stop):
-        return self.ids()[start:stop]
+    def keys(self, length):
+        ids = self.ids()
+        return ((ids[start:][:length],) * 2 for start in range(0, len(ids), length))
 
-    def read_segment(self, index, column, start, stop):
-        return self.read(self.ids()[start:stop], column)
+    def read_run(self, index, start, stop):
+        return self.read(self.ids()[start:stop])
 
-    def read(self, ids, column):
+    def read(self, ids):
         rows = np.array([self.rows[int(key)] for key in ids], np.float32)
-        return rows * (self.names.index(column) + 1)
+        return {name: rows * (place + 1) for place, name in enumerate(self.names)}
 
 
 def random_rows(ids, width=3, seed=0):
@@ -80,14 +80,17 @@ def write_dump(
                 pieces = []
                 for rank in range(shards):
                     store = DictStore(rows, width, partition, rank, optimizer, slots)
-                    snapshot = TableSnapshot(name, store, False, dtype)
-                    pieces += snapshot.write(writer, before)
+                    save = TableSave(name, store, False, dtype)
+                    if before:
+                        pieces += save.write_differences(writer, store, before)
+                    else:
+                        pieces += save.write_all(writer, store)
                 if before:
                     carry_over(before.table.files(), earlier.folder, folder)
                     groups = (*before.table.increments, tuple(pieces))
                     manifest.tables[name] = replace(before.table, increments=groups)
                 else:
-                    manifest.tables[name] = replace(snapshot.table, pieces=tuple(pieces))
+                    manifest.tables[name] = replace(save.table, pieces=tuple(pieces))
             for name, values in (arrays or {}).items():
                 manifest.arrays[name] = writer.write_array(values)
         write_manifest(folder, manifest)

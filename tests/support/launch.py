@@ -109,7 +109,7 @@ def _is_alive(process):
 
 def case_names(module):
     """Read from the source, so that collecting tests imports nothing."""
-    tree = ast.parse((CASES / f"{module}.py").read_text())
+    tree = ast.parse((CASES / f"{module.replace('.', '/')}.py").read_text())
     functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
     return [name for name in functions if name.startswith("case_")]
 

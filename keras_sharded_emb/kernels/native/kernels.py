@@ -19,7 +19,7 @@ from keras_sharded_emb.kernels.interface import (
     Update,
 )
 from keras_sharded_emb.kernels.native.build import library_path
-from keras_sharded_emb.kernels.portable.rows import apply_rule
+from keras_sharded_emb.kernels.portable.rows import apply_rule, numbered
 from keras_sharded_emb.kernels.rules import NATIVE_RULES
 
 # The order of `Partition::Kind` in core/route.h.
@@ -154,28 +154,36 @@ class NativeKernels:
             for found, values in zip(addresses, sums, strict=True)
         ]
 
-    def update(self, updates: list[Update]) -> None:
-        fused, rules, settings = [], [], []
+    def update(self, updates: list[Update]) -> tf.Tensor:
+        fused, places, rules, settings, spoiled = [], [], [], [], []
         known: dict[tuple[Any, ...], Any] = {}
-        for update in updates:
+        for place, update in enumerate(updates):
             # Most tables share their optimizer, and so the few ops that give its settings.
             key = (update.rule, update.rate.ref(), update.step.ref())
             if key not in known:
                 known[key] = _rule_and_settings(update)
             if known[key] is None:
-                apply_rule(update, self.merge([update.gradients])[0])
+                spoiled.append(numbered(place, apply_rule(update, *self.merge([update.gradients]))))
                 continue
             fused.append(update)
+            places.append(place)
             rules.append(known[key][0])
             settings.append(known[key][1])
         if fused:
-            self._ops.kse_update(
+            found = self._ops.kse_update(
                 settings=tf.stack(settings),
-                variables=_handles([column for job in fused for column in (job.rows, *job.slots)]),
+                variables=_handles(
+                    [x for job in fused for x in (job.rows, *job.slots, [job.marks])]
+                ),
                 **_gradient_inputs([update.gradients for update in fused]),
                 rules=rules,
                 shard_counts=[len(update.rows) for update in fused],
             )
+            if not spoiled:
+                return _shaped(found, None, 2)
+            own_places = tf.gather(tf.constant(places, tf.int64), found[:, 0])
+            spoiled.append(tf.stack([own_places, found[:, 1]], 1))
+        return tf.concat(spoiled, 0)
 
     def new_shard(self, ids: range, width: int, seed: int, initial: Uniform) -> tf.Variable:
         layout = (len(ids), width, ids.start, ids.step, seed)

@@ -94,9 +94,9 @@ class PortableKernels:
     def merge(self, tables: list[list[Gradient]]) -> list[Gradient]:
         return list(map(bags.merge_gradients, tables))
 
-    def update(self, updates: list[Update]) -> None:
-        for update in updates:
-            rows.apply_rule(update, bags.merge_gradients(update.gradients))
+    def update(self, updates: list[Update]) -> tf.Tensor:
+        spoiled = [rows.apply_rule(x, bags.merge_gradients(x.gradients)) for x in updates]
+        return tf.concat([rows.numbered(*each) for each in enumerate(spoiled)], 0)
 
     def new_shard(self, ids: range, width: int, seed: int, initial: Uniform) -> tf.Variable:
         shard = tf.Variable(tf.fill(tf.constant((len(ids), width), tf.int64), initial.offset))
@@ -167,5 +167,5 @@ def _grow(shard: tf.Variable, extra: tf.Tensor, fill: float) -> tf.Tensor:
     # Otherwise both the read and the assignment would make a further copy.
     tf.raw_ops.DisableCopyOnRead(resource=shard.handle)
     added = tf.fill((extra, shard.shape[1]), tf.constant(fill, tf.float32))
-    shard.assign(tf.concat([shard.read_value(), tf.cast(added, shard.dtype)], 0), read_value=False)
+    rows.replace(shard, tf.concat([shard.read_value(), tf.cast(added, shard.dtype)], 0))
     return tf.constant(True)

@@ -1,6 +1,6 @@
 """Reading and writing rows by address, without ever reading a whole shard."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -44,6 +44,11 @@ def scatter_rows(shards: Shards, addresses: tf.Tensor, values: tf.Tensor) -> Non
         tf.raw_ops.ResourceScatterUpdate(resource=shard.handle, indices=offsets, updates=rows)
 
 
+def replace(shard: tf.Variable, values: tf.Tensor) -> None:
+    """Gives a shard another size. A store takes a call of `assign` for the user's."""
+    tf.raw_ops.AssignVariableOp(resource=shard.handle, value=values)
+
+
 def fill_in_chunks(
     shard: tf.Variable, ids: range, values: Callable[[tf.Tensor], tf.Tensor]
 ) -> None:
@@ -63,10 +68,22 @@ def _is_stock_adagrad(rule: Rule) -> bool:
     )
 
 
-def apply_rule(update: Update, merged: Gradient) -> None:
-    # On wider rows the fused op is slower than a gather and a scatter.
-    if update.rows[0].shape[1] == 1 and _is_stock_adagrad(update.rule):
-        parts = split_by_shard(len(update.rows), merged.bags.ids, merged.values)
+def apply_rule(update: Update, merged: Gradient) -> tf.Tensor:
+    """Returns the addresses of the rows that it has spoiled; see `Kernels.update`."""
+    addresses, columns = merged.bags.ids, [update.rows, *update.slots]
+    mark(update.marks, addresses)
+
+    def in_general() -> tf.Tensor:
+        row, *slots = before = [gather_rows(column, addresses) for column in columns]
+        if update.rule.weight_decay:
+            row -= row * (update.rule.weight_decay * update.rate)
+        after = update.rule.apply(update.rate, update.step, merged.values, row, *slots)
+        for column, values in zip(columns, after, strict=True):
+            scatter_rows(column, addresses, values)
+        return spoiled_rows(addresses, before, after)
+
+    def fused() -> tf.Tensor:
+        parts = split_by_shard(len(update.rows), addresses, merged.values)
         for shard, slot, (offsets, values) in zip(update.rows, update.slots[0], parts, strict=True):
             tf.raw_ops.ResourceSparseApplyAdagradV2(
                 var=shard.handle,
@@ -76,11 +93,45 @@ def apply_rule(update: Update, merged: Gradient) -> None:
                 grad=values,
                 indices=offsets,
             )
-        return
-    addresses, columns = merged.bags.ids, [update.rows, *update.slots]
-    row, *slots = (gather_rows(column, addresses) for column in columns)
-    if update.rule.weight_decay:
-        row -= row * (update.rule.weight_decay * update.rate)
-    updated = update.rule.apply(update.rate, update.step, merged.values, row, *slots)
-    for column, values in zip(columns, updated, strict=True):
-        scatter_rows(column, addresses, values)
+        return addresses[:0]
+
+    # On wider rows the fused op is slower than a gather and a scatter.
+    if update.rows[0].shape[1] != 1 or not _is_stock_adagrad(update.rule):
+        return in_general()
+    # It shows no rows, so it takes only steps that are too small to spoil one.
+    is_small = tf.nn.l2_loss(merged.values) + tf.abs(update.rate) < 1e25
+    return tf.cond(is_small, fused, in_general)
+
+
+def spoiled_rows(
+    addresses: tf.Tensor, before: Sequence[tf.Tensor], after: Sequence[tf.Tensor]
+) -> tf.Tensor:
+    """The addresses at which a change to some columns has made a value non-finite."""
+
+    def search() -> tf.Tensor:
+        by_column = [
+            tf.reduce_any(~(tf.math.is_finite(new) | tf.math.is_nan(old) | (new == old)), 1)
+            for old, new in zip(before, after, strict=True)
+        ]
+        return tf.boolean_mask(addresses, tf.reduce_any(by_column, 0))
+
+    total = tf.add_n([tf.reduce_sum(values) for values in after])
+    return tf.cond(tf.math.is_finite(total), lambda: addresses[:0], search)
+
+
+def numbered(place: int, addresses: tf.Tensor) -> tf.Tensor:
+    """One update's part of what `Kernels.update` returns."""
+    return tf.pad(tf.reshape(addresses, (-1, 1)), [[0, 0], [1, 0]], constant_values=place)
+
+
+def mark(marks: tf.Variable, addresses: tf.Tensor) -> None:
+    """Sets the bits of distinct addresses in `Update.marks`."""
+    with tf.device("/CPU:0"):
+        size = tf.raw_ops.VariableShape(input=marks.handle, out_type=tf.int64)[0]
+        places = tf.bitwise.right_shift(addresses, 3)
+        inside = tf.reshape(tf.where(places < size), (-1,))
+        places, offsets = tf.gather(places, inside), tf.cast(tf.gather(addresses, inside), tf.uint8)
+        bits = tf.bitwise.left_shift(tf.constant(1, tf.uint8), offsets & 7)
+        # No stock op scatters an OR, but adding the bits that are not yet set is the same.
+        fresh = bits & tf.bitwise.invert(marks.sparse_read(places))
+        tf.raw_ops.ResourceScatterAdd(resource=marks.handle, indices=places, updates=fresh)

@@ -12,22 +12,20 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
-from support.checkpoint_models import ITEMS, KEYS, batch, build, plain_model, state_of, train
+from support.checkpoint_models import (
+    ITEMS,
+    KEYS,
+    batch,
+    build,
+    is_last_rank,
+    on_rank_0,
+    plain_model,
+    state_of,
+    train,
+)
 
 import keras_sharded_emb as kse
-from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.dump.reader import Dump
-
-
-def on_rank_0(work):
-    current_job().all_gather_object("test")
-    with current_job().fail_on_all_ranks("test"):
-        if kse.rank() == 0:
-            work()
-
-
-def is_last_rank():
-    return kse.rank() == kse.size() - 1
 
 
 def case_first_job(folder):
@@ -93,23 +91,6 @@ def case_a_full_disk_on_one_rank_keeps_the_earlier_checkpoint(folder):
     kse.restore(model, folder / "saved")
     np.testing.assert_array_equal(layer.read_rows(range(6)), rows)
     assert os.listdir(folder) == ["saved"]
-
-
-def case_increments_hold_changes_and_deletions(folder):
-    layer = kse.DynamicEmbedding(1, name="t")
-    model, ids = plain_model(layer), np.arange(100)
-    layer.write_rows(ids, ids[:, None] + 1.0)
-    kse.save(model, folder, incremental=True)
-    layer.store.clear()
-    expected = np.where(ids == 7, 0, np.where(ids == 8, -1, ids + 1.0))[:, None]
-    layer.write_rows(ids[ids != 7], expected[ids != 7])
-    kse.save(model, folder, incremental=True)
-    (increment,) = Dump(folder).manifest.tables["t"].increments
-    assert sorted((piece.size, bool(piece.columns)) for piece in increment) == [(1, 0), (1, 1)]
-    layer.write_rows([7, 500], [[5.0], [5.0]])
-    kse.restore(model, folder)
-    np.testing.assert_array_equal(layer.read_rows(ids), expected)
-    assert layer.num_rows() == 99
 
 
 def case_pretrained_rows_go_in_and_come_back(folder):

@@ -29,7 +29,6 @@ def saved(tmp_path_factory):
     "case",
     [
         checkpoint_cases.case_a_full_disk_on_one_rank_keeps_the_earlier_checkpoint,
-        checkpoint_cases.case_increments_hold_changes_and_deletions,
         checkpoint_cases.case_pretrained_rows_go_in_and_come_back,
     ],
 )
@@ -160,7 +159,7 @@ def test_an_increment_is_not_built_on_damage_and_compacts_itself(tmp_path):
         kse.save(model, tmp_path, incremental=True)
         counts.append(len(Dump(tmp_path).manifest.tables["t"].increments))
     assert counts == [0, 1, 2, 3, 0]
-    (file,) = tmp_path.glob("*.npy")
+    file = tmp_path / Dump(tmp_path).manifest.tables["t"].files()[0].name
     file.write_bytes(file.read_bytes()[:-4] + b"oops")
     with pytest.warns(UserWarning, match=f"Saving in full.*{file.name}"):
         kse.save(model, tmp_path, incremental=True)

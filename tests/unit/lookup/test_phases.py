@@ -16,7 +16,9 @@ from keras_sharded_emb.lookup import phases
 from keras_sharded_emb.lookup.interception import Lookup
 from keras_sharded_emb.tables.addresses import Creation
 from keras_sharded_emb.tables.build import build_stores
-from keras_sharded_emb.tables.updates import apply_gradients
+from keras_sharded_emb.tables.updates import StepCounts, apply_gradients
+
+FIRST_STEP = StepCounts(tf.constant(1.0), tf.constant(1))
 
 ROWS, WIDTH = 101, 3
 
@@ -41,7 +43,7 @@ def as_bags(bags, weights=None):
 
 def descend(job, passed, store, upstream):
     terms = phases.backward(passed, [store], [tf.constant(upstream, tf.float32)])
-    apply_gradients(terms, {store: tf.constant(1.0)}, tf.constant(1.0), {})
+    apply_gradients(terms, {store: tf.constant(1.0)}, FIRST_STEP, {})
 
 
 @pytest.mark.parametrize(
@@ -130,7 +132,7 @@ def test_200_features_on_64_ranks_equal_numpys():
         stores, lookups = many_features(job, tables, list(map(as_bags, ids[job.rank])))
         passed = phases.forward(lookups, None, Creation(), None)
         terms = phases.backward(passed, dict(stores), passed.sums)
-        apply_gradients(terms, dict.fromkeys(terms, tf.constant(0.01)), tf.constant(1.0), {})
+        apply_gradients(terms, dict.fromkeys(terms, tf.constant(0.01)), FIRST_STEP, {})
         return passed.sums, [(own, store.read(own)) for store, own in stores]
 
     with using_kernels("native"):
@@ -157,7 +159,7 @@ def test_a_trace_does_not_grow_with_the_ranks():
         def step():
             passed = phases.forward(lookups, None, Creation(), None)
             terms = phases.backward(passed, dict(stores), passed.sums)
-            apply_gradients(terms, dict.fromkeys(terms, tf.constant(1.0)), tf.constant(1.0), {})
+            apply_gradients(terms, dict.fromkeys(terms, tf.constant(1.0)), FIRST_STEP, {})
 
         ops = tf.function(step, autograph=False).get_concrete_function().graph.get_operations()
         return len(ops), sum(len(op.outputs) for op in ops)

@@ -29,6 +29,7 @@ constexpr int LanesFor(int64_t width) {
 template <int kLanes>
 struct Lanes {
   typedef float Vector __attribute__((vector_size(kLanes * 4)));
+  typedef int32_t Bits __attribute__((vector_size(kLanes * 4)));
   // Not memcpy, which goes through the stack in narrower pieces and stalls the load after it.
   struct __attribute__((packed, may_alias)) Unaligned {
     Vector lanes;

@@ -74,11 +74,21 @@ KSE_INLINE void ApplyRule(const Settings& s, Vector g, Vector& row, Vector& firs
   }
 }
 
-// Applies a gradient to a row of at least kLanes columns, and to its slots.
+// Negative in each lane where a finite value has stopped being one, or an infinite one became NaN.
+// Without their signs, the bits of floats ascend in just that order.
+template <typename Bits, typename Vector>
+KSE_INLINE Bits Spoilage(Vector before, Vector after) {
+  const Bits largest_finite = Bits{} + 0x7F7FFFFF, old = Bits(before) & INT32_MAX;
+  return (old > largest_finite ? old : largest_finite) - (Bits(after) & INT32_MAX);
+}
+
+// Applies a gradient to a row of at least kLanes columns, and to its slots. Returns their Spoilage.
 template <int kLanes, Rule kRule>
-KSE_INLINE void UpdateRow(const Settings& s, int64_t width, const float* gradient, float* row,
+KSE_INLINE auto UpdateRow(const Settings& s, int64_t width, const float* gradient, float* row,
                           float* first, float* second) {
   using L = Lanes<kLanes>;
+  using Bits = typename L::Bits;
+  Bits spoilage = {};
   struct Cells {
     typename L::Vector row, first, second;
   };
@@ -86,7 +96,11 @@ KSE_INLINE void UpdateRow(const Settings& s, int64_t width, const float* gradien
     Cells cells{L::Load(row + column), {}, {}};
     if (kSlotCounts[kRule] > 0) cells.first = L::Load(first + column);
     if (kSlotCounts[kRule] > 1) cells.second = L::Load(second + column);
+    const Cells old = cells;
     ApplyRule<kRule>(s, L::Load(gradient + column), cells.row, cells.first, cells.second);
+    spoilage |= Spoilage<Bits>(old.row, cells.row);
+    if (kSlotCounts[kRule] > 0) spoilage |= Spoilage<Bits>(old.first, cells.first);
+    if (kSlotCounts[kRule] > 1) spoilage |= Spoilage<Bits>(old.second, cells.second);
     return cells;
   };
   const auto store = [&](int64_t column, const Cells& cells) __attribute__((always_inline)) {
@@ -99,6 +113,7 @@ KSE_INLINE void UpdateRow(const Settings& s, int64_t width, const float* gradien
   const Cells end = updated(last);
   for (int64_t column = 0; column < last; column += kLanes) store(column, updated(column));
   store(last, end);
+  return spoilage;
 }
 
 }  // namespace kse

@@ -1,6 +1,8 @@
 // Merges gradients and applies an optimizer's rule to the touched rows, in one pass.
 #pragma once
 
+#include <utility>
+
 #include "merge.h"
 #include "rules.h"
 
@@ -11,15 +13,31 @@ struct UpdateJob {
   Settings settings{};
   Rows rows;
   Rows slots[2];
+  uint8_t* marks = nullptr;  // A bit for each of the first addresses, set when its row changes.
+  int64_t mark_bytes = 0;
+};
+
+// A row that an update has made non-finite, itself or in a slot.
+struct Spoiled {
+  int64_t table, address;
 };
 
 // Rows go in blocks: while one block is summed and updated, the next is on its way from memory.
 constexpr int64_t kBlockRows = 32;
 
+template <int kLanes, typename Bits>
+KSE_INLINE bool AnyNegative(Bits lanes) {
+  int32_t joined = 0;
+  for (int i = 0; i < kLanes; ++i) joined |= lanes[i];
+  return joined < 0;
+}
+
+// Returns a bit for each of the block's rows, which is set if it was spoiled.
 template <int kLanes, Rule kRule>
-void UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t count,
-                const float* gradients) {
+uint32_t UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t count,
+                    const float* gradients) {
   constexpr int kSlots = kSlotCounts[kRule];
+  typename Lanes<kLanes>::Bits spoilages[kBlockRows], joined = {};
   Settings s = job.settings;
   const int64_t width = job.rows.width;
   const RowFinder row_at(job.rows), first_at(job.slots[0]), second_at(job.slots[1]);
@@ -36,29 +54,57 @@ void UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t count,
       rates[i] = s.rate / std::sqrt(totals[i] + s.a);
     }
     for (int64_t i = 0; i < count; ++i) {
-      *first_at(addresses[i]) = totals[i];
+      const float old = std::exchange(*first_at(addresses[i]), totals[i]);
       s.rate = rates[i];
-      UpdateRow<kLanes, kSgd>(s, width, gradients + i * width, row_at(addresses[i]), nullptr,
-                              nullptr);
+      spoilages[i] = UpdateRow<kLanes, kSgd>(s, width, gradients + i * width, row_at(addresses[i]),
+                                             nullptr, nullptr);
+      if (__builtin_expect(!std::isfinite(totals[i]), 0) && std::isfinite(old)) spoilages[i] |= -1;
+      joined |= spoilages[i];
     }
   } else {
     for (int64_t i = 0; i < count; ++i) {
-      UpdateRow<kLanes, kRule>(s, width, gradients + i * width, row_at(addresses[i]),
-                               kSlots > 0 ? first_at(addresses[i]) : nullptr,
-                               kSlots > 1 ? second_at(addresses[i]) : nullptr);
+      joined |= spoilages[i] = UpdateRow<kLanes, kRule>(
+          s, width, gradients + i * width, row_at(addresses[i]),
+          kSlots > 0 ? first_at(addresses[i]) : nullptr,
+          kSlots > 1 ? second_at(addresses[i]) : nullptr);
+    }
+  }
+  if (!AnyNegative<kLanes>(joined)) return 0;
+  uint32_t spoiled = 0;
+  for (int64_t i = 0; i < count; ++i) spoiled |= uint32_t{AnyNegative<kLanes>(spoilages[i])} << i;
+  return spoiled;
+}
+
+// The addresses ascend. Tasks that share a table also share the bytes of its marks.
+inline void Mark(const UpdateJob& job, const std::vector<int64_t>& addresses, bool is_shared) {
+  uint8_t* const marks = job.marks;
+  const int64_t limit = 8 * job.mark_bytes;
+  for (const int64_t address : addresses) {
+    if (address >= limit) break;
+    uint8_t* const byte = marks + (address >> 3);
+    const uint8_t bit = 1 << (address & 7);
+    if (!is_shared) {
+      *byte |= bit;
+    } else if (!(__atomic_load_n(byte, __ATOMIC_RELAXED) & bit)) {
+      __atomic_fetch_or(byte, bit, __ATOMIC_RELAXED);
     }
   }
 }
 
 template <int kBound>
-void UpdateTask(const UpdateJob& job, const TableGradient& table, const MergeTask& task) {
+void UpdateTask(const UpdateJob& job, const TableGradient& table, const MergeTask& task,
+                std::vector<Spoiled>* spoiled) {
   Groups& groups = PerThread<Groups>();
   const int64_t limit = job.rows.limit;
   if (!groups.BuildInOrder(table, task)) {
     // The step has more ids than the table has rows, and the table fits the cache.
-    const bool is_dense = limit <= task.id_count && limit * table.width <= 128 * 1024;
-    is_dense ? groups.BuildDense<kBound>(table, task, limit) : groups.Build(table, task);
+    if (limit <= task.id_count && limit * table.width <= 128 * 1024) {
+      groups.BuildDense<kBound>(table, task, limit);
+    } else {
+      groups.Build(table, task);
+    }
   }
+  Mark(job, groups.addresses, task.parts > 1);
   constexpr int kLanes = kBound ? LanesFor(kBound) : kMostLanes;
   constexpr decltype(&UpdateRows<kLanes, kSgd>) kUpdates[kRuleCount] = {
       UpdateRows<kLanes, kSgd>,     UpdateRows<kLanes, kMomentum>,
@@ -80,13 +126,16 @@ void UpdateTask(const UpdateJob& job, const TableGradient& table, const MergeTas
         PrefetchRows<kBound>(job.slots[slot], addresses, last, next_last);
       }
     }
-    kUpdates[job.rule](job, addresses + first, last - first, sums);
+    uint32_t bits = kUpdates[job.rule](job, addresses + first, last - first, sums);
+    for (; bits; bits &= bits - 1) {
+      spoiled->push_back({task.table, addresses[first + __builtin_ctz(bits)]});
+    }
   }
 }
 
 // Returns false, and changes nothing, if an address lies beyond its table or one of its slots.
 inline bool Update(const std::vector<UpdateJob>& jobs, const std::vector<TableGradient>& tables,
-                   const Parallel& parallel) {
+                   const Parallel& parallel, std::vector<Spoiled>* spoiled) {
   for (size_t table = 0; table < jobs.size(); ++table) {
     int64_t highest = -1;
     for (const Contribution& contribution : tables[table].contributions) {
@@ -100,12 +149,14 @@ inline bool Update(const std::vector<UpdateJob>& jobs, const std::vector<TableGr
     }
   }
   const std::vector<MergeTask> tasks = PlanMerge(tables);
+  std::vector<std::vector<Spoiled>> by_task(tasks.size());
   parallel(tasks.size(), [&](int64_t index) {
     const MergeTask& task = tasks[index];
     WithWidthBound(tables[task.table].width, [&](auto bound) {
-      UpdateTask<bound()>(jobs[task.table], tables[task.table], task);
+      UpdateTask<bound()>(jobs[task.table], tables[task.table], task, &by_task[index]);
     });
   });
+  for (const auto& found : by_task) spoiled->insert(spoiled->end(), found.begin(), found.end());
   return true;
 }
 

@@ -174,9 +174,10 @@ class UnpackReplicasOp : public Kernel {
 };
 REGISTER_KERNEL_BUILDER(Name("KseUnpackReplicas").Device(tf::DEVICE_CPU), UnpackReplicasOp);
 
-// For each table, `variables` has the shards of its rows and then those of each slot.
+// For each table, `variables` has the shards of its rows, those of each slot, and its marks.
 REGISTER_OP("KseUpdate").Input("settings: float").KSE_VARIABLES.KSE_GRADIENTS
-    .Attr("rules: list(int)").Attr("shard_counts: list(int)").KSE_UNKNOWN_SHAPES;
+    .Attr("rules: list(int)").Attr("shard_counts: list(int)").Output("spoiled: int64")
+    .KSE_UNKNOWN_SHAPES;
 
 class UpdateOp : public GradientKernel {
  public:
@@ -205,9 +206,18 @@ class UpdateOp : public GradientKernel {
       for (int slot = 0; slot < kSlotCounts[job.rule]; ++slot) {
         TF_RETURN_IF_ERROR(variables.NextRows(shard_counts_[i], slot_width, &job.slots[slot]));
       }
+      tf::Tensor* marks;
+      TF_RETURN_IF_ERROR(variables.Next(tf::DT_UINT8, 1, &marks));
+      job.marks = Data<uint8_t>(*marks);
+      job.mark_bytes = marks->NumElements();
     }
-    return Require(Update(jobs, tables, Threads(context)),
-                   "A gradient names a row that this rank does not hold.");
+    std::vector<Spoiled> spoiled;
+    TF_RETURN_IF_ERROR(Require(Update(jobs, tables, Threads(context), &spoiled),
+                               "A gradient names a row that this rank does not hold."));
+    Spoiled* output;
+    TF_RETURN_IF_ERROR(Allocate(context, 0, {static_cast<int64_t>(spoiled.size()), 2}, &output));
+    std::copy(spoiled.begin(), spoiled.end(), output);
+    return absl::OkStatus();
   }
   const Integers rules_, shard_counts_;
 };

@@ -191,8 +191,9 @@ inline void CheckReplicas() {
     kse::FindTouched(flat.data(), kTableRows, width, found.data());
     CHECK(found == touched);
     const kse::Bags rows{found.data(), nullptr, nullptr, kTableRows, kTableRows};
+    std::vector<kse::Spoiled> spoiled;
     CHECK(kse::Update({{kse::kSgd, {1}, matrix.rows()}}, {{{{rows, flat.data()}}, width}},
-                      Threads(2)));
+                      Threads(2), &spoiled));
     CHECK(Close(matrix.Flat(), expected));
   }
 }

@@ -188,13 +188,27 @@ inline void CheckRule(kse::Rule rule, int64_t width, int64_t bag_count) {
   const auto update = [&](std::vector<Columns>& tables, int threads) {
     std::vector<kse::UpdateJob> jobs;
     std::vector<kse::TableGradient> gradients;
+    std::vector<std::vector<uint8_t>> marks(tables.size());
     for (size_t table = 0; table < tables.size(); ++table) {
       Columns& columns = tables[table];
-      jobs.push_back({rule, settings, columns[0].rows(), {}});
+      // The last rows have no marks, as a dynamic table's newest have none.
+      marks[table].resize(columns[0].count / 10);
+      jobs.push_back({rule, settings, columns[0].rows(), {}, marks[table].data(),
+                      int64_t(marks[table].size())});
       for (size_t i = 1; i < columns.size(); ++i) jobs.back().slots[i - 1] = columns[i].rows();
       gradients.push_back(lookups[table].gradient());
     }
-    return kse::Update(jobs, gradients, Threads(threads));
+    std::vector<kse::Spoiled> spoiled;
+    const bool in_range = kse::Update(jobs, gradients, Threads(threads), &spoiled);
+    CHECK(spoiled.empty());
+    for (size_t table = 0; in_range && table < tables.size(); ++table) {
+      std::vector<uint8_t> expected(marks[table].size());
+      for (const auto& [address, sum] : lookups[table].Sums()) {
+        if (address / 8 < int64_t(expected.size())) expected[address / 8] |= 1 << address % 8;
+      }
+      CHECK(marks[table] == expected);
+    }
+    return in_range;
   };
   const auto same = [](const std::vector<Columns>& left, const std::vector<Columns>& right) {
     for (size_t table = 0; table < left.size(); ++table) {
@@ -232,5 +246,5 @@ inline void CheckUpdate() {
   CheckRule(kse::kRowWiseAdagrad, 3, 4500);
   CheckRule(kse::kAdam, 1, 4500);
   CHECK(most_tasks > 2);
-  CHECK(kse::Update({}, {}, Threads(2)));
+  CHECK(kse::Update({}, {}, Threads(2), nullptr));
 }

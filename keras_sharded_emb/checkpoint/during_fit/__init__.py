@@ -1,0 +1,1 @@
+"""The `Checkpoint` callback and its parts."""

@@ -1,0 +1,142 @@
+"""The directory of a `Checkpoint` callback. Every rank calls these methods together."""
+
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_sharded_emb.checkpoint.background import BackgroundSave, finish_saves
+from keras_sharded_emb.checkpoint.model_config import json_array, read_json_array
+from keras_sharded_emb.checkpoint.saving import save_checkpoint
+from keras_sharded_emb.checkpoint.shared_folder import checking_files, shared_dump
+from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.dump import series
+from keras_sharded_emb.dump.errors import DumpError
+from keras_sharded_emb.dump.folders import discard, saved_steps, step_folder, surviving
+from keras_sharded_emb.dump.manifest import new_id
+from keras_sharded_emb.dump.reader import Dump
+from keras_sharded_emb.dump.verification import verify
+from keras_sharded_emb.fit.hooks import Position
+
+PURPOSE = "fit with the kse.Checkpoint callback"
+BEST, FIT = "best", "fit"
+# In a save's metadata: callbacks that come after the Checkpoint have yet to change its state.
+PROVISIONAL = "provisional"
+
+
+class RunDirectory:
+    """`saving` is the latest background save."""
+
+    def __init__(
+        self,
+        job: Job,
+        model: keras.Model,
+        path: Path,
+        keep: int | None,
+        incremental: bool,
+        background: bool,
+    ) -> None:
+        self._job, self._model, self.path, self._keep = job, model, path, keep
+        self._incremental, self._background = incremental, background
+        self.saving: BackgroundSave | None = None
+
+    def resume(self, load: Callable[[Dump, Position], None]) -> int | None:
+        """Calls `load` on the newest save that is sound, and returns its step."""
+        self.finish()
+        steps = self._on_rank_0(lambda: saved_steps(self.path))
+        passed: dict[int, DumpError | None] = {}
+        for step in reversed(steps):
+            try:
+                with shared_dump(self._job, step_folder(self.path, step), PURPOSE) as dump:
+                    if dump.manifest.metadata.get(PROVISIONAL) and step != steps[0]:
+                        passed[step] = None
+                        continue
+                    load(dump, self._position(dump))
+                break
+            except DumpError as error:
+                passed[step] = error
+        if steps and len(passed) == len(steps):
+            raise next(filter(None, passed.values()))
+        resumed = max(set(steps) - set(passed), default=None)
+        self._on_rank_0(lambda: self._set_aside(passed, resumed))
+        return resumed
+
+    def best_value(self, monitor: str) -> float | None:
+        try:
+            with shared_dump(self._job, self.path / BEST, PURPOSE) as dump:
+                metadata = dump.manifest.metadata
+        except (FileNotFoundError, DumpError):
+            return None
+        value = metadata.get("value")
+        return value if metadata.get("monitor") == monitor and type(value) is float else None
+
+    def save_step(
+        self, step: int, metadata: dict[str, Any], states: list[Any], amends: bool = False
+    ) -> None:
+        """With `amends`, it replaces the save that was just made, and keeps its tables' files."""
+        self.finish()
+        base = step if amends else None
+        if self._incremental and not amends:
+            base = self._on_rank_0(lambda: series.base_step(self.path, step, self._keep))
+
+        def prune(job: Job) -> None:
+            with job.fail_on_all_ranks(PURPOSE):
+                if job.rank == 0 and not metadata.get(PROVISIONAL):
+                    series.prune_steps(self.path, self._keep)
+                    series.prune_kept_weights(self.path, [])
+
+        arrays = {FIT: json_array(states)}
+        folder = step_folder(self.path, step)
+        self._write(folder, base, metadata=metadata, arrays=arrays, afterwards=prune)
+
+    def save_beside(self, folder: Path, metadata: dict[str, Any]) -> None:
+        """A save that no run resumes from, such as the best."""
+        self.finish()
+        steps = self._on_rank_0(lambda: saved_steps(self.path)) if self._incremental else []
+        self._write(folder, max(steps, default=None), metadata=metadata)
+
+    def prune_kept_weights(self, wanted: list[int]) -> None:
+        self.finish()
+        self._on_rank_0(lambda: series.prune_kept_weights(self.path, wanted))
+
+    def finish(self) -> None:
+        finish_saves(self._job, PURPOSE)
+        self.saving = None
+
+    def _write(self, folder: Path, base: int | None, **more: Any) -> None:
+        previous = None if base is None else step_folder(self.path, base)
+        self.saving = save_checkpoint(
+            self._job, self._model, folder, previous=previous, background=self._background, **more
+        )
+
+    def _position(self, dump: Dump) -> Position:
+        metadata, arrays = dump.manifest.metadata, dump.manifest.arrays
+        epoch, batches = metadata.get("epoch"), metadata.get("batches")
+        if type(epoch) is not int or type(batches) is not int or min(epoch, batches) < 0:
+            raise ValueError(
+                f"{dump.folder} was not saved by the Checkpoint callback, so it does not say where "
+                "to resume. Load it with kse.restore, and give the callback another directory."
+            )
+        with checking_files(self._job, PURPOSE):
+            verify(dump.folder, dump.manifest, [arrays[FIT]] if FIT in arrays else [])
+        states = read_json_array(dump, FIT) or []
+        return Position(epoch, batches, states, metadata.get("shuffle_seeds") or [])
+
+    def _set_aside(self, passed: dict[int, DumpError | None], resumed: int | None) -> None:
+        """Takes them out of the series, where they would count as newer than the saves to come."""
+        for step, problem in passed.items():
+            path = step_folder(self.path, step)
+            if problem is None:
+                discard(surviving(path), path)
+                continue
+            surviving(path).rename(self.path / f"damaged-{step}-{new_id()}")
+            warnings.warn(f"Resuming from step {resumed}. {problem}", stacklevel=1)
+        # Before the first save needs the room that a killed one still takes.
+        series.prune_steps(self.path, self._keep)
+
+    def _on_rank_0(self, work: Callable[[], Any]) -> Any:
+        return self._job.all_gather_result(PURPOSE, work if self._job.rank == 0 else lambda: None)[
+            0
+        ]

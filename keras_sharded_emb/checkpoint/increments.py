@@ -1,0 +1,84 @@
+"""Choosing the tables that a save can write as increments. Every rank calls this together."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from keras_sharded_emb.checkpoint.shared_folder import checking_files, shared_dump
+from keras_sharded_emb.checkpoint.table_save import TableSave
+from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.dump.errors import DumpError
+from keras_sharded_emb.dump.manifest import MANIFEST_NAME, File
+from keras_sharded_emb.dump.reader import Dump, TableReader
+from keras_sharded_emb.dump.verification import verify
+
+# A section of the manifest ("tables" or "candidates") and a table's name.
+Key = tuple[str, str]
+# Every save links each of them, and lists it in about 130 bytes.
+MOST_FILES = 250_000
+
+
+class Earlier(NamedTuple):
+    """A saved table to add to.
+
+    Attributes:
+        base: Its name in the store's record. None if the record lacks it, so that the rows must
+            be compared.
+    """
+
+    folder: Path
+    reader: TableReader
+    base: tuple[str, ...] | None
+
+
+def earlier_tables(
+    job: Job,
+    saves: Mapping[Key, TableSave],
+    previous: str | os.PathLike[str],
+    purpose: str,
+    may_compare: bool,
+) -> dict[Key, Earlier]:
+    try:
+        with shared_dump(job, previous, purpose) as dump:
+            found = _extendable(job, saves, dump, purpose)
+        found = {key: each for key, each in found.items() if each.base or may_compare}
+        # The new save inherits these files, and the old one is about to go.
+        with checking_files(job, purpose):
+            files = [file for each in found.values() for file in _doubtful_files(each)]
+            verify(Path(dump.folder), dump.manifest, files, part=(job.rank, job.size))
+    except FileNotFoundError:
+        return {}
+    except DumpError as error:
+        if job.rank == 0:
+            warnings.warn(f"Saving in full, as the earlier save is damaged: {error}", stacklevel=2)
+        return {}
+    return found
+
+
+def _extendable(
+    job: Job, saves: Mapping[Key, TableSave], dump: Dump, purpose: str
+) -> dict[Key, Earlier]:
+    saved = {key: getattr(dump.manifest, key[0]).get(key[1]) for key in saves}
+    tables = {key: x for key, x in saved.items() if x is not None and saves[key].can_extend(x)}
+    if sum(len(table.files()) for table in tables.values()) > MOST_FILES:
+        return {}
+    bases = {key: (dump.manifest.id, *key) for key in tables}
+    stores = {key: saves[key].store for key in tables}
+    own = [x.changes.covers(bases[key], x.shards_of(saves[key].names)) for key, x in stores.items()]
+    covered = map(all, zip(*job.all_gather_object(purpose, own), strict=True))
+    folder = Path(dump.folder)
+    return {
+        key: Earlier(folder, TableReader(folder, table, True), bases[key] if is_covered else None)
+        for (key, table), is_covered in zip(tables.items(), covered, strict=True)
+    }
+
+
+def _doubtful_files(earlier: Earlier) -> list[File]:
+    """Those that will be read anyway, or that something has written to since they were saved."""
+    files = earlier.reader.table.files()
+    if earlier.base is None:
+        return files
+    saved = (earlier.folder / MANIFEST_NAME).stat().st_mtime_ns
+    return [file for file in files if (earlier.folder / file.name).stat().st_mtime_ns >= saved]

@@ -1,0 +1,99 @@
+"""A model's Keras configuration in a checkpoint, from which `load_model` builds it again."""
+
+import contextlib
+import json
+import warnings
+import weakref
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.dump.reader import Dump
+from keras_sharded_emb.fit.distribute import distribute, is_distributed
+from keras_sharded_emb.fit.model import CollectiveModel
+from keras_sharded_emb.fit.runner import runner_of
+from keras_sharded_emb.internals.classes import without_base
+from keras_sharded_emb.internals.members import all_layers
+from keras_sharded_emb.replicas import layer_state
+
+MODEL = "model"
+CURE = "Build the model in code, and call kse.restore."
+
+# Describing a large model takes longer than the rest of a background save's pause.
+_known: "weakref.WeakKeyDictionary[keras.Model, tuple[Any, np.ndarray]]"
+_known = weakref.WeakKeyDictionary()
+
+
+def json_array(value: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), np.uint8)
+
+
+def read_json_array(dump: Dump, name: str) -> Any:
+    """None if the dump lacks it."""
+    return json.loads(dump.read_array(name).tobytes()) if name in dump.manifest.arrays else None
+
+
+def describe_model(model: keras.Model) -> np.ndarray:
+    """A model that Keras cannot describe is still saved, with the reason."""
+    optimizer = getattr(model, "optimizer", None)
+    layers = [(id(layer), layer.trainable) for layer in all_layers(model)]
+    is_called = is_distributed(model) and runner_of(model).input_spec is not None
+    mark = optimizer and weakref.ref(optimizer), layers, layer_state.version(), is_called
+    if model not in _known or _known[model][0] != mark:
+        try:
+            described = json_array(_description(model))
+        except Exception as error:
+            described = json_array({"problem": f"{type(error).__name__}: {error}".strip()})
+        _known[model] = mark, described
+    return _known[model][1]
+
+
+def build_model(dump: Dump, custom_objects: dict[str, Any] | None, safe_mode: bool) -> keras.Model:
+    saved = read_json_array(dump, MODEL)
+    if saved is None:
+        raise ValueError(
+            f"{dump.folder} does not describe a model: it holds only tables, or is from a release "
+            f"without kse.load_model. {CURE}"
+        )
+    if "config" not in saved:
+        raise ValueError(
+            f"Keras could not describe the model that was saved in {dump.folder}. {CURE} For later "
+            f"saves, mend this: {saved['problem']}"
+        )
+    config = dict(saved["config"])
+    compilation = config.pop("compile_config", None)
+    inputs = keras.saving.deserialize_keras_object(saved.get("inputs"))
+    if inputs is not None:
+        config.pop("build_config", None)
+    model = distribute(keras.saving.deserialize_keras_object(config, custom_objects, safe_mode))
+    if inputs is not None:
+        model(keras.tree.map_structure(lambda text: keras.KerasTensor(**json.loads(text)), inputs))
+    if compilation and type(model).compile is CollectiveModel.compile:
+        model.compile(
+            **keras.saving.deserialize_keras_object(compilation, custom_objects, safe_mode)
+        )
+    elif compilation:
+        with keras.saving.custom_object_scope(custom_objects or {}):
+            model.compile_from_config(compilation)
+    return model
+
+
+def _description(model: keras.Model) -> dict[str, Any]:
+    """A subclassed model also needs its inputs: Keras would try to build it on floats."""
+    is_ours, specs = is_distributed(model), None
+    if is_ours and not isinstance(model, keras.Function | keras.Sequential):
+        specs = runner_of(model).input_spec
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with without_base(model, CollectiveModel) if is_ours else contextlib.nullcontext():
+            config = keras.saving.serialize_keras_object(model)
+    inputs = None if specs is None else tf.nest.map_structure(_input_text, specs)
+    return {"config": config, "inputs": keras.saving.serialize_keras_object(inputs)}
+
+
+def _input_text(spec: tf.TypeSpec) -> str:
+    kinds = {"sparse": tf.SparseTensorSpec, "ragged": tf.RaggedTensorSpec}
+    flags = {name: isinstance(spec, kind) for name, kind in kinds.items()}
+    return json.dumps({"shape": [None, *spec.shape[1:]], "dtype": spec.dtype.name, **flags})

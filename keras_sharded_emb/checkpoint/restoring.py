@@ -1,0 +1,196 @@
+"""Restores the training state, into the saved model, a changed one, or a new one."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from keras_sharded_emb.checkpoint.background import finish_saves
+from keras_sharded_emb.checkpoint.loading import OPTIMIZER_CURE, plan_loads
+from keras_sharded_emb.checkpoint.model_config import build_model
+from keras_sharded_emb.checkpoint.rates import rates_of, warn_of_other_rates
+from keras_sharded_emb.checkpoint.shared_folder import checking_files, shared_dump
+from keras_sharded_emb.checkpoint.state import ReplicatedState, SavedState
+from keras_sharded_emb.checkpoint.state_load import StateLoad
+from keras_sharded_emb.distributed.job import Job, current_job
+from keras_sharded_emb.dump.manifest import SAME_SLOTS
+from keras_sharded_emb.dump.reader import Dump
+from keras_sharded_emb.dump.verification import verify
+from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.tables.census import count_rows
+from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.text import quoted
+
+RESTORE, LOAD_MODEL = "kse.restore", "kse.load_model"
+RATE_CURE = "To use another, set optimizer.learning_rate after kse.restore."
+Report = dict[str, list[str]]
+Tables = Sequence[str] | Mapping[str, str]
+
+
+def restore(
+    model: keras.Model,
+    path: str | os.PathLike[str],
+    *,
+    optimizer: keras.optimizers.Optimizer | None = None,
+    tables: Tables | None = None,
+    strict: bool = True,
+) -> Report:
+    """Loads a checkpoint, whatever the number of ranks or shards that saved it.
+
+    Every rank must call it. A mismatch or a damaged file raises ValueError before any weight
+    changes. Layers are matched by name, and those with Keras's automatic names by position. An
+    uncompiled model gets its weights only.
+
+    Args:
+        model: A built model. Its fixed tables may have more rows than were saved.
+        path: A checkpoint, or the directory of a `Checkpoint` callback. With `tables`, also
+            an export or a converted dump.
+        optimizer: The optimizer of a custom loop; by default the compiled one.
+        tables: Load only these tables and leave the rest of the model alone. A dict maps
+            names in the model to names in the checkpoint.
+        strict: With False, load whatever matches by name and shape, with its optimizer state,
+            and leave the rest as it is. That is how to add or drop a feature.
+
+    Returns:
+        Lists of table names and weight paths: what was `"loaded"`, what is `"new"` in the model,
+        and what was `"skipped"` in the checkpoint. One whose shape has changed is in the last two.
+    """
+    job = current_job()
+    finish_saves(job, RESTORE)
+    with shared_dump(job, path, RESTORE) as dump:
+        rates = rates_of(model, optimizer)
+        report = restore_dump(job, model, dump, optimizer, tables, strict)
+    warn_of_other_rates(job, rates, rates_of(model, optimizer), RATE_CURE)
+    return report
+
+
+def load_model(
+    path: str | os.PathLike[str],
+    *,
+    custom_objects: dict[str, Any] | None = None,
+    safe_mode: bool = True,
+) -> keras.Model:
+    """Builds, distributes, compiles and restores the model of a checkpoint, without its code.
+
+    Every rank must call it. Their number may differ from that which saved.
+
+    ```python
+    model = kse.load_model("monday")
+    model.fit(tuesday)
+    ```
+
+    Args:
+        path: A checkpoint, or the directory of a `Checkpoint` callback.
+        custom_objects: Your own layers, losses and functions by name, unless they are registered.
+        safe_mode: As in Keras, it refuses a Python `lambda`, whose code the file would hold.
+
+    Returns:
+        The model. It is compiled if it was when it was saved.
+    """
+    job = current_job()
+    finish_saves(job, LOAD_MODEL)
+    with shared_dump(job, path, LOAD_MODEL) as dump:
+        with checking_files(job, LOAD_MODEL):
+            verify(dump.folder, dump.manifest, dump.manifest.arrays.values())
+        with job.announcing_failure():
+            model = build_model(dump, custom_objects, safe_mode)
+        restore_dump(job, model, dump)
+    return model
+
+
+def restore_dump(
+    job: Job,
+    model: keras.Model,
+    dump: Dump,
+    optimizer: Any = None,
+    tables: Tables | None = None,
+    strict: bool = True,
+) -> Report:
+    manifest, is_whole, rest = dump.manifest, tables is None, None
+    with checking_files(job, RESTORE):
+        state, stores = ReplicatedState(job, model, optimizer), named_stores(model)
+        if tables is None:
+            names = _all_names(stores, dump, strict)
+            verify(dump.folder, manifest, manifest.arrays.values(), part=(job.rank, job.size))
+        else:
+            names = _chosen_names(stores, dump, tables, strict)
+    with job.fail_on_all_ranks(RESTORE):
+        wanted = list(names)
+        if is_whole:
+            saved = SavedState(dump.read_arrays(), manifest.layers, manifest.owners)
+            rest = StateLoad(job, state, saved, manifest.tables, strict)
+            names = rest.table_names
+    with checking_files(job, RESTORE):
+        sections = (manifest.tables, manifest.candidates)
+        read = [x[name] for name in dict.fromkeys(names.values()) for x in sections if name in x]
+        files = [file for table in read for file in table.files()]
+        verify(dump.folder, manifest, files, part=(job.rank, job.size))
+    with job.fail_on_all_ranks(RESTORE):
+        loads = plan_loads(job, stores, dump, names, strict, is_whole and strict)
+        names = {name: names[name] for name in loads}
+        if rest is not None:
+            saved_with = manifest.metadata.get("optimizer")
+            rest.plan(names, _is_same_optimizer(job, saved_with, state.optimizer_name, strict))
+    with job.fail_on_all_ranks(RESTORE):
+        for load in loads.values():
+            load.run()
+        if rest is not None:
+            rest.run()
+    count_rows(job, RESTORE, stores.values())
+    weights = rest.report() if rest else {"loaded": [], "new": [], "skipped": []}
+    unused = [name for name in dump.tables if name not in names.values()]
+    return {
+        "loaded": [*names, *weights["loaded"]],
+        "new": [name for name in wanted if name not in names] + weights["new"],
+        "skipped": unused + weights["skipped"],
+    }
+
+
+def _all_names(stores: dict[str, Store], dump: Dump, strict: bool) -> dict[str, str]:
+    if dump.manifest.kind != "checkpoint":
+        raise ValueError(
+            f"{dump.folder} holds tables but no dense weights. To load those, pass "
+            f"tables=[{_listed(dump.tables)}]."
+        )
+    if strict and stores.keys() != dump.tables.keys():
+        raise ValueError(
+            f"The model has the tables [{_listed(stores)}], but {dump.folder} has "
+            f"[{_listed(dump.tables)}]. Build the same model, choose some with tables=[...], or "
+            "load what matches with kse.restore(..., strict=False)."
+        )
+    return {name: name for name in stores}
+
+
+def _chosen_names(
+    stores: dict[str, Store], dump: Dump, tables: Tables, strict: bool
+) -> dict[str, str]:
+    if isinstance(tables, str):
+        tables = [tables]
+    names = dict(tables) if isinstance(tables, Mapping) else {name: name for name in tables}
+    for name, saved in names.items():
+        if name not in stores:
+            raise ValueError(f"The model has no table {quoted(name)}, only [{_listed(stores)}].")
+        if strict and saved not in dump.tables:
+            raise ValueError(
+                f"{dump.folder} has no table {quoted(saved)}, only [{_listed(dump.tables)}]. "
+                "To load under another name, pass tables={name in the model: saved name}."
+            )
+    return names
+
+
+def _is_same_optimizer(job: Job, saved: Any, live: str | None, strict: bool) -> bool:
+    """Shapes alone would let SGD's momenta pass for Adagrad's accumulators."""
+    if not (saved and live) or SAME_SLOTS.get(str(saved), saved) == SAME_SLOTS.get(live, live):
+        return True
+    problem = f"The model was saved with the optimizer {quoted(saved)}, but now has {quoted(live)}."
+    if strict:
+        raise ValueError(f"{problem} {OPTIMIZER_CURE}")
+    if job.rank == 0:
+        warnings.warn(f"{problem} Its state and its count of steps start afresh.", stacklevel=4)
+    return False
+
+
+def _listed(names: Mapping[str, object]) -> str:
+    return ", ".join(map(quoted, names))

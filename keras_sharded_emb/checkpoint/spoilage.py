@@ -1,0 +1,114 @@
+"""Refusing to write a state in which training has made a NaN or an infinite value."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.dump.manifest import ROWS
+from keras_sharded_emb.internals.conventions import call_count, is_rank_state
+from keras_sharded_emb.internals.members import slot_owners
+from keras_sharded_emb.layers.discovery import replicated_weights
+from keras_sharded_emb.optimizers.dense_watch import spoiled_values, watch_of
+from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
+from keras_sharded_emb.tables.spoilage import find_spoiled_row
+from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.text import quoted
+
+MOST_PLACES = 4
+CAUSES = "Look for a NaN label or feature in that step's data, or lower the learning rate."
+
+
+class Spoilage(NamedTuple):
+    """Steps are counted by the optimizer.
+
+    Attributes:
+        first: The first step that is known to have spoiled a row.
+        now: The steps so far.
+    """
+
+    places: list[str]
+    first: int | None
+    now: int
+
+    def describe(self, steps_so_far: int | None = None) -> str:
+        """`steps_so_far` gives another count, such as a `Checkpoint`'s."""
+        now = self.now if steps_so_far is None else steps_so_far
+        when = f"By step {now}" if self.first is None else f"At step {self.first + now - self.now}"
+        more = len(self.places) - MOST_PLACES
+        listed = "; ".join(self.places[:MOST_PLACES]) + (f"; and {more} more" if more > 0 else "")
+        return f"{when}, training made non-finite values: {listed}."
+
+
+def find_spoilage(
+    job: Job,
+    purpose: str,
+    model: keras.Model,
+    stores: Mapping[str, Store],
+    optimizer: Any = None,
+    *,
+    weights_only: bool = False,
+) -> Spoilage | None:
+    """It is collective. It reads the dense variables, and only rows that a step has reported."""
+    optimizer = optimizer or getattr(model, "optimizer", None)
+    core = getattr(optimizer, "core", optimizer)
+    core = getattr(core, "inner_optimizer", core)
+    now = int(call_count(core)) if core is not None and core.variables else 0
+
+    def search() -> list[tuple[int | None, str]]:
+        found = list(_in_tables(job, stores, weights_only))
+        in_state = () if weights_only or optimizer is None else _in_optimizer(optimizer)
+        return found + [(None, place) for place in (*_in_weights(model, now > 0), *in_state)]
+
+    found = [each for own in job.all_gather_result(purpose, search) for each in own]
+    found.sort(key=lambda each: np.inf if each[0] is None else each[0])
+    places = list(dict.fromkeys(place for _, place in found))
+    return Spoilage(places, found[0][0], now) if found else None
+
+
+def _in_tables(
+    job: Job, stores: Mapping[str, Store], weights_only: bool
+) -> Iterator[tuple[int | None, str]]:
+    for name, store in stores.items():
+        if row := find_spoiled_row(store, [ROWS] if weights_only else list(store.columns())):
+            part = "" if row.column == ROWS else f"the {row.column} of "
+            rank = f" (on rank {job.rank})" if store.is_remote else ""
+            yield row.step, f"{row.value} in {part}row {row.id} of table {quoted(name)}{rank}"
+
+
+def _in_weights(model: keras.Model, has_trained: bool) -> Iterator[str]:
+    for weight in replicated_weights(model):
+        if watch_of(weight) is not None and not is_rank_state(weight):
+            yield from _in_variable(weight, weight)
+        # Training that we did not see: a plain optimizer's, or a custom loop's statistics.
+        elif has_trained and (weight.trainable or weight.name.startswith("moving_")):
+            yield from _nan_in(weight)
+
+
+def _in_optimizer(optimizer: Any) -> Iterator[str]:
+    if not isinstance(optimizer, DistributedOptimizer):
+        owners = slot_owners(optimizer)
+        for variable in optimizer.variables:
+            yield from _nan_in(variable) if id(variable) in owners else ()
+        return
+    owners = optimizer.owners()
+    for variable in filter(watch_of, optimizer.replicated_variables):
+        # A moving average of a weight has that weight's masks.
+        yield from _in_variable(variable, owners.get(id(variable)))
+    for store, trainer in optimizer.trainers.items():
+        if trainer.pending is not None and not np.isfinite(trainer.pending.by_id()[1]).all():
+            yield f"an accumulated gradient of {store.label[0].lower()}{store.label[1:]}"
+
+
+def _in_variable(variable: keras.Variable, owner: Any) -> Iterator[str]:
+    values = np.asarray(variable.numpy())
+    for value in values[spoiled_values(values, [watch_of(variable), watch_of(owner)])][:1]:
+        yield f"{value} in {variable.path}"
+
+
+def _nan_in(variable: keras.Variable) -> Iterator[str]:
+    if tf.as_dtype(variable.dtype).is_floating and np.isnan(variable.numpy()).any():
+        yield f"nan in {variable.path}"

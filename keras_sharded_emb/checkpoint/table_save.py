@@ -1,0 +1,95 @@
+"""Writes one rank's rows of a live table, in full or as the changes since an earlier dump."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from keras_sharded_emb.dump import sorting
+from keras_sharded_emb.dump.arrays import as_array, spans
+from keras_sharded_emb.dump.encoding import Encoder
+from keras_sharded_emb.dump.manifest import ROWS, Piece, StoredColumn, StoredTable
+from keras_sharded_emb.dump.reader import ABSENT, TableReader
+from keras_sharded_emb.dump.writer import Chunk, DumpWriter
+from keras_sharded_emb.tables.snapshot import Snapshot
+from keras_sharded_emb.tables.store import Store
+
+MAX_INCREMENTS = 32
+
+
+class TableSave:
+    """How a store is saved: `table` describes it, without pieces, and `names` are its columns."""
+
+    def __init__(self, name: str, store: Store, rows_only: bool, dtype: str | None) -> None:
+        self.store = store
+        held = {key: x for key, x in store.columns().items() if key == ROWS or not rows_only}
+        self.names = list(held)
+        # Chunks are sized by what is read, which is more than an int8 table writes.
+        self._row_bytes = 8 + sum(column.row_bytes for column in held.values())
+        columns = {key: StoredColumn(column.dtype, column.width) for key, column in held.items()}
+        self.encoder = Encoder(name, columns, dtype)
+        optimizer, state = (None, {}) if rows_only else (store.optimizer_name, store.get_state())
+        self.table = StoredTable(name, store.input_dim, self.encoder.columns, optimizer, state)
+
+    def can_extend(self, earlier: StoredTable) -> bool:
+        """Whether an increment on `earlier` is possible, and still better than starting over."""
+        if (earlier.input_dim, earlier.columns) != (self.table.input_dim, self.table.columns):
+            return False
+        changed = sum(piece.size for group in earlier.increments for piece in group)
+        held = sum(piece.size for piece in earlier.pieces)
+        return changed < held and len(earlier.increments) < MAX_INCREMENTS
+
+    def write_all(self, writer: DumpWriter, rows: Snapshot) -> list[Piece]:
+        return [
+            piece
+            for ids, chunks in self._segments(writer, rows)
+            for piece in writer.write_piece(self.table.columns, chunks, ids)
+        ]
+
+    def write_changes(self, writer: DumpWriter, rows: Snapshot) -> list[Piece]:
+        """`rows` has only what the store's record names."""
+        pieces = writer.write_piece(self.table.columns, self._by_key(writer, rows))
+        return pieces + writer.write_piece({}, [(rows.removed, {})])
+
+    def write_differences(
+        self, writer: DumpWriter, rows: Snapshot, earlier: TableReader
+    ) -> list[Piece]:
+        """For a dump that the store has no record of, such as another job's export."""
+        pieces = []
+        for _, chunks in self._segments(writer, rows):
+            pieces += writer.write_piece(self.table.columns, (_changed(x, earlier) for x in chunks))
+        if self.table.input_dim is None:
+            kept = earlier.keys(self.store.owns)
+            pieces += writer.write_piece({}, ((k[~self.store.contains(k)], {}) for k, _ in kept))
+        return pieces
+
+    def _segments(
+        self, writer: DumpWriter, rows: Snapshot
+    ) -> Iterator[tuple[range | None, Iterator[Chunk]]]:
+        for index, (_, ids) in enumerate(rows.segments):
+            yield ids, self._by_key(writer, rows) if ids is None else self._run(rows, index, ids)
+
+    def _run(self, rows: Snapshot, index: int, ids: range) -> Iterator[Chunk]:
+        for start, stop in spans(len(ids), self._row_bytes):
+            yield ids[start:stop], self.encoder(rows.read_run(index, start, stop))
+
+    def _by_key(self, writer: DumpWriter, rows: Snapshot) -> Iterator[Chunk]:
+        for keys, addresses in sorting.sort_keyed(rows.keys(sorting.RUN_KEYS), writer.folder):
+            for start, stop in spans(len(keys), self._row_bytes):
+                yield keys[start:stop], self.encoder(rows.read(addresses[start:stop]))
+
+
+def _changed(chunk: Chunk, earlier: TableReader) -> Chunk:
+    ids, values = chunk
+    if isinstance(ids, range):
+        before = earlier.read_range(ids, list(values))
+        differs = np.zeros(len(ids), bool)
+    else:
+        places = earlier.locate(ids)
+        before = earlier.gather(places, list(values))
+        differs = places == ABSENT
+    for name, column in values.items():
+        # By bits, so that NaN equals itself and -0.0 differs from 0.0.
+        bits = f"u{before[name].itemsize}"
+        unequal = np.asarray(column, before[name].dtype).view(bits) != before[name].view(bits)
+        differs |= unequal.any(axis=1)
+    return as_array(ids)[differs], {name: column[differs] for name, column in values.items()}

@@ -1,0 +1,61 @@
+"""Rows as they were before training changed them, held until a background save has read them."""
+
+from pathlib import Path
+
+import numpy as np
+
+from keras_sharded_emb.dump.arrays import FileArray
+from keras_sharded_emb.dump.files import naming
+from keras_sharded_emb.dump.manifest import new_id
+
+ADDRESS = np.dtype(np.int64)
+
+
+class OldRows:
+    """At most `capacity` records are in memory. Earlier ones are in sorted runs under `scratch`."""
+
+    def __init__(self, record: np.dtype, capacity: int, scratch: Path) -> None:
+        self._addresses, self._records = np.empty(capacity, ADDRESS), np.empty(capacity, record)
+        self._count, self._scratch = 0, scratch
+        self._runs: list[tuple[FileArray, FileArray]] = []
+
+    def add(self, addresses: np.ndarray, values: dict[str, np.ndarray]) -> None:
+        """There are no more of them than the capacity, and none was added before."""
+        if self._count + len(addresses) > len(self._addresses):
+            self._spill()
+        places = slice(self._count, self._count + len(addresses))
+        self._addresses[places], self._count = addresses, places.stop
+        for name, column in values.items():
+            self._records[name][places] = column
+
+    def find(self, addresses: np.ndarray) -> np.ndarray:
+        """The records of ascending addresses, all of which were added."""
+        found = np.empty(len(addresses), self._records.dtype)
+        held = self._addresses[: self._count]
+        near = np.flatnonzero((held >= addresses[0]) & (held <= addresses[-1]))
+        places = addresses.searchsorted(held[near])
+        hits = addresses[places] == held[near]
+        found[places[hits]] = self._records.take(near[hits])
+        for keys, records in self._runs:
+            known = keys.window(0, len(keys))
+            first, last = known.searchsorted([addresses[0], addresses[-1] + 1]).tolist()
+            places = addresses.searchsorted(known[first:last])
+            hits = addresses[places] == known[first:last]
+            found[places[hits]] = records.window(first, last).take(np.flatnonzero(hits))
+        return found
+
+    def close(self) -> None:
+        for keys, _ in self._runs:
+            keys.path.unlink(missing_ok=True)
+
+    def _spill(self) -> None:
+        count, path = self._count, self._scratch / f"old-rows-{new_id()}"
+        order = np.argsort(self._addresses[:count])
+        keys = FileArray(path, 0, ADDRESS, (count,))
+        records = FileArray(path, count * ADDRESS.itemsize, self._records.dtype, (count,))
+        self._runs.append((keys, records))
+        with naming(path), open(path, "xb") as file:
+            file.write(self._addresses[order].data)
+            for part in np.array_split(order, 8):
+                file.write(self._records.take(part).view(np.uint8).data)
+        self._count = 0

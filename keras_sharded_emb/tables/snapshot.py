@@ -1,0 +1,165 @@
+"""A store's rows as of one moment, which another thread can read while training goes on.
+
+Nothing is copied at that moment. Before a step changes a row that the reader has yet to read, the
+old row is set aside.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.dump.arrays import spans
+from keras_sharded_emb.internals.graphs import call_python_if, host_variable
+from keras_sharded_emb.kernels.portable.rows import gather_rows
+from keras_sharded_emb.tables.bitmap import Bitmap
+from keras_sharded_emb.tables.changes import Changes
+from keras_sharded_emb.tables.old_rows import OldRows
+from keras_sharded_emb.tables.store import KEYS, Store
+
+# The part of a store's rows that may be set aside in memory, and the least that is worth a file.
+IN_MEMORY, LEAST_BYTES = 0.02, 1 << 20
+
+# For each job, whether any snapshot is being kept. Traces read it, so a save needs no new trace.
+_flags: "weakref.WeakKeyDictionary[Job, tf.Variable]" = weakref.WeakKeyDictionary()
+_kept: set["Snapshot"] = set()
+_counting = threading.Lock()
+
+
+class Snapshot:
+    """Make it between steps. Unless `keep` is called, it must be read before the next one.
+
+    Each row may be read once.
+
+    Attributes:
+        removed: With `changes`, the keys that are gone, ascending.
+    """
+
+    def __init__(self, store: Store, names: Sequence[str], changes: Changes | None = None) -> None:
+        self._store, self._names = store, list(names)
+        self._columns = store.shards_of(names, with_keys=True)
+        self.segments, self._size = store.segments(), store.local_rows()
+        self._wanted = changes.addresses if changes else Bitmap(self._size, filled_from=0)
+        self.removed = np.zeros(0, np.int64)
+        if changes and len(changes.removed):
+            self.removed = changes.removed[~store.contains(changes.removed)]
+        self._old: OldRows | None = None
+        self._failure: Exception | None = None
+        self._lock, self._closed = threading.Lock(), threading.Event()
+
+    def keep(self, scratch: Path) -> None:
+        """Holds this moment until `close`, with temporary files in `scratch`."""
+        first = {name: shards[0] for name, shards in self._columns.items()}
+        record = np.dtype([(name, x.dtype.name, (x.shape[1],)) for name, x in first.items()])
+        self._capacity = max(int(IN_MEMORY * self._size), LEAST_BYTES // record.itemsize, 1)
+        self._old, self._unread = OldRows(record, self._capacity, scratch), Bitmap(self._size)
+        self._unread.merge(self._wanted.bytes)
+        self._store.readers.append(self)
+        with _counting:
+            _kept.add(self)
+            _flag(self._store.job).assign(True)
+
+    def close(self) -> None:
+        with self._lock:
+            old, self._old = self._old, None
+        if old is not None:
+            self._store.readers.remove(self)
+            self._closed.set()
+            with _counting:
+                _kept.remove(self)
+                _flag(self._store.job).assign(bool(_kept))
+            old.close()
+
+    def wait(self) -> None:
+        self._closed.wait()
+
+    def set_aside(self, addresses: np.ndarray) -> None:
+        """The rows at `addresses`, which may repeat or have gaps, are about to change."""
+        addresses = addresses[(addresses >= 0) & (addresses < self._size)]
+        with self._lock:
+            if self._old is None or self._failure:
+                return
+            needed = np.sort(addresses[self._unread.has(addresses)])
+            needed = needed[np.diff(needed, prepend=-1) > 0]
+            try:
+                for start, stop in spans(len(needed), 1, self._capacity):
+                    self._old.add(needed[start:stop], self._gather(needed[start:stop]))
+            except (OSError, MemoryError) as error:
+                # It ends the save, and not the step.
+                self._failure = error
+            self._unread.remove(needed)
+
+    def keys(self, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The ids of the rows to read, with their addresses, at most about `length` at a time."""
+        store = self._store
+        for addresses in self._wanted.runs(length):
+            if KEYS in self._columns:
+                yield self._read(addresses, [KEYS], is_last=False)[KEYS][:, 0], addresses
+            else:
+                yield store.partition.ids_of(addresses, store.job.rank), addresses
+
+    def read(self, addresses: np.ndarray) -> dict[str, np.ndarray]:
+        return self._read(addresses, self._names, is_last=True)
+
+    def read_run(self, index: int, start: int, stop: int) -> dict[str, np.ndarray]:
+        """Consecutive rows of a segment that has `ids`."""
+        if self._old is None:
+            return {x: self._store.read_segment(index, x, start, stop) for x in self._names}
+        return self.read(np.arange(start, stop) * len(self.segments) + index)
+
+    def _read(
+        self, addresses: np.ndarray, names: list[str], is_last: bool
+    ) -> dict[str, np.ndarray]:
+        values = self._gather(addresses, names)
+        if self._old is None:
+            return values
+        with self._lock:
+            if self._failure:
+                raise self._failure
+            # A row that is unread now had not been touched when it was gathered.
+            is_intact = self._unread.has(addresses)
+            if is_last:
+                self._unread.remove(addresses[is_intact])
+            places = np.flatnonzero(~is_intact)
+            if not len(places):
+                return values
+            places = places[np.argsort(addresses[places], kind="stable")]
+            old = self._old.find(addresses[places])
+        for name in names:
+            values[name] = np.require(values[name], requirements="W")
+            values[name][places] = old[name]
+        return values
+
+    def _gather(self, addresses: np.ndarray, names: Any = None) -> dict[str, np.ndarray]:
+        wanted = tf.constant(addresses)
+        return {
+            name: np.asarray(memoryview(gather_rows(self._columns[name], wanted)))
+            for name in names or self._columns
+        }
+
+
+def setting_aside(
+    changing: Sequence[tuple[Store, tf.Tensor]],
+) -> contextlib.AbstractContextManager[None]:
+    """Surrounds ops that change the rows at some addresses of some stores."""
+    stores = [weakref.proxy(store) for store, _ in changing]
+
+    def set_aside(*addresses: np.ndarray) -> None:
+        for store, own in zip(stores, addresses, strict=True):
+            store.set_aside(own)
+
+    is_kept = _flag(changing[0][0].job).read_value()
+    done = call_python_if(is_kept, set_aside, lambda: [addresses for _, addresses in changing])
+    return tf.control_dependencies([done])
+
+
+def _flag(job: Job) -> tf.Variable:
+    if job not in _flags:
+        _flags[job] = host_variable(np.array(False))
+    return _flags[job]
