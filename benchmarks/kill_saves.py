@@ -1,13 +1,14 @@
-"""Kills a process that saves in a loop, at random moments, and checks that nothing is lost.
+"""Kills a two-rank job that saves after every step, many times, and checks that nothing is lost.
 
-    python benchmarks/kill_saves.py --kills 50
+    python benchmarks/kill_saves.py --kills 200
 
-Each new process restores what the last one left. That must be whole, and either the last save
-that returned or the one that was under way. Full and incremental saves alternate.
+The kills hit either rank or both, at random moments, in full, incremental and background saves.
+After each, every kept save must verify, and the next job must resume from the newest. The last job
+runs to its end, and must have the bits of one that was never killed.
 """
 
 import argparse
-import itertools
+import hashlib
 import json
 import multiprocessing
 import os
@@ -17,98 +18,162 @@ import time
 from collections import Counter
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
+from horovod.runner.common.util.hosts import get_host_assignments, parse_hosts
+from horovod.runner.gloo_run import create_run_env_vars, create_slot_env_vars
+from horovod.runner.http.http_server import RendezvousServer
 
 import keras_sharded_emb as kse
+from keras_sharded_emb.dump.folders import saved_steps, step_folder
+from keras_sharded_emb.dump.reader import Dump
+from keras_sharded_emb.dump.verification import verify
 
-WIDTH = 16
-GROUPS = 10
-PATIENCE_SECONDS = 300
+WIDTH, BATCH, STEPS_PER_EPOCH = 16, 64, 25
+PATIENCE_SECONDS = 120
+MODES = {
+    "full": {},
+    "incremental": {"incremental": True},
+    "background": {"background": True},
+    "incremental background": {"incremental": True, "background": True},
+}
+VICTIMS = {"rank 0": [0], "rank 1": [1], "both": [0, 1]}
 
 
-def rows_at(version: int, ids: np.ndarray) -> np.ndarray:
-    """Each version rewrites every tenth row, so a mix of two saves cannot pass for one."""
-    last_change = np.maximum(version - (version - ids) % GROUPS, 0)
-    return np.repeat((last_change * GROUPS + ids % GROUPS)[:, None], WIDTH, 1).astype(np.float32)
-
-
-def save_forever(path: Path, rows: int, pipe: Connection) -> None:
-    """Sends the version that it restored, and then each version once it is saved."""
+def train(
+    variables: dict[str, Any],
+    rows: int,
+    epochs: int,
+    saving: dict[str, Any] | None,
+    pipe: Connection,
+) -> None:
+    """One rank. Rank 0 sends the steps so far before each step, and at last the model's digest."""
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    os.dup2(os.open(variables["LOG"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    kse.init(timeout=PATIENCE_SECONDS)
+    keras.utils.set_random_seed(0)
     tables = [
-        kse.ShardedEmbedding(rows, WIDTH, num_shards=3, name="fixed"),
+        kse.ShardedEmbedding(rows, WIDTH, name="fixed"),
         kse.DynamicEmbedding(WIDTH, name="dynamic"),
     ]
-    dense, inputs = keras.layers.Dense(1), keras.Input((), dtype="int64")
-    model = keras.Model(inputs, dense(tables[0](inputs) + tables[1](inputs)))
-    ids, restored = np.arange(rows), -1
-    if any(path.parent.iterdir()):
-        kse.restore(model, path)
-        restored = int(dense.bias.numpy()[0])
-        for table in tables:
-            np.testing.assert_array_equal(table.read_rows(ids), rows_at(restored, ids))
-    pipe.send(restored)
-    for version in itertools.count(restored + 1):
-        changed = ids[version % GROUPS :: GROUPS] if version else ids
-        for table in tables:
-            table.write_rows(changed, rows_at(version, changed))
-        dense.bias.assign([version])
-        kse.save(model, path, incremental=version % 2 == 1)
-        pipe.send(version)
+    ids = keras.Input((), dtype="int64")
+    model = keras.Model(ids, keras.layers.Dense(1)(tables[0](ids) * tables[1](ids)))
+    kse.distribute(model).compile("adagrad", "mse")
+    x = np.random.default_rng(kse.rank()).integers(rows, size=BATCH * STEPS_PER_EPOCH)
+    tell = pipe.send if kse.rank() == 0 else lambda _: None
+    callbacks = [
+        keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda *_, **__: tell(int(model.optimizer.iterations))
+        )
+    ]
+    callbacks += [kse.Checkpoint(**saving, every_steps=1)] if saving else []
+    model.fit(x, x % 2, BATCH, epochs, verbose=0, callbacks=callbacks)
+    arrays = [table.read_rows(np.arange(rows)) for table in tables] + model.weights[-2:]
+    tell(hashlib.sha256(b"".join(np.asarray(each).tobytes() for each in arrays)).hexdigest())
+
+
+class Launch:
+    """The ranks are forks of this process, which runs no op, so imports are paid for once."""
+
+    def __init__(self, folder: Path, *arguments: Any) -> None:
+        self._server, context = RendezvousServer(), multiprocessing.get_context("fork")
+        slots, port = get_host_assignments(parse_hosts("localhost:2"), 2), self._server.start()
+        self._server.init(slots)
+        self._pipe, other_end = context.Pipe(duplex=False)
+        self.ranks, self._logs = [], [folder / f"{slot.rank}.log" for slot in slots]
+        for slot, log in zip(slots, self._logs, strict=True):
+            variables = create_run_env_vars("127.0.0.1", ["lo"], port) | create_slot_env_vars(slot)
+            own = ({**variables, "LOG": log}, *arguments, other_end)
+            self.ranks.append(context.Process(target=train, args=own, daemon=True))
+            self.ranks[-1].start()
+        other_end.close()
+
+    def receive(self) -> Any:
+        try:
+            if self._pipe.poll(PATIENCE_SECONDS):
+                return self._pipe.recv()
+        except EOFError:
+            pass
+        raise SystemExit("The job failed or hangs:\n" + "\n".join(map(Path.read_text, self._logs)))
+
+    def digest(self) -> str:
+        while not isinstance(message := self.receive(), str):
+            pass
+        self.join()
+        return message
+
+    def join(self) -> None:
+        """A rank that was not killed must end by itself."""
+        for rank in self.ranks:
+            rank.join(30)
+            if rank.is_alive():
+                raise SystemExit("A rank outlived the other by 30 seconds.")
+        self._server.stop()
+        self._pipe.close()
+
+
+def is_saving(directory: Path) -> bool:
+    return any(".saving-" in name for name in os.listdir(directory))
+
+
+def await_saving(directory: Path, state: bool) -> float:
+    """Returns the time at which a save is, or is not, under way."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while is_saving(directory) != state:
+        if time.monotonic() > deadline:
+            raise SystemExit("The job has stopped saving.")
+        time.sleep(0.001)
+    return time.monotonic()
+
+
+def check_saves(directory: Path, least: int) -> int:
+    """Returns the newest step."""
+    steps = saved_steps(directory)
+    for step in steps:
+        dump = Dump(step_folder(directory, step), streaming=True)
+        verify(dump.folder, dump.manifest)
+    if max(steps, default=0) < least or len(os.listdir(directory)) > 4:
+        raise SystemExit(f"Step {least} was saved, but there is {os.listdir(directory)}.")
+    return steps[-1]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=50)
-    parser.add_argument("--rows", type=int, default=20_000)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--rows", type=int, default=400_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, default=Path(), help="on the disk to test")
     arguments = parser.parse_args()
-    generator, outcomes = random.Random(arguments.seed), Counter[str]()
-    # This process never runs a TensorFlow op, so it can fork, and imports are paid for once.
-    context = multiprocessing.get_context("fork")
-    kse.save, kse.ShardedEmbedding  # noqa: B018
-    with tempfile.TemporaryDirectory(prefix="kill-saves-", dir=arguments.folder) as folder:
-        confirmed = -1
-        for kill in range(arguments.kills + 1):
-            pipe, other_end = context.Pipe(duplex=False)
-            path = Path(folder, "checkpoint")
-            child = context.Process(target=save_forever, args=(path, arguments.rows, other_end))
-            child.start()
-            other_end.close()
-            try:
-                restored = receive(pipe)
-                if restored not in (confirmed, confirmed + 1):
-                    raise SystemExit(f"Save {confirmed} had returned, but {restored} was restored.")
-                if kill:
-                    outcomes["found the new save" if restored > confirmed else "found the old"] += 1
-                receive(pipe)
-                start = time.monotonic()
-                confirmed = receive(pipe)
-                if len(os.listdir(folder)) > 3:
-                    raise SystemExit(f"Killed saves are piling up: {os.listdir(folder)}")
-                time.sleep(generator.uniform(0, 2 * (time.monotonic() - start)))
-            finally:
-                child.kill()
-                child.join()
-            try:
-                while True:
-                    confirmed = pipe.recv()
-            except EOFError:
-                pipe.close()
-            if kill < arguments.kills:
-                outcomes["left a folder beside the checkpoint"] += len(os.listdir(folder)) > 1
-    print(json.dumps({"kills": arguments.kills, "lost": 0, **outcomes}))
-
-
-def receive(pipe: Connection) -> int:
-    try:
-        if pipe.poll(PATIENCE_SECONDS):
-            return int(pipe.recv())
-    except EOFError:
-        pass
-    raise SystemExit("The saving process failed or hangs; a checkpoint may be lost.")
+    generator, outcomes, newest = random.Random(arguments.seed), Counter[str](), 0
+    kse.save  # noqa: B018
+    with tempfile.TemporaryDirectory(prefix="kill-saves-", dir=arguments.folder) as name:
+        folder, directory = Path(name), Path(name, "run")
+        for _ in range(arguments.kills):
+            mode, victims = generator.choice(list(MODES)), generator.choice(list(VICTIMS))
+            job = Launch(folder, arguments.rows, 10**6, {"directory": directory, **MODES[mode]})
+            if (resumed := job.receive()) != newest:
+                raise SystemExit(f"The newest save was {newest}, but the job resumed at {resumed}.")
+            # By then the first of this job's saves has committed, also in the background.
+            for _ in range(3):
+                step = job.receive()
+            await_saving(directory, False)
+            start = await_saving(directory, True)
+            seconds = await_saving(directory, False) - start
+            await_saving(directory, True)
+            time.sleep(generator.uniform(0, seconds))
+            for rank in VICTIMS[victims]:
+                job.ranks[rank].kill()
+            job.join()
+            newest = check_saves(directory, step - 1)
+            outcomes.update([mode, victims])
+            outcomes["left a half-done folder"] += is_saving(directory)
+        epochs = newest // STEPS_PER_EPOCH + 1
+        survivor = Launch(folder, arguments.rows, epochs, {"directory": directory}).digest()
+        if survivor != Launch(folder, arguments.rows, epochs, None).digest():
+            raise SystemExit("The killed run ends with other bits than one that never stopped.")
+    print(json.dumps({"kills": arguments.kills, "lost": 0, "steps": newest, **outcomes}))
 
 
 if __name__ == "__main__":

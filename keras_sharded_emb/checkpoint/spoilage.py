@@ -16,7 +16,6 @@ from keras_sharded_emb.optimizers.dense_watch import spoiled_values, watch_of
 from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
 from keras_sharded_emb.tables.spoilage import find_spoiled_row
 from keras_sharded_emb.tables.store import Store
-from keras_sharded_emb.text import quoted
 
 MOST_PLACES = 4
 CAUSES = "Look for a NaN label or feature in that step's data, or lower the learning rate."
@@ -59,7 +58,7 @@ def find_spoilage(
     now = int(call_count(core)) if core is not None and core.variables else 0
 
     def search() -> list[tuple[int | None, str]]:
-        found = list(_in_tables(job, stores, weights_only))
+        found = list(_in_tables(stores, weights_only))
         in_state = () if weights_only or optimizer is None else _in_optimizer(optimizer)
         return found + [(None, place) for place in (*_in_weights(model, now > 0), *in_state)]
 
@@ -69,14 +68,10 @@ def find_spoilage(
     return Spoilage(places, found[0][0], now) if found else None
 
 
-def _in_tables(
-    job: Job, stores: Mapping[str, Store], weights_only: bool
-) -> Iterator[tuple[int | None, str]]:
+def _in_tables(stores: Mapping[str, Store], weights_only: bool) -> Iterator[tuple[int | None, str]]:
     for name, store in stores.items():
         if row := find_spoiled_row(store, [ROWS] if weights_only else list(store.columns())):
-            part = "" if row.column == ROWS else f"the {row.column} of "
-            rank = f" (on rank {job.rank})" if store.is_remote else ""
-            yield row.step, f"{row.value} in {part}row {row.id} of table {quoted(name)}{rank}"
+            yield row.step, row.describe(name, store)
 
 
 def _in_weights(model: keras.Model, has_trained: bool) -> Iterator[str]:

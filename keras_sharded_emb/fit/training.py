@@ -18,7 +18,8 @@ from keras_sharded_emb.fit.resume.callback_state import CallbackStates
 from keras_sharded_emb.fit.resume.epoch_hooks import random_state, set_random_state
 from keras_sharded_emb.fit.resume.metrics import ResumedMetrics, metric_values
 from keras_sharded_emb.fit.runner import Runner
-from keras_sharded_emb.layers.discovery import replicated_weights
+from keras_sharded_emb.layers.discovery import named_stores, replicated_weights
+from keras_sharded_emb.tables.spoilage import find_spoiled_row
 
 Logs = dict[str, Any]
 # The parts of an epoch. Between epochs there is none.
@@ -44,6 +45,7 @@ class Training:
         self._states = CallbackStates(callbacks.callbacks if self._watchers else [])
         self._phase: str | None = None
         self._logs: Logs = {}
+        self._has_reported = False
         self._first_random = random_state() if self._watchers else None
 
     def run(self, initial_epoch: int, validate: Callable[[int], Logs]) -> None:
@@ -68,6 +70,7 @@ class Training:
                 self._phase = None
                 with ending(self._watchers):
                     callbacks.on_epoch_end(epoch, logs)
+                self._report_spoiled_rows()
                 if self._runner.agree_to_stop():
                     break
             if model.optimizer is not None and self._epochs > 0:
@@ -201,6 +204,19 @@ class Training:
         else:
             feed.passes.adopt(mark)
         return epochs
+
+    def _report_spoiled_rows(self) -> None:
+        """Once, and only if no checkpoint is there to say so."""
+        stores = {} if self._watchers or self._has_reported else named_stores(self._model)
+        for name, store in stores.items():
+            if store.suspects.step and (row := find_spoiled_row(store, list(store.columns()))):
+                self._has_reported = True
+                warnings.warn(
+                    f"At step {row.step}, training made {row.describe(name, store)}. kse.save and "
+                    "kse.export will refuse this model.",
+                    stacklevel=5,
+                )
+                return
 
     def _early_stoppers(self) -> list[keras.callbacks.EarlyStopping]:
         return [x for x in self.callbacks.callbacks if isinstance(x, keras.callbacks.EarlyStopping)]

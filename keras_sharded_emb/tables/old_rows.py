@@ -15,7 +15,9 @@ class OldRows:
     """At most `capacity` records are in memory. Earlier ones are in sorted runs under `scratch`."""
 
     def __init__(self, record: np.dtype, capacity: int, scratch: Path) -> None:
-        self._addresses, self._records = np.empty(capacity, ADDRESS), np.empty(capacity, record)
+        # NumPy copies opaque records whole, and others field by field.
+        self._addresses = np.empty(capacity, ADDRESS)
+        self._records, self._fields = np.empty(capacity, f"V{record.itemsize}"), record
         self._count, self._scratch = 0, scratch
         self._runs: list[tuple[FileArray, FileArray]] = []
 
@@ -26,7 +28,7 @@ class OldRows:
         places = slice(self._count, self._count + len(addresses))
         self._addresses[places], self._count = addresses, places.stop
         for name, column in values.items():
-            self._records[name][places] = column
+            self._records.view(self._fields)[name][places] = column
 
     def find(self, addresses: np.ndarray) -> np.ndarray:
         """The records of ascending addresses, all of which were added."""
@@ -42,7 +44,7 @@ class OldRows:
             places = addresses.searchsorted(known[first:last])
             hits = addresses[places] == known[first:last]
             found[places[hits]] = records.window(first, last).take(np.flatnonzero(hits))
-        return found
+        return found.view(self._fields)
 
     def close(self) -> None:
         for keys, _ in self._runs:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_sharded_emb.internals.graphs import call_python_if
 from keras_sharded_emb.specs.layout import row_chunks
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.text import quoted
 
 
 class SpoiledRow(NamedTuple):
@@ -19,6 +20,11 @@ class SpoiledRow(NamedTuple):
     id: int
     column: str
     value: float
+
+    def describe(self, name: str, store: Store) -> str:
+        part = "" if self.column == "rows" else f"the {self.column} of "
+        rank = f" (on rank {store.job.rank})" if store.is_remote else ""
+        return f"{self.value} in {part}row {self.id} of table {quoted(name)}{rank}"
 
 
 def report_spoiled(stores: Sequence[Store], spoiled: tf.Tensor, step: tf.Tensor) -> tf.Tensor:

@@ -2,13 +2,15 @@
 
 import os
 import re
+from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
-from support.paths import ROOT
+from support.paths import REAL_DATA, ROOT
 
 import keras_sharded_emb as kse
+from keras_sharded_emb.dump.reader import Dump
 
 
 def a_trained_model(input_name="clicks", table_name="items"):
@@ -34,9 +36,32 @@ def checkpoints_context():
     }
 
 
+def daily_context():
+    """Where the real ratings are missing, made-up ones show at least that the page runs."""
+    real = REAL_DATA / "movielens" / "ratings.csv"
+    if real.exists():
+        os.symlink(real, "ratings.csv")
+    else:
+        lines = (f"{n % 50},{n % 31},{3 + n % 50 // 25}.0,{n * 999}\n" for n in range(9000))
+        Path("ratings.csv").write_text("userId,movieId,rating,timestamp\n" + "".join(lines))
+    return {}
+
+
+def check_daily(names):
+    # Each day's mean alone has an error of over 1.03.
+    assert max(names["errors"]) < 1.02 and names["errors"][-1] < 0.95, names["errors"]
+    dropped, added = (
+        [name, f"{name}_in/kernel", f"{name}_in/bias"] for name in ("hour", "weekday")
+    )
+    assert (names["report"]["skipped"], names["report"]["new"]) == (dropped, added)
+    assert set(Dump("serving").tables) == {"user", "movie", "weekday"}
+
+
 # What a page's fragments take for granted: at its start, or before the block with this text.
 CONTEXTS = {
     "checkpoints.md": checkpoints_context,
+    "resuming.md": checkpoints_context,
+    "daily.md": daily_context,
     "serving.md": lambda: {"model": a_trained_model()[0]},
     "tags_values": lambda: kse.export(a_trained_model("tags")[0], "serving", self_contained=True),
 }
@@ -55,6 +80,8 @@ def case_python_blocks_run(folder):
                         prepare()
                 exec(compile(block, str(page), "exec"), names)
                 count += 1
+            if page.name == "daily.md":
+                check_daily(names)
         finally:
             os.chdir(start)
     assert count >= 15

@@ -140,3 +140,11 @@ def test_a_plain_optimizers_nan_is_not_exported(tmp_path):
     model.train_on_batch(np.array([4]), np.array([NAN]))
     with pytest.raises(ValueError, match="nan in row 4"):
         kse.export(model, tmp_path)
+
+
+def test_a_fit_without_a_checkpoint_says_so_once():
+    ids, labels = examples(4)
+    labels[2] = NAN
+    with pytest.warns(UserWarning, match=f"At step 3, training made nan in row {ids[2]}") as said:
+        small_model().fit(ids, labels, 1, shuffle=False, verbose=0, steps_per_epoch=3)
+    assert len(said) == 1

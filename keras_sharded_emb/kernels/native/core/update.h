@@ -1,6 +1,7 @@
 // Merges gradients and applies an optimizer's rule to the touched rows, in one pass.
 #pragma once
 
+#include <mutex>
 #include <utility>
 
 #include "merge.h"
@@ -75,25 +76,23 @@ uint32_t UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t coun
   return spoiled;
 }
 
-// The addresses ascend. Tasks that share a table also share the bytes of its marks.
-inline void Mark(const UpdateJob& job, const std::vector<int64_t>& addresses, bool is_shared) {
+// The addresses ascend. Tasks that share a table also share the bytes of its marks, and take turns:
+// an atomic write for each row would wait for each cache miss.
+inline void Mark(const UpdateJob& job, const std::vector<int64_t>& addresses, std::mutex& turn) {
+  constexpr int64_t kAhead = 32;
   uint8_t* const marks = job.marks;
-  const int64_t limit = 8 * job.mark_bytes;
-  for (const int64_t address : addresses) {
-    if (address >= limit) break;
-    uint8_t* const byte = marks + (address >> 3);
-    const uint8_t bit = 1 << (address & 7);
-    if (!is_shared) {
-      *byte |= bit;
-    } else if (!(__atomic_load_n(byte, __ATOMIC_RELAXED) & bit)) {
-      __atomic_fetch_or(byte, bit, __ATOMIC_RELAXED);
-    }
+  const int64_t* const at = addresses.data();
+  const int64_t count = std::lower_bound(at, at + addresses.size(), 8 * job.mark_bytes) - at;
+  const std::lock_guard<std::mutex> lock(turn);
+  for (int64_t i = 0; i < count; ++i) {
+    __builtin_prefetch(marks + (at[std::min(i + kAhead, count - 1)] >> 3), 1);
+    marks[at[i] >> 3] |= 1 << (at[i] & 7);
   }
 }
 
 template <int kBound>
 void UpdateTask(const UpdateJob& job, const TableGradient& table, const MergeTask& task,
-                std::vector<Spoiled>* spoiled) {
+                std::mutex& turn, std::vector<Spoiled>* spoiled) {
   Groups& groups = PerThread<Groups>();
   const int64_t limit = job.rows.limit;
   if (!groups.BuildInOrder(table, task)) {
@@ -104,7 +103,7 @@ void UpdateTask(const UpdateJob& job, const TableGradient& table, const MergeTas
       groups.Build(table, task);
     }
   }
-  Mark(job, groups.addresses, task.parts > 1);
+  Mark(job, groups.addresses, turn);
   constexpr int kLanes = kBound ? LanesFor(kBound) : kMostLanes;
   constexpr decltype(&UpdateRows<kLanes, kSgd>) kUpdates[kRuleCount] = {
       UpdateRows<kLanes, kSgd>,     UpdateRows<kLanes, kMomentum>,
@@ -150,10 +149,12 @@ inline bool Update(const std::vector<UpdateJob>& jobs, const std::vector<TableGr
   }
   const std::vector<MergeTask> tasks = PlanMerge(tables);
   std::vector<std::vector<Spoiled>> by_task(tasks.size());
+  std::vector<std::mutex> turns(tables.size());
   parallel(tasks.size(), [&](int64_t index) {
     const MergeTask& task = tasks[index];
     WithWidthBound(tables[task.table].width, [&](auto bound) {
-      UpdateTask<bound()>(jobs[task.table], tables[task.table], task, &by_task[index]);
+      UpdateTask<bound()>(jobs[task.table], tables[task.table], task, turns[task.table],
+                          &by_task[index]);
     });
   });
   for (const auto& found : by_task) spoiled->insert(spoiled->end(), found.begin(), found.end());
