@@ -16,9 +16,11 @@ from keras_sharded_emb.fit.model import CollectiveModel
 from keras_sharded_emb.fit.runner import runner_of
 from keras_sharded_emb.internals.classes import without_base
 from keras_sharded_emb.internals.members import all_layers
+from keras_sharded_emb.internals.patches import wrapped
 from keras_sharded_emb.replicas import layer_state
 
 MODEL = "model"
+LARGEST_CONSTANT = 1024
 CURE = "Build the model in code, and call kse.restore."
 
 # Describing a large model takes longer than the rest of a background save's pause.
@@ -85,12 +87,18 @@ def _description(model: keras.Model) -> dict[str, Any]:
     is_ours, specs = is_distributed(model), None
     if is_ours and not isinstance(model, keras.Function | keras.Sequential):
         specs = runner_of(model).input_spec
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), wrapped(keras.initializers.Constant, "get_config", _if_small):
         warnings.simplefilter("ignore")
         with without_base(model, CollectiveModel) if is_ours else contextlib.nullcontext():
             config = keras.saving.serialize_keras_object(model)
     inputs = None if specs is None else tf.nest.map_structure(_input_text, specs)
     return {"config": config, "inputs": keras.saving.serialize_keras_object(inputs)}
+
+
+def _if_small(get_config: Any, constant: keras.initializers.Constant) -> Any:
+    """Pretrained rows would take gigabytes as text, and a restore replaces them anyway."""
+    is_matrix = len(np.shape(constant.value)) > 1 and np.size(constant.value) > LARGEST_CONSTANT
+    return {"value": 0.0} if is_matrix else get_config(constant)
 
 
 def _input_text(spec: tf.TypeSpec) -> str:

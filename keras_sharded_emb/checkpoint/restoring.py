@@ -12,6 +12,7 @@ from keras_sharded_emb.checkpoint.loading import OPTIMIZER_CURE, plan_loads
 from keras_sharded_emb.checkpoint.model_config import build_model
 from keras_sharded_emb.checkpoint.rates import rates_of, warn_of_other_rates
 from keras_sharded_emb.checkpoint.shared_folder import checking_files, shared_dump
+from keras_sharded_emb.checkpoint.spoilage import inherit_spoilage
 from keras_sharded_emb.checkpoint.state import ReplicatedState, SavedState
 from keras_sharded_emb.checkpoint.state_load import StateLoad
 from keras_sharded_emb.distributed.job import Job, current_job
@@ -138,6 +139,7 @@ def restore_dump(
             load.run()
         if rest is not None:
             rest.run()
+        inherit_spoilage(job, dump, state.variables if rest else {}, map(stores.__getitem__, names))
     count_rows(job, RESTORE, stores.values())
     weights = rest.report() if rest else {"loaded": [], "new": [], "skipped": []}
     unused = [name for name in dump.tables if name not in names.values()]

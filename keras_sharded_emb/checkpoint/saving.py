@@ -12,7 +12,7 @@ from keras_sharded_emb.checkpoint.background import BackgroundSave, finish_saves
 from keras_sharded_emb.checkpoint.dump_write import DumpWrite
 from keras_sharded_emb.checkpoint.model_config import MODEL, describe_model
 from keras_sharded_emb.checkpoint.shared_folder import NewFolder
-from keras_sharded_emb.checkpoint.spoilage import CAUSES, find_spoilage
+from keras_sharded_emb.checkpoint.spoilage import CAUSES, SPOILED, find_spoilage
 from keras_sharded_emb.checkpoint.state import ReplicatedState
 from keras_sharded_emb.checkpoint.table_save import TableSave
 from keras_sharded_emb.distributed.job import Job, current_job
@@ -58,7 +58,10 @@ def save(
             f"kse.restore. {CAUSES} To keep this state elsewhere, pass allow_non_finite=True."
         )
     previous = path if incremental else None
-    return save_checkpoint(job, model, path, optimizer, previous=previous, background=background)
+    facts = {SPOILED: spoilage.first or spoilage.now} if spoilage else {}
+    return save_checkpoint(
+        job, model, path, optimizer, previous=previous, background=background, metadata=facts
+    )
 
 
 def save_checkpoint(

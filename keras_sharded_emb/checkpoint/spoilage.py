@@ -1,6 +1,7 @@
 """Refusing to write a state in which training has made a NaN or an infinite value."""
 
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -9,14 +10,17 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.dump.manifest import ROWS
+from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.internals.conventions import call_count, is_rank_state
 from keras_sharded_emb.internals.members import slot_owners
 from keras_sharded_emb.layers.discovery import replicated_weights
-from keras_sharded_emb.optimizers.dense_watch import spoiled_values, watch_of
+from keras_sharded_emb.optimizers.dense_watch import disown, spoiled_values, watch_of
 from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
 from keras_sharded_emb.tables.spoilage import find_spoiled_row
 from keras_sharded_emb.tables.store import Store
 
+# The key in the metadata of a save that was made anyway, for the step.
+SPOILED = "spoiled_at"
 MOST_PLACES = 4
 CAUSES = "Look for a NaN label or feature in that step's data, or lower the learning rate."
 
@@ -37,6 +41,8 @@ class Spoilage(NamedTuple):
         """`steps_so_far` gives another count, such as a `Checkpoint`'s."""
         now = self.now if steps_so_far is None else steps_so_far
         when = f"By step {now}" if self.first is None else f"At step {self.first + now - self.now}"
+        if self.first is None and not now:
+            when = "At some step"
         more = len(self.places) - MOST_PLACES
         listed = "; ".join(self.places[:MOST_PLACES]) + (f"; and {more} more" if more > 0 else "")
         return f"{when}, training made non-finite values: {listed}."
@@ -66,6 +72,29 @@ def find_spoilage(
     found.sort(key=lambda each: np.inf if each[0] is None else each[0])
     places = list(dict.fromkeys(place for _, place in found))
     return Spoilage(places, found[0][0], now) if found else None
+
+
+def inherit_spoilage(
+    job: Job, dump: Dump, dense: Mapping[str, keras.Variable], stores: Iterable[Store]
+) -> None:
+    """After a restore, which would otherwise make a spoiled save's values pass for the user's."""
+    metadata = dump.manifest.metadata
+    step = metadata.get(SPOILED)
+    # The first release saved whatever training had made.
+    weights = (each for each in dense.values() if each.trainable and not dump.manifest.layers)
+    if metadata.get("step") and any(any(_nan_in(weight)) for weight in weights):
+        step = metadata["step"]
+    if type(step) is not int:
+        return
+    disown(dense.values())
+    for store in stores:
+        store.suspects.add_all(step)
+    if job.rank == 0:
+        warnings.warn(
+            f"{dump.folder} holds non-finite values that training had made by step {step}. "
+            "kse.save and kse.export will refuse the model until they are replaced.",
+            stacklevel=4,
+        )
 
 
 def _in_tables(stores: Mapping[str, Store], weights_only: bool) -> Iterator[tuple[int | None, str]]:

@@ -59,8 +59,10 @@ class Encoder:
             errors = np.abs(decode(result) - rows)
         largest = float(errors.max(initial=0))
         if not math.isfinite(largest):
+            # A row's other values share its scale, and so its error.
+            wrong = rows[~np.isfinite(errors)]
             raise ValueError(
-                f"Table {quoted(self._name)} holds {rows[~np.isfinite(errors)][0]}, which "
+                f"Table {quoted(self._name)} holds {wrong[np.abs(wrong).argmax()]}, which "
                 f"{self._dtype} cannot represent. Keep it as float32, or repair the row."
             )
         self._largest = max(self._largest, largest)

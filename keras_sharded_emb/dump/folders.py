@@ -49,6 +49,11 @@ def find_dump(path: Path) -> Path:
         return surviving(step_folder(found, steps[-1]))
     if found.is_dir() and any(map(FILE_NAME.fullmatch, os.listdir(found))):
         raise DumpError(f"{found / MANIFEST_NAME} is missing. Copy the folder again, whole.")
+    if found.is_file():
+        raise FileNotFoundError(
+            f"{path} is a file, and a checkpoint or an export is a folder. Keras's own files open "
+            "with keras.saving.load_model."
+        )
     if found.exists():
         raise FileNotFoundError(
             f"{path} is not a checkpoint or an export: {path / MANIFEST_NAME} is missing."

@@ -44,6 +44,9 @@ class Resuming(Protocol):
     def attach(self, progress: Progress) -> bool:
         """Comes before `on_train_begin`. Returns whether there seems to be a save to resume."""
 
+    def put_back(self) -> None:
+        """Undoes what other callbacks have done to the model since it was restored."""
+
     def watching(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the training, however that ends."""
 

@@ -21,7 +21,8 @@ class PatientIterator:
 
     def __init__(self, items: Iterator[Any]) -> None:
         self._requests: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        # A SimpleQueue waits for ever if a signal's handler ends after the timeout.
+        self._answers: queue.Queue[tuple[Any, BaseException | None]] = queue.Queue()
         self._has_asked = False
         arguments = items, self._requests, self._answers
         self._thread = threading.Thread(target=_serve, args=arguments, daemon=True)

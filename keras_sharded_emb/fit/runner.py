@@ -22,6 +22,7 @@ from keras_sharded_emb.fit.sources import BatchSource
 from keras_sharded_emb.fit.votes import Ballot, Offer, Wishes, take_vote
 from keras_sharded_emb.internals.classes import overrides, set_untracked
 from keras_sharded_emb.internals.members import all_layers, parts_of_optimizer
+from keras_sharded_emb.internals.ops import draws_unsaved_numbers
 from keras_sharded_emb.layers.discovery import named_stores, replicated_weights
 from keras_sharded_emb.optimizers import dense_watch
 from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
@@ -45,6 +46,11 @@ IDLE = (
     "\nThis rank had no examples in this step, so it ran on an empty batch. Make your own layers, "
     "losses and steps accept one, or give every rank the same number of batches."
 )
+UNSAVED_NUMBERS = (
+    "The step draws random numbers from a generator that no checkpoint holds, so the resumed run "
+    "draws others than an uninterrupted one. For an exact resume, give the layer a "
+    "keras.random.SeedGenerator, and pass it as the seed of a keras.random function."
+)
 UNEQUAL_RATES = (
     "The ranks' learning rates are {0.first}, {0.other}, so their models have parted. Change the "
     "rate on every rank alike."
@@ -58,6 +64,7 @@ class Runner:
         input_spec: The inputs of the last call, for the export of a subclassed model.
         shuffle_seed: Orders this rank's arrays in the current `fit`.
         last_result: What the latest training step returned.
+        is_resumed: Whether the next training step is the first after a checkpoint's.
     """
 
     def __init__(self, job: Job, model: keras.Model) -> None:
@@ -68,7 +75,7 @@ class Runner:
         self.shuffle_seed = 0
         self.last_result: Any = None
         self.resumed_metrics: ResumedMetrics | None = None
-        self.is_broadcast = False
+        self.is_resumed = self.is_broadcast = False
         self._has_compared = False
 
     def open_feed(
@@ -150,6 +157,14 @@ class Runner:
             (ready,) = take_vote(
                 self.job, purpose, lambda: Ballot(Wishes(), [Offer(0, step.make_ready(turn.batch))])
             ).ready
+        if self.is_resumed and kind == "train":
+            self.is_resumed = False
+            if (
+                ready
+                and self.job.rank == 0
+                and draws_unsaved_numbers(ready.trace.function, self.model.variables)
+            ):
+                warnings.warn(UNSAVED_NUMBERS, stacklevel=1)
         resumed, self.resumed_metrics = self.resumed_metrics, None
         if resumed is not None:
             resumed.before_first_step()

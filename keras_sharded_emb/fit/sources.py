@@ -1,10 +1,10 @@
 """The forms of data that `fit` takes, each as passes of batches."""
 
 import collections
-import concurrent.futures
 import functools
 import itertools
 import math
+import multiprocessing.pool
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -76,7 +76,7 @@ def open_batches(
     if isinstance(x, tf.data.Dataset):
         return _from_pipeline(x)
     if isinstance(x, keras.utils.PyDataset):
-        read = functools.partial(_read, x, order)
+        read = functools.partial(_read, x, order, steps)
         return BatchSource(read, x.num_batches, x, may_read_ahead=x.workers > 1, can_seek=True)
     if hasattr(x, "__iter__") and not isinstance(x, (str, list, tuple, dict)):
         return BatchSource(lambda *_: iter(x), remembers=True)
@@ -179,18 +179,25 @@ def _taker(array: Any) -> Callable[[np.ndarray], Any]:
 
 
 def _read(
-    dataset: keras.utils.PyDataset, order: Callable[[int, int], np.ndarray], epoch: int, skip: int
+    dataset: keras.utils.PyDataset,
+    order: Callable[[int, int], np.ndarray],
+    steps: int | None,
+    epoch: int,
+    skip: int,
 ) -> Iterator[Any]:
     count = dataset.num_batches
     indices = itertools.count(skip) if count is None else order(count, epoch)[skip:].tolist()
     if dataset.workers <= 1:
         yield from map(dataset.__getitem__, indices)
         return
-    # Always threads: a forked process would inherit Horovod's connections.
-    with concurrent.futures.ThreadPoolExecutor(dataset.workers) as pool:
+    # Always threads: a forked process would inherit Horovod's connections. These are daemons, so
+    # a stalled one does not hold up a preempted process.
+    with multiprocessing.pool.ThreadPool(dataset.workers) as pool:
         ahead: collections.deque[Any] = collections.deque()
-        for index in indices:
-            ahead.append(pool.submit(dataset.__getitem__, index))
-            if len(ahead) > dataset.max_queue_size:
-                yield ahead.popleft().result()
-        yield from (future.result() for future in ahead)
+        for asked, index in enumerate(indices, skip + 1):
+            ahead.append(pool.apply_async(dataset.__getitem__, (index,)))
+            # The next epoch's batches wait for the hooks that may change them.
+            is_last = steps is not None and asked % steps == 0
+            while len(ahead) > (0 if is_last else dataset.max_queue_size):
+                yield ahead.popleft().get()
+        yield from (result.get() for result in ahead)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -15,10 +15,11 @@ from keras_sharded_emb.fit.feed import Feed
 from keras_sharded_emb.fit.hooks import Position, ending, resuming
 from keras_sharded_emb.fit.resume.bookmark import Bookmark
 from keras_sharded_emb.fit.resume.callback_state import CallbackStates
+from keras_sharded_emb.fit.resume.csv_logs import drop_lines_from, keeping_lines
 from keras_sharded_emb.fit.resume.epoch_hooks import random_state, set_random_state
 from keras_sharded_emb.fit.resume.metrics import ResumedMetrics, metric_values
 from keras_sharded_emb.fit.runner import Runner
-from keras_sharded_emb.layers.discovery import named_stores, replicated_weights
+from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.tables.spoilage import find_spoiled_row
 
 Logs = dict[str, Any]
@@ -51,14 +52,13 @@ class Training:
     def run(self, initial_epoch: int, validate: Callable[[int], Logs]) -> None:
         model, callbacks, logs = self._model, self.callbacks, None
         has_saves = [watcher.attach(self) for watcher in self._watchers]
-        for logger in callbacks.callbacks if any(has_saves) else []:
-            if isinstance(logger, keras.callbacks.CSVLogger):
-                logger.append = True
-        callbacks.on_train_begin()
+        with keeping_lines(callbacks.callbacks if any(has_saves) else []) as loggers:
+            callbacks.on_train_begin()
         self._states.note_beginning()
         epochs, saved, done = range(initial_epoch, self._epochs), {}, 0
         for position in [x.resume_position for x in self._watchers if x.resume_position][-1:]:
             saved, done = self._state_at(position), position.batches
+            drop_lines_from(position.epoch, loggers)
             epochs = self._resume(position, saved)
         with contextlib.ExitStack() as stack:
             for watcher in self._watchers:
@@ -91,6 +91,7 @@ class Training:
             "length": feed.source.length,
             "bookmark": asdict(feed.passes.bookmark()),
             "hooks": feed.hooks.capture(),
+            "arrangement": feed.hooks.arrangement,
             # A source that is read again from its start draws the same numbers again.
             "random": random_state() if feed.source.can_seek else self._first_random,
             "callbacks": self._states.capture(),
@@ -107,8 +108,11 @@ class Training:
         model, runner, phase = self._model, self._runner, saved.get("phase")
         model.reset_metrics()
         self._logs, runner.last_result = saved["logs"] if phase else {}, None
-        with self._undoing(saved) if phase else contextlib.nullcontext():
-            self.callbacks.on_epoch_begin(epoch)
+        self.callbacks.on_epoch_begin(epoch)
+        if phase:
+            # Callbacks expect to hear of the epoch's beginning, but have acted on it before.
+            self._put_back()
+            self._states.load(saved["callbacks"], is_quiet=True)
         if phase == VALIDATING:
             return self._logs
         if phase and done and saved["metrics"]:
@@ -117,18 +121,6 @@ class Training:
         logs = runner.train_epoch(self._feed, self.callbacks, epoch, self._steps, done)
         runner.resumed_metrics = None
         return logs or (self._logs if done else {})
-
-    @contextlib.contextmanager
-    def _undoing(self, saved: dict[str, Any]) -> Iterator[None]:
-        """Callbacks expect to hear of the epoch's beginning, but have acted on it before."""
-        optimizer = self._model.optimizer
-        variables = replicated_weights(self._model) + getattr(optimizer, "replicated_variables", [])
-        values = [np.asarray(variable.numpy()) for variable in variables]
-        yield
-        for variable, value in zip(variables, values, strict=True):
-            if np.asarray(variable.numpy()).tobytes() != value.tobytes():
-                variable.assign(value)
-        self._states.load(saved["callbacks"], is_quiet=True)
 
     def _state_at(self, position: Position) -> dict[str, Any]:
         job, states = self._runner.job, position.states or self._first_release_states(position)
@@ -143,7 +135,12 @@ class Training:
             )
         mark = Bookmark(**states[0]["bookmark"])
         mark = replace(mark, own=mark.steps or 0, first=None, last=None)
-        own = {"shuffle_seed": None, "random": None, "length": self._feed.source.length}
+        own: dict[str, Any] = {
+            "shuffle_seed": None,
+            "random": None,
+            "arrangement": {},
+            "length": self._feed.source.length,
+        }
         return {**states[0], **own, "bookmark": asdict(mark)}
 
     def _first_release_states(self, position: Position) -> list[dict[str, Any]]:
@@ -182,6 +179,10 @@ class Training:
                 f"data, raise epochs above {max(position.epoch, self._epochs)}. Or load the run "
                 "with kse.restore, and give kse.Checkpoint a new directory."
             )
+        # Going on with a finished run is a new `fit`, whose beginning callbacks may act on.
+        if not epochs or (position.epoch < saved.get("epochs", 0) and not saved["has_stopped"]):
+            self._put_back()
+        runner.is_resumed = True
         for stopper in self._early_stoppers() if epochs and saved.get("has_stopped") else ():
             stopper.on_train_begin()
         if saved["shuffle_seed"] is not None:
@@ -192,6 +193,7 @@ class Training:
             set_random_state(saved["random"])
             self._first_random = saved["random"]
         is_same = saved["length"] == feed.source.length
+        is_same &= feed.hooks.starts_as(saved.get("arrangement", {}))
         mark, is_inside = Bookmark(**saved["bookmark"]), saved["phase"] == TRAINING
         if epochs:
             feed.resume(
@@ -204,6 +206,10 @@ class Training:
         else:
             feed.passes.adopt(mark)
         return epochs
+
+    def _put_back(self) -> None:
+        for watcher in [each for each in self._watchers if each.resume_position][-1:]:
+            watcher.put_back()
 
     def _report_spoiled_rows(self) -> None:
         """Once, and only if no checkpoint is there to say so."""

@@ -1,5 +1,6 @@
 """Reading a traced graph. Which ops TensorFlow emits for a piece of Python is not promised."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 # The ops that may lie between reading a metric's variable and writing its new sum.
 ADDING_OPS = {"Add", "AddN", "AddV2", "Sub", "TensorScatterAdd", "Cast", "Identity", "Reshape"}
 ADDING_OPS |= {"SelectV2", "If", "StatelessIf"}
+RANDOM_OP = re.compile("Random|TruncatedNormal|Multinomial|Sampler")
 # The name scope of our own calls into Python.
 OWN_CALL = "kse_python"
 
@@ -108,6 +110,14 @@ def calls_python(ops: list[tf.Operation]) -> bool:
     inner = functions_called(ops[0].graph, nodes) if ops else ()
     nodes += [node for function in inner for node in function.node_def]
     return any("PyFunc" in node.op and OWN_CALL not in node.name for node in nodes)
+
+
+def draws_unsaved_numbers(function: Any, saved: list[Any]) -> bool:
+    """Whether a trace uses `tf.random`, or a Keras generator that is not among `saved`."""
+    known = {id(variable.value) for variable in saved}
+    seeds = (x for x in function.variables if "seed_generator" in x.name and id(x) not in known)
+    drawing = (op for op in function.graph.get_operations() if op.op_def.is_stateful)
+    return any(True for _ in seeds) or any(RANDOM_OP.search(op.type) for op in drawing)
 
 
 def is_overwritten(variable: tf.Variable) -> bool:

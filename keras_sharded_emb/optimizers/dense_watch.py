@@ -60,6 +60,13 @@ def watch(variables: Iterable[Any]) -> None:
             watch_writes(variable, variable.sharded_watch.writing)
 
 
+def disown(variables: Iterable[Any]) -> None:
+    """None of their non-finite values is the user's."""
+    watch(variables := list(variables))
+    for each in filter(None, map(watch_of, variables)):
+        each.legal = None
+
+
 def watch_of(variable: Any) -> DenseWatch | None:
     return getattr(_inner(variable), "sharded_watch", None)
 

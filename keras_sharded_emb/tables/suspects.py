@@ -20,6 +20,9 @@ class Suspects:
         self.step: int | None = None
         self.keys: np.ndarray | None = np.zeros(0, np.int64)
 
+    def add_all(self, step: int) -> None:
+        self.step, self.keys = step, None
+
     def add(self, step: int, keys: np.ndarray) -> None:
         self.step = step if self.step is None else self.step
         if self.keys is not None:

@@ -27,10 +27,10 @@ def small_model(optimizer=None, **options):
 
 
 class Batches(keras.utils.PyDataset):
-    """It shuffles itself, and adds noise, with NumPy's global generator."""
+    """It shuffles itself with NumPy's global generator, from which one worker also draws noise."""
 
-    def __init__(self, ids, labels, size):
-        super().__init__()
+    def __init__(self, ids, labels, size, **options):
+        super().__init__(**options)
         self.ids, self.labels, self.size = ids, labels, size
         self.order, self.read = np.arange(len(ids)), []
 
@@ -40,7 +40,9 @@ class Batches(keras.utils.PyDataset):
     def __getitem__(self, index):
         self.read.append(index)
         rows = self.order[index * self.size :][: self.size]
-        return self.ids[rows], self.labels[rows] + np.float32(np.random.random())
+        return self.ids[rows], self.labels[rows] + np.float32(
+            self.workers > 1 or np.random.random()
+        )
 
     def on_epoch_end(self):
         np.random.shuffle(self.order)

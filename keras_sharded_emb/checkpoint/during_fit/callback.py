@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import warnings
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,11 @@ from typing import Any
 import keras
 
 from keras_sharded_emb.checkpoint.during_fit.kept_weights import KeptWeights
+from keras_sharded_emb.checkpoint.during_fit.outside_writes import (
+    DenseCopy,
+    all_writes,
+    table_writes,
+)
 from keras_sharded_emb.checkpoint.during_fit.preemption import Preemption
 from keras_sharded_emb.checkpoint.during_fit.run_directory import (
     BEST,
@@ -20,21 +26,27 @@ from keras_sharded_emb.checkpoint.during_fit.run_directory import (
 )
 from keras_sharded_emb.checkpoint.rates import rates_of, warn_of_other_rates
 from keras_sharded_emb.checkpoint.restoring import restore_dump
+from keras_sharded_emb.checkpoint.shared_folder import shared_dump
 from keras_sharded_emb.checkpoint.spoilage import CAUSES, find_spoilage
-from keras_sharded_emb.dump.folders import saved_steps
+from keras_sharded_emb.dump.folders import saved_steps, step_folder
 from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.dump.series import KEPT_WEIGHTS
 from keras_sharded_emb.fit.distribute import is_distributed
 from keras_sharded_emb.fit.hooks import Position, Progress
 from keras_sharded_emb.fit.runner import runner_of
-from keras_sharded_emb.layers.discovery import named_stores, replicated_weights
-from keras_sharded_emb.optimizers.dense_watch import watch_of
+from keras_sharded_emb.layers.discovery import named_stores
 
 Logs = dict[str, Any] | None
 RATE_CURE = (
-    "To train at the compiled rate, load the run with kse.restore, set optimizer.learning_rate, "
-    "and give kse.Checkpoint a new directory."
+    "To train at another rate, load the run with kse.restore, set optimizer.learning_rate, and "
+    "give kse.Checkpoint a new directory."
 )
+UNDONE = (
+    "The model was changed after its last fit, and resuming from {0} undoes that. To train on from "
+    "the changed model, give kse.Checkpoint a new directory."
+)
+# For each model, its writes when its last fit with such a callback ended.
+_left: "weakref.WeakKeyDictionary[keras.Model, list[int]]" = weakref.WeakKeyDictionary()
 
 
 class Checkpoint(keras.callbacks.Callback):
@@ -90,7 +102,7 @@ class Checkpoint(keras.callbacks.Callback):
         self.keep, self.monitor, self.mode, self.incremental = keep, monitor, mode, incremental
         self.background = background
         self.resume_position: Position | None = None
-        self._preemption = Preemption()
+        self._preemption, self._is_watching = Preemption(), False
 
     @property
     def is_preempted(self) -> bool:
@@ -123,10 +135,15 @@ class Checkpoint(keras.callbacks.Callback):
         self._is_spoiled, self._had_finite_loss = False, True
         self._rates = rates_of(self.model)
         self.resume_position = None
+        self._restored: tuple[DenseCopy, list[int]] | None = None
+        was_changed = _left.pop(self.model, None) not in (None, all_writes(self.model))
         self._saved_step = self._run.resume(self._load)
         if self.resume_position is not None and self._saved_step is not None:
             self._steps, (self._epoch, self._batches) = self._saved_step, self.resume_position[:2]
             self._saved = self._position
+            self._restored = DenseCopy(self.model), table_writes(self.model)
+            if was_changed and job.rank == 0:
+                warnings.warn(UNDONE.format(self.directory), stacklevel=1)
         self._best = self._run.best_value(self.monitor) if self.monitor else None
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
@@ -135,7 +152,7 @@ class Checkpoint(keras.callbacks.Callback):
         self._is_final = False
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        before = self._steps
+        before, self._restored = self._steps, None
         self._steps += batch + 1 - self._batches
         self._batches = batch + 1
         # The loss is a running mean, so only its first NaN is news.
@@ -160,25 +177,38 @@ class Checkpoint(keras.callbacks.Callback):
     def on_train_end(self, logs: Logs = None) -> None:
         self._save()
         self._run.finish()
+        _left[self.model], self._restored = all_writes(self.model), None
         if any(self._job.all_gather_object(PURPOSE, self.is_preempted)):
             self._preemption.end_process()
+
+    def put_back(self) -> None:
+        assert self._restored is not None and self._saved_step is not None
+        dense, writes = self._restored
+        if any(self._job.all_gather_object(PURPOSE, writes != table_writes(self.model))):
+            with shared_dump(
+                self._job, step_folder(self.directory, self._saved_step), PURPOSE
+            ) as dump:
+                restore_dump(self._job, self.model, dump)
+            self._restored = dense, table_writes(self.model)
+        dense.put_back()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         self._kept.hand_back()
         with self._preemption.listening():
             try:
+                self._is_watching = True
                 yield
             except Exception as error:
-                saving = self._run.saving
-                if saving is not None and saving.failure is not error:
-                    try:
-                        saving.wait()
-                    except Exception as failure:
-                        warnings.warn(f"The last save has failed too: {failure}", stacklevel=1)
+                self._run.finish_alone(error)
                 raise
+            finally:
+                self._is_watching = False
 
     def needs_attention(self) -> bool:
+        # The same list of callbacks may be given to `evaluate` and `predict`.
+        if not self._is_watching:
+            return False
         is_suspect = any(store.suspects.step is not None for store in self._stores.values())
         return self.is_preempted or self._has_failed() or (is_suspect and not self._is_spoiled)
 
@@ -276,11 +306,7 @@ class Checkpoint(keras.callbacks.Callback):
             self._seen = self._changeable()
 
     def _changeable(self) -> Any:
-        optimizer = self.model.optimizer
-        dense = replicated_weights(self.model) + getattr(optimizer, "replicated_variables", [])
-        watched: list[Any] = [*filter(None, map(watch_of, dense)), *self._stores.values()]
-        states = repr(self._progress.callback_states())
-        return [each.writes for each in watched], states, self._kept.has_news
+        return all_writes(self.model), repr(self._progress.callback_states()), self._kept.has_news
 
     def _save_kept_weights(self) -> None:
         if self._kept.has_news and self._is_sound():

@@ -105,6 +105,14 @@ class RunDirectory:
         finish_saves(self._job, PURPOSE)
         self.saving = None
 
+    def finish_alone(self, error: Exception) -> None:
+        """After an `error` on this rank. The save's thread needs no rank's main thread."""
+        if self.saving is not None and self.saving.failure is not error:
+            try:
+                self.saving.wait()
+            except Exception as failure:
+                warnings.warn(f"The last save has failed too: {failure}", stacklevel=1)
+
     def _write(self, folder: Path, base: int | None, **more: Any) -> None:
         previous = None if base is None else step_folder(self.path, base)
         self.saving = save_checkpoint(

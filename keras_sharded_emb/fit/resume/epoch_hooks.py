@@ -2,12 +2,14 @@
 
 import random
 import weakref
+import zlib
 from typing import Any
 
 import numpy as np
 
 from keras_sharded_emb.fit.sources import BatchSource
 
+SAMPLE = 1000
 # Those that this process has trained on. They are where they were left, and need no replay.
 _used: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
@@ -25,6 +27,17 @@ def set_random_state(state: list[Any]) -> None:
     random.setstate((version, tuple(words), gauss))
 
 
+def _arrangement(dataset: Any) -> dict[str, int]:
+    """A checksum of the start of each array or list of numbers or names that it holds."""
+    found = {}
+    for name, value in vars(dataset).items() if dataset is not None else ():
+        if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+            found[f"{name} {value.size}"] = zlib.crc32(value.flat[:SAMPLE].tobytes())
+        elif isinstance(value, list) and all(type(x) in (int, str) for x in value[:SAMPLE]):
+            found[f"{name} {len(value)}"] = zlib.crc32(ascii(value[:SAMPLE]).encode())
+    return found
+
+
 class EpochHooks:
     """The hooks often shuffle with a global generator, from which other code draws in between."""
 
@@ -33,6 +46,7 @@ class EpochHooks:
         # By the number of the call, the generators' state before it, unless the last left it so.
         self._states: dict[str, Any] = {}
         self._left: Any = None
+        self.arrangement = _arrangement(self._dataset)
 
     def begin(self) -> None:
         if not self._skips_begin:
@@ -42,6 +56,10 @@ class EpochHooks:
 
     def end(self) -> None:
         self._call(2 * self._epochs - 1)
+
+    def starts_as(self, arrangement: dict[str, int]) -> bool:
+        """Whether the dataset began in the same order as another. That reads no batch."""
+        return all(self.arrangement.get(key, value) == value for key, value in arrangement.items())
 
     def capture(self) -> dict[str, Any]:
         return {"epochs": self._epochs, "states": dict(self._states)}

@@ -113,7 +113,7 @@ def spoiled_rows(
             tf.reduce_any(~(tf.math.is_finite(new) | tf.math.is_nan(old) | (new == old)), 1)
             for old, new in zip(before, after, strict=True)
         ]
-        return tf.boolean_mask(addresses, tf.reduce_any(by_column, 0))
+        return tf.boolean_mask(addresses, tf.reshape(tf.reduce_any(by_column, 0), (-1,)))
 
     total = tf.add_n([tf.reduce_sum(values) for values in after])
     return tf.cond(tf.math.is_finite(total), lambda: addresses[:0], search)

@@ -84,8 +84,8 @@ VERDICTS = [
     Verdict(
         EQUAL,
         REFUSED,
-        "The file would hold only part of a table, as it would of a dynamic one in one process. "
-        "Use `kse.Checkpoint`",
+        "The file would hold only part of a table, as Orbax's would of a dynamic one in one "
+        "process. Use `kse.Checkpoint`",
         "callbacks.ModelCheckpoint callbacks.OrbaxCheckpoint",
         "Use the kse.Checkpoint callback",
     ),

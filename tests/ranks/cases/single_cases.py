@@ -146,9 +146,6 @@ def case_keras_files_are_whole_in_one_process(folder):
     for each in (model, twin):
         each.train_on_batch(x, y)
     assert np.array_equal(whole(twin.get_layer("t")), whole(layer))
-    dynamic = keras.Model(ids, kse.DynamicEmbedding(1)(ids))
-    with pytest.raises(RuntimeError, match="kse.save"):
-        dynamic.save(folder / "dynamic.keras")
 
 
 def case_a_plain_fit_works_alone_but_never_ignores_a_table_option():

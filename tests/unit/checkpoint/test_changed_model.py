@@ -150,3 +150,12 @@ def test_the_description_follows_a_new_compilation(tmp_path):
     kse.save(model, tmp_path)
     loaded = kse.load_model(tmp_path)
     assert loaded.loss == "mae" and not loaded.get_layer("head").trainable
+
+
+def test_pretrained_rows_are_not_also_stored_as_text(tmp_path):
+    rows = np.random.default_rng(0).random((5000, 2), np.float32)
+    table = kse.ShardedEmbedding(5000, 2, keras.initializers.Constant(rows), name="t")
+    kse.save(plain_model(table), tmp_path)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1.3 * rows.nbytes
+    loaded = kse.load_model(tmp_path)
+    np.testing.assert_array_equal(loaded.get_layer("t").read_rows(range(5000)), rows)

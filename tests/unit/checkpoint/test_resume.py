@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support.checkpoint_models import state_of
+from support.checkpoint_models import plain_model, state_of
 from support.dump_builders import edit_manifest
 from support.resuming import Batches, CrashError, Stopper, examples, small_model
 
@@ -48,6 +48,53 @@ def test_a_scheduler_acts_once_in_each_epoch_and_the_metrics_go_on(tmp_path, run
     model, logs = run("stopped")
     assert float(model.optimizer.learning_rate) == 0.25
     np.testing.assert_allclose(logs, run("whole")[1], 1e-6)
+
+
+def test_what_callbacks_write_at_a_beginning_is_not_written_twice(tmp_path):
+    def run(name, crash=None):
+        model = small_model(keras.optimizers.SGD(0.05))
+        table, ids = model.get_layer("items"), range(20)
+        writer = keras.callbacks.LambdaCallback(
+            on_train_begin=lambda _: kse.load_rows(table, np.ones((20, 2))),
+            on_epoch_begin=lambda *_: table.write_rows(ids, table.read_rows(ids) / 2),
+        )
+        logger = keras.callbacks.CSVLogger(tmp_path / f"{name}.csv")
+        fit(tmp_path / name, writer, logger, model=model, crash=crash, epochs=3, every_steps=8)
+        return state_of(model), (tmp_path / f"{name}.csv").read_text()
+
+    run("stopped", crash=14)
+    assert run("stopped") == run("whole")
+
+
+def test_a_second_fit_says_that_it_undoes_changes_and_evaluate_takes_the_callback(tmp_path):
+    model = fit(tmp_path)
+    model.evaluate(IDS, LABELS, verbose=0, callbacks=[kse.Checkpoint(tmp_path)])
+    fit(tmp_path, model=model, epochs=3)
+    model.get_layer("items").write_rows([0], [[1.0, 1.0]])
+    with pytest.warns(UserWarning, match="changed after its last fit"):
+        fit(tmp_path, model=model, epochs=4)
+
+
+@pytest.mark.parametrize("draw", [tf.random.normal, keras.random.normal])
+def test_random_numbers_that_no_checkpoint_holds_are_said(tmp_path, draw):
+    def noisy():
+        noise = keras.layers.Lambda(lambda rows: rows + draw((1,)), output_shape=(1,))
+        model = kse.distribute(plain_model(lambda ids: noise(kse.ShardedEmbedding(20, 1)(ids))))
+        model.compile("sgd", "mse")
+        return model
+
+    fit(tmp_path, model=noisy(), crash=3)
+    with pytest.warns(UserWarning, match="SeedGenerator") as said:
+        fit(tmp_path, model=noisy())
+    assert len(said) == 1
+
+
+def test_a_py_dataset_that_shuffles_without_a_seed_is_said(tmp_path):
+    fit(tmp_path, x=Batches(IDS, LABELS, 2), crash=3)
+    again = Batches(IDS, LABELS, 2)
+    again.order = again.order[::-1]
+    with pytest.warns(UserWarning, match="comes in another order"):
+        fit(tmp_path, x=again)
 
 
 def test_a_py_dataset_reads_its_next_batch_first(tmp_path):

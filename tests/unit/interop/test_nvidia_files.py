@@ -230,3 +230,20 @@ def test_bad_hps_files_are_named(tmp_path):
     (folder / "emb_vector").write_bytes(b"")
     with pytest.raises(DumpError, match="emb_vector has 0 bytes"):
         open_source(folder)
+
+
+def test_a_name_that_sok_would_not_look_for_gets_a_note(tmp_path):
+    write_dump(tmp_path / "d", {"items": ("mod", random_rows(range(3)))})
+    (note,) = convert(open_source(tmp_path / "d"), tmp_path / "plain", Options(to="sok"))
+    assert "items_0-key" in note and "--rename items items_0" in note
+    renamed = Options(to="sok", renames={"items": "items_0"})
+    assert not convert(open_source(tmp_path / "d"), tmp_path / "sok", renamed)
+    assert (tmp_path / "sok" / "items_0-key").exists()
+
+
+def test_an_hps_configuration_without_names_has_the_default_ones(tmp_path):
+    write_hps(tmp_path / "h" / "rows", random_rows(range(3)))
+    document = json.loads(configuration("rows"))
+    del document["models"][0]["embedding_table_names"]
+    (tmp_path / "h" / "hps.json").write_text(json.dumps(document))
+    assert list(imported(tmp_path / "h", tmp_path)) == ["sparse_embedding0"]

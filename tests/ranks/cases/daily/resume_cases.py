@@ -48,6 +48,7 @@ def sources(folder):
     return {
         "arrays": lambda: {"x": ids, "y": labels, "batch_size": BATCH},
         "PyDataset": lambda: {"x": Batches(ids, labels, BATCH)},
+        "workers": lambda: {"x": Batches(ids, labels, 2, workers=2), "steps_per_epoch": 4},
         "reader": lambda: {"x": reader(shuffle=7)},
         "repeated reader": lambda: {"x": reader(shuffle=4).repeat(), "steps_per_epoch": 4},
         "filtered reader": lambda: {"x": reader(shuffle=99).filter(lambda x, _: x[0] != 7)},
