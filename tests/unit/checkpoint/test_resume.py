@@ -30,6 +30,9 @@ def fit(folder, *callbacks, x=IDS, crash=None, model=None, every_steps=2, **opti
     with pytest.raises(CrashError) if crash else contextlib.nullcontext():
         callbacks += [Stopper("crash", crash)] if crash else []
         model.fit(x, **arrays, **{"epochs": 2, **options}, verbose=0, callbacks=callbacks)
+    # Keras leaves it open after a crash, which would have ended a real process.
+    for file in filter(None, (getattr(callback, "csv_file", None) for callback in callbacks)):
+        file.close()
     return model
 
 

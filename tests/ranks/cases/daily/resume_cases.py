@@ -145,7 +145,7 @@ def case_a_run_that_is_stopped_at_random_ends_with_the_same_bits(folder):
             random = np.random.default_rng([number, seed, kse.size()])
             with warnings.catch_warnings():
                 warnings.filterwarnings(
-                    "ignore", "The learning rate is|Your input ran|The saved run"
+                    "ignore", "The learning rate is|Your input ran|The saved run|The model was"
                 )
                 warnings.filterwarnings("error", "The data on|The callback|The model has other")
                 try:
