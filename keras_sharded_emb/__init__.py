@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 __all__ = [  # noqa: F405
     "Checkpoint",
+    "Disk",
     "DistributedOptimizer",
     "DynamicEmbedding",
     "EmbeddingCollection",

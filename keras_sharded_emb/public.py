@@ -17,5 +17,6 @@ from keras_sharded_emb.optimizers.row_wise_adagrad import RowWiseAdagrad
 from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
 from keras_sharded_emb.replicas.broadcast import broadcast_variables
 from keras_sharded_emb.serving.predictor import Predictor
+from keras_sharded_emb.specs.disk import Disk
 from keras_sharded_emb.step.global_batch import all_gather, global_sum
 from keras_sharded_emb.tables.table import Feature, Table

@@ -16,6 +16,7 @@ _INSTALLS = {
         ["--no-deps", "torchrec==1.8.0"],
         ["torch==2.13.0", "tensordict", "torchmetrics", "tqdm", "pyre-extensions", "iopath"],
     ],
+    "rocksdb": [["rocksdict==0.3.29", "numpy"]],
     "tfra": [
         [
             "tensorflow-recommenders-addons==0.8.1",

@@ -93,7 +93,7 @@ class DumpWrite:
 
     def _take_snapshot(self, job: Job, key: Key, path: Path) -> None:
         store, names = self._saves[key].store, self._saves[key].names
-        earlier, size = self._earlier.get(key), store.local_rows()
+        earlier, size = self._earlier.get(key), store.address_limit()
         if job.rank == 0 or not store.partition.replicated:
             changes = store.changes.since(earlier.base, size) if earlier and earlier.base else None
             self._rows[key] = Snapshot(store, names, changes)

@@ -44,6 +44,8 @@ def earlier_tables(
         with shared_dump(job, previous, purpose) as dump:
             found = _extendable(job, saves, dump, purpose)
         found = {key: each for key, each in found.items() if each.base or may_compare}
+        # Comparing would miss a sparse table's rows that the earlier save has, and the store lacks.
+        found = {key: x for key, x in found.items() if x.base or not x.reader.table.initial}
         # The new save inherits these files, and the old one is about to go.
         with checking_files(job, purpose):
             files = [file for each in found.values() for file in _doubtful_files(each)]

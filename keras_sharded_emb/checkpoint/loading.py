@@ -1,6 +1,8 @@
 """Moves a saved table into one rank's store: first the checks, then the rows."""
 
+import shutil
 import warnings
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -9,8 +11,10 @@ import numpy as np
 from keras_sharded_emb.checkpoint.table_save import TableSave
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.dump.encoding import decode
+from keras_sharded_emb.dump.initial import InitialRows
 from keras_sharded_emb.dump.manifest import COUNTS_AND_AGES, ROWS, SAME_SLOTS, SCALE
 from keras_sharded_emb.dump.reader import Dump
+from keras_sharded_emb.specs.plan import format_bytes
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
 
@@ -54,6 +58,10 @@ class TableLoad:
             )
         self._columns = [key for key in shared if same or key in (ROWS, *COUNTS_AND_AGES)]
         self._overwritten = self._columns if saved.input_dim == live.input_dim else []
+        # Whether the rows that a sparse table's files lack can be left to the store.
+        self._starts_alike = False
+        if saved.initial is not None:
+            self._plan_initial_rows(saved.initial)
 
     def run(self) -> None:
         store = self._store
@@ -63,19 +71,38 @@ class TableLoad:
             store.candidates.clear()
         self._load()
         path = self._path.resolve()
-        store.changes.start(self._base, path, store.local_rows(), store.shards_of(self._columns))
+        store.changes.start(self._base, path, store.address_limit(), store.shards_of(self._columns))
+
+    def _plan_initial_rows(self, initial: InitialRows) -> None:
+        store = self._store
+        own = store.initializer.describe(initial.dtype, initial.seed, initial.fills)
+        if own == initial and store.initializer.is_drawn:
+            rows = partial(store.initial_rows, seed=initial.seed)
+            self.reader, self._starts_alike = self.reader.with_initial_rows(rows), store.is_sparse
+        if store.table.disk is None or self._starts_alike:
+            return
+        size = self.reader.num_rows() * self.reader.table.row_bytes / store.job.size
+        if size > shutil.disk_usage(store.table.disk.folder).free:
+            raise ValueError(
+                f"Table {self._name} was saved without its untouched rows, and now has other "
+                f"initial rows. So all would be written, {format_bytes(size)} on each rank, for "
+                f"which {store.table.disk.folder} has no room. Make it a fixed table with the "
+                "embeddings_initializer and embeddings_constraint that it had."
+            )
 
     def _load(self) -> None:
         store, saved = self._store, self.reader.table
         # First, because the rows that a dynamic store creates take their age from its clock.
         state = store.get_state()
         known = {k: v for k, v in saved.state.items() if k in state and type(v) is type(state[k])}
+        if self._starts_alike and saved.initial is not None:
+            known["seed"] = saved.initial.seed
         if known:
             store.set_state({**state, **known})
         store.clear(self._overwritten)
         names = self._columns + ([SCALE] if SCALE in saved.columns else [])
-        if store.input_dim is None or saved.input_dim is None:
-            for keys, values in self.reader.chunks(names, store.owns):
+        if not store.rows_are_weights or saved.input_dim is None:
+            for keys, values in self._chunks(names):
                 if len(keys):
                     rows = {ROWS: decode(values)} if ROWS in values else {}
                     store.write(keys, {name: values[name] for name in self._columns} | rows)
@@ -85,6 +112,9 @@ class TableLoad:
             ids = range(held.start, min(held.stop, saved.input_dim), held.step)
             for name in self._columns:
                 store.write_segment(index, name, len(ids), partial(self._fill, ids, name))
+
+    def _chunks(self, names: list[str]) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        return self.reader.chunks(names, self._store.owns, only_held=self._starts_alike)
 
     def _fill(self, ids: range, name: str, start: int, target: np.ndarray) -> None:
         ids, saved = ids[start : start + len(target)], self.reader.table.columns
@@ -102,6 +132,10 @@ class TableLoad:
                 f"Table {self._name} has width {store.output_dim}, but was saved with width "
                 f"{saved.output_dim}. Use that width, or leave it out with tables=[...]."
             )
+        if store.table.storage_dtype == "float16" != saved.columns[ROWS].dtype:
+            names = [name for name in (ROWS, SCALE) if name in saved.columns]
+            for _, values in self.reader.chunks(names, only_held=True):
+                store.check_range(decode(values))
         if store.input_dim is None:
             return
         if saved.input_dim is not None and saved.input_dim > store.input_dim:

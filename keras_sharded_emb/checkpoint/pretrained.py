@@ -10,6 +10,7 @@ import numpy as np
 from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.dump.arrays import as_array, spans
 from keras_sharded_emb.dump.manifest import ROWS
+from keras_sharded_emb.specs.layout import ROW_DTYPE
 from keras_sharded_emb.tables.census import count_rows
 from keras_sharded_emb.tables.store import Store
 
@@ -36,13 +37,15 @@ def load_rows(table: Any, source: RowSource, *, ids: Any = None) -> None:
                 f"shape {shape}."
             )
         targets = _targets(store, shape[0], ids)
+        chunks = list(spans(shape[0], 8 * (store.output_dim + 1)))
+        for start, stop in chunks if store.table.storage_dtype != ROW_DTYPE else ():
+            store.check_range(read(start, stop))
     with job.fail_on_all_ranks("kse.load_rows"):
-        dtype = store.columns()[ROWS].dtype
-        for start, stop in spans(shape[0], 8 * (store.output_dim + 1)):
+        for start, stop in chunks:
             chunk = as_array(targets[start:stop])
             owned = store.owns(chunk)
             if owned.any():
-                store.write(chunk[owned], {ROWS: read(start, stop)[owned].astype(dtype)})
+                store.write(chunk[owned], {ROWS: read(start, stop)[owned].astype(ROW_DTYPE)})
     count_rows(job, "kse.load_rows", [store])
 
 
@@ -62,7 +65,7 @@ def to_keras_embedding(table: Any, *, ids: Any = None, **kwargs: Any) -> keras.l
         if ids is None and store.input_dim is None:
             raise ValueError("A dynamic table's rows have no order. Pass ids=[...] to give one.")
         wanted = range(store.input_dim or 0) if ids is None else _integers(ids)
-    rows = np.empty((len(wanted), store.output_dim), store.columns()[ROWS].dtype)
+    rows = np.empty((len(wanted), store.output_dim), ROW_DTYPE)
     for start, stop in spans(len(wanted), 8 * (store.output_dim + 1)):
         rows[start:stop] = table.read_rows(as_array(wanted[start:stop]))
     layer = keras.layers.Embedding(*rows.shape, **{"embeddings_initializer": "zeros", **kwargs})

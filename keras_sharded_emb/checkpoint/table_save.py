@@ -8,7 +8,7 @@ from keras_sharded_emb.dump import sorting
 from keras_sharded_emb.dump.arrays import as_array, spans
 from keras_sharded_emb.dump.encoding import Encoder
 from keras_sharded_emb.dump.manifest import ROWS, Piece, StoredColumn, StoredTable
-from keras_sharded_emb.dump.reader import ABSENT, TableReader
+from keras_sharded_emb.dump.reader import TableReader
 from keras_sharded_emb.dump.writer import Chunk, DumpWriter
 from keras_sharded_emb.tables.snapshot import Snapshot
 from keras_sharded_emb.tables.store import Store
@@ -28,11 +28,15 @@ class TableSave:
         columns = {key: StoredColumn(column.dtype, column.width) for key, column in held.items()}
         self.encoder = Encoder(name, columns, dtype)
         optimizer, state = (None, {}) if rows_only else (store.optimizer_name, store.get_state())
-        self.table = StoredTable(name, store.input_dim, self.encoder.columns, optimizer, state)
+        initial = store.describe_initial_rows(self.names) if store.is_sparse else None
+        self.table = StoredTable(
+            name, store.input_dim, self.encoder.columns, optimizer, state, initial=initial
+        )
 
     def can_extend(self, earlier: StoredTable) -> bool:
         """Whether an increment on `earlier` is possible, and still better than starting over."""
-        if (earlier.input_dim, earlier.columns) != (self.table.input_dim, self.table.columns):
+        forms = [(x.input_dim, x.columns, x.initial) for x in (earlier, self.table)]
+        if forms[0] != forms[1]:
             return False
         changed = sum(piece.size for group in earlier.increments for piece in group)
         held = sum(piece.size for piece in earlier.pieces)
@@ -84,9 +88,7 @@ def _changed(chunk: Chunk, earlier: TableReader) -> Chunk:
         before = earlier.read_range(ids, list(values))
         differs = np.zeros(len(ids), bool)
     else:
-        places = earlier.locate(ids)
-        before = earlier.gather(places, list(values))
-        differs = places == ABSENT
+        before, differs = earlier.read_columns(ids, list(values))
     for name, column in values.items():
         # By bits, so that NaN equals itself and -0.0 differs from 0.0.
         bits = f"u{before[name].itemsize}"

@@ -4,11 +4,14 @@ import argparse
 import json
 import re
 from collections import Counter
+from dataclasses import replace
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any
 
 from keras_sharded_emb.cli.errors import CommandError
+from keras_sharded_emb.specs.disk import Disk
+from keras_sharded_emb.specs.layout import ROW_DTYPE, STORAGE_DTYPES
 from keras_sharded_emb.specs.plan import PLACEMENTS, Demand, Plan, make_plan
 from keras_sharded_emb.text import show
 
@@ -29,7 +32,7 @@ UNITS = {"": 1, "b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
 TABLE_KEYS = ("name", "input_dim", "output_dim", "capacity", "optimizer", "features")
-LAYOUT_KEYS = ("placement", "num_shards", "partition")
+LAYOUT_KEYS = ("placement", "num_shards", "partition", "storage_dtype", "disk")
 MOST_RANKS = 1 << 16
 MOST_FILE_BYTES = 16 << 20
 
@@ -56,6 +59,17 @@ def add_commands(subparsers: Any) -> None:
     )
     parser.add_argument("--batch-size", metavar="N", help="over all ranks (default: 1024 for each)")
     parser.add_argument("--memory-budget", metavar="SIZE", help="for each rank, such as 40GiB")
+    parser.add_argument(
+        "--storage-dtype",
+        default=ROW_DTYPE,
+        metavar="TYPE",
+        help=f"for tables without their own: {', '.join(STORAGE_DTYPES)} (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--cache",
+        metavar="SIZE",
+        help='put all tables on disk but those with "disk": false, with this cache on each rank',
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -75,7 +89,9 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     ranks = _number(arguments.ranks, "--ranks", MOST_RANKS)
     batch_size, budget = arguments.batch_size, arguments.memory_budget
     batch_size = None if batch_size is None else _number(batch_size, "--batch-size")
-    budget = None if budget is None else _bytes(budget)
+    budget = None if budget is None else _bytes(budget, "--memory-budget")
+    disk = None if arguments.cache is None else Disk(".", _bytes(arguments.cache, "--cache"))
+    dtype = _choice(arguments.storage_dtype, "--storage-dtype", STORAGE_DTYPES)
     optimizer = _choice(arguments.optimizer, "--optimizer", STATE)
     tables = _read_tables(arguments.file) if arguments.file else []
     for name, rows, width, ids in arguments.table:
@@ -84,6 +100,7 @@ def _plan(arguments: argparse.Namespace) -> Plan:
     if not tables:
         raise ValueError("There are no tables. Give a JSON file of them, or --table.")
     demands = [_demand(table, place, optimizer) for place, table in enumerate(tables, 1)]
+    demands = [_with_storage(*pair, dtype, disk) for pair in zip(demands, tables, strict=True)]
     _refuse_repeats([demand.name for demand in demands], "The table name")
     return make_plan(demands, ranks, batch_size, budget)
 
@@ -101,6 +118,7 @@ def _report(plan: Plan) -> dict[str, Any]:
             "placement": table.placement,
             "rank": table.partition.first_rank if table.placement == "whole" else None,
             **costs(table),
+            "disk_bytes": list(map(round, table.disk.tolist())),
         }
         for table in plan.tables
     ]
@@ -163,6 +181,18 @@ def _demand(table: Any, place: int, optimizer: str) -> Demand:
     )
 
 
+def _with_storage(demand: Demand, table: dict[str, Any], dtype: str, disk: Disk | None) -> Demand:
+    of, is_on_disk = f"of table {_shown(demand.name)}", table.get("disk")
+    dtype = _choice(table.get("storage_dtype") or dtype, f"The storage_dtype {of}", STORAGE_DTYPES)
+    if not isinstance(is_on_disk, bool | None) or (is_on_disk and disk is None):
+        raise ValueError(f"The disk {of} is {_shown(is_on_disk)}. Use false, or true with --cache.")
+    if disk is None or is_on_disk is False:
+        return replace(demand, dtype=dtype)
+    if demand.placement == "replicated":
+        raise ValueError(f'The placement {of} is "replicated", so it needs "disk": false.')
+    return replace(demand, dtype=dtype, disk=disk, may_replicate=False)
+
+
 def _feature(feature: Any, of: str) -> tuple[float, bool]:
     given = _fields(feature, f"A feature {of}", ("combiner", "ids_per_bag"))
     if "combiner" in given:
@@ -219,12 +249,12 @@ def _number(value: Any, subject: str, most: int = 2**63 - 1) -> int:
     return int(number)
 
 
-def _bytes(text: str) -> int:
+def _bytes(text: str, option: str) -> int:
     match = re.fullmatch(r"(\d[\d_.]{0,30}(?:e\d{1,2})?)\s*([a-z]*)", text.strip().lower())
     count = int(_decimal(match[1]) * UNITS.get(match[2], 0)) if match else 0
     if count < 1:
         raise ValueError(
-            f"--memory-budget is {_shown(text)}. Give bytes, or a number with KB, MB, GB or TB "
+            f"{option} is {_shown(text)}. Give bytes, or a number with KB, MB, GB or TB "
             "(powers of 1000) or KiB, MiB, GiB or TiB (powers of 1024)."
         )
     return count

@@ -25,6 +25,15 @@ def decode(values: Mapping[str, np.ndarray]) -> np.ndarray:
     return rows.astype(np.promote_types(rows.dtype, np.float32), copy=False)
 
 
+def encode(rows: np.ndarray, dtype: str) -> dict[str, np.ndarray]:
+    """The stored columns for some rows."""
+    if dtype != "int8":
+        return {ROWS: rows.astype(dtype)}
+    scale = (np.abs(rows).max(axis=1, keepdims=True) / INT8_LIMIT).astype(np.float32)
+    levels = np.rint(rows / np.where(scale > 0, scale, 1))
+    return {ROWS: levels.clip(-INT8_LIMIT, INT8_LIMIT).astype(np.int8), SCALE: scale}
+
+
 class Encoder:
     """Converts the rows of one table to `dtype`, and measures what that loses.
 
@@ -49,14 +58,11 @@ class Encoder:
         rows = decode(values)
         result = {name: column for name, column in values.items() if name != SCALE}
         with np.errstate(all="ignore"):
-            if self._dtype == "int8":
-                scale = (np.abs(rows).max(axis=1, keepdims=True) / INT8_LIMIT).astype(np.float32)
-                levels = np.rint(rows / np.where(scale > 0, scale, 1))
-                result[ROWS] = levels.clip(-INT8_LIMIT, INT8_LIMIT).astype(np.int8)
-                result[SCALE] = scale
-            else:
-                result[ROWS] = rows.astype(self._dtype)
+            result.update(encode(rows, self._dtype))
             errors = np.abs(decode(result) - rows)
+        if self._dtype == "float32":
+            # An infinite value is the same in a wider type.
+            errors[~np.isfinite(rows)] = 0
         largest = float(errors.max(initial=0))
         if not math.isfinite(largest):
             # A row's other values share its scale, and so its error.

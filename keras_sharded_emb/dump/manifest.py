@@ -13,10 +13,14 @@ import numpy as np
 from msgspec import Meta
 
 from keras_sharded_emb.dump.arrays import FileArray
+from keras_sharded_emb.dump.initial import InitialRows
+from keras_sharded_emb.specs.layout import STORAGE_DTYPES
 
 FORMAT = "keras_sharded_emb.dump"
-# Version 2 adds `layers`. A dump without them is still written as version 1.
-VERSION = 2
+# Version 2 adds `layers`, and version 3 sparse tables and bfloat16. A dump is written in the first
+# version that can hold it.
+VERSION = 3
+BFLOAT16 = STORAGE_DTYPES[-1]
 MANIFEST_NAME = "manifest.json"
 HEADER_BYTES = 256
 # One checksum covers this much, so that ranks and threads can share a large file.
@@ -31,7 +35,7 @@ MAX_WIDTH = 1 << 20
 MAX_ROWS = 1 << 56
 Count = Annotated[int, Meta(ge=0, le=MAX_ROWS)]
 Positive = Annotated[int, Meta(ge=1, le=MAX_ROWS)]
-Dtype = Annotated[str, Meta(pattern=r"^(float(16|32|64)|u?int(8|16|32|64)|bool)\Z")]
+Dtype = Annotated[str, Meta(pattern=r"^(float(16|32|64)|bfloat16|u?int(8|16|32|64)|bool)\Z")]
 ColumnName = Annotated[str, Meta(pattern=r"^\w{1,64}\Z")]
 
 
@@ -40,7 +44,8 @@ def new_id() -> str:
 
 
 def little_endian(dtype: str) -> np.dtype:
-    return np.dtype(dtype).newbyteorder("<")
+    # NumPy's casts do not know a bfloat16 whose order has been set.
+    return np.dtype(dtype) if dtype == BFLOAT16 else np.dtype(dtype).newbyteorder("<")
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class File:
     @property
     def header(self) -> bytes:
         """The .npy header. It is compared and never parsed, so it cannot mislead a reader."""
-        descriptor = little_endian(self.dtype).str
+        descriptor = little_endian("uint16" if self.dtype == BFLOAT16 else self.dtype).str
         text = f"{{'descr': '{descriptor}', 'fortran_order': False, 'shape': {self.shape}, }}"
         length = HEADER_BYTES - 10
         padded = text.ljust(length - 1).encode() + b"\n"
@@ -101,7 +106,10 @@ class Piece:
 
 @dataclass(frozen=True)
 class StoredTable:
-    """One table: the pieces of its last full save, then those of each increment."""
+    """One table: the pieces of its last full save, then those of each increment.
+
+    A fixed table with `initial` is *sparse*: its pieces have keys, and leave out the other rows.
+    """
 
     name: str
     input_dim: Count | None
@@ -111,6 +119,11 @@ class StoredTable:
     error: dict[Annotated[str, Meta(pattern=r"^(max|rms)\Z")], float] | None = None
     pieces: tuple[Piece, ...] = ()
     increments: tuple[tuple[Piece, ...], ...] = ()
+    initial: InitialRows | None = None
+
+    @property
+    def has_keys(self) -> bool:
+        return self.input_dim is None or self.initial is not None
 
     @property
     def output_dim(self) -> int:
@@ -195,12 +208,22 @@ class Manifest:
         own = (file for file in self.files() if file.name.startswith(self.id))
         return sum(HEADER_BYTES + file.data_bytes for file in own)
 
+    @property
+    def version(self) -> int:
+        tables = self.tables.values()
+        kinds = [x.dtype for x in self.arrays.values()] + [x.columns[ROWS].dtype for x in tables]
+        if BFLOAT16 in kinds or any(table.initial for table in tables):
+            return 3
+        return 2 if self.layers else 1
+
     def to_json(self) -> str:
-        document = {"format": FORMAT, "version": 2 if self.layers else 1, **asdict(self)}
-        if not self.layers:
+        document = {"format": FORMAT, "version": self.version, **asdict(self)}
+        if self.version < 2:
             del document["layers"], document["owners"]
         for section in ("tables", "candidates"):
             document[section] = list(document[section].values())
+            for table in document[section] if self.version < 3 else ():
+                del table["initial"]
         # Through JSON once, so that the checksum sees what a reader will.
         document = json.loads(json.dumps(document, allow_nan=False))
         return json.dumps({**document, "checksum": checksum(document)}) + "\n"

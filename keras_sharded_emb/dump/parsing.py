@@ -81,6 +81,7 @@ def parse_manifest(document: Any, path: Path) -> Manifest:
         for section in ("tables", "candidates"):
             for listed in msgspec.convert(document.get(section), list[dict[str, Any]]):
                 place = f"in table {quoted(listed.get('name'))}, "
+                listed = listed if document["version"] > 2 else {**listed, "initial": None}
                 table, tables = _convert(listed, StoredTable), getattr(manifest, section)
                 _require(tables.setdefault(table.name, table) is table, "the name is listed twice")
                 _check_table(table)
@@ -102,7 +103,7 @@ def _check_manifest(manifest: Manifest) -> None:
     for table in manifest.tables.values():
         rows, scale = table.columns.get(spec.ROWS), table.columns.get(spec.SCALE)
         scaled = rows and rows.dtype == "int8" and scale == StoredColumn("float32", 1)
-        plain = rows and rows.dtype.startswith("float") and scale is None
+        plain = rows and "float" in rows.dtype and scale is None
         _require(scaled or plain, f"table {quoted(table.name)} lacks float or scaled int8 rows")
     for name, table in manifest.candidates.items():
         _require(name in manifest.tables and table.input_dim is None, "candidates lack their table")
@@ -136,12 +137,18 @@ def _check_table(table: StoredTable) -> None:
         _require(found == expected or (keys and not found), "a piece does not match its columns")
         _require(not keys or (keys.dtype, keys.shape) == ("int64", (size,)), "keys do not match")
     _require(all(piece.keys for piece in changes), "an increment lacks keys")
-    is_placed = (bool(x.keys) == (table.input_dim is None) and x.columns for x in table.pieces)
+    is_placed = (bool(x.keys) == table.has_keys and x.columns for x in table.pieces)
     _require(all(is_placed), "a piece is misplaced")
     _require(table.error is None or len(table.error) == 2, '"error" lacks a number')
     if table.input_dim is not None:
         _require(all(piece.columns for piece in changes), "a fixed table has deletions")
-        _require(_covers(table.pieces, table.input_dim), "the pieces do not hold each id once")
+    if not table.has_keys:
+        _require(_covers(table.pieces, table.input_dim or 0), "the pieces do not hold each id once")
+    if table.initial is not None:
+        _require(table.input_dim and spec.ROWS in table.columns, '"initial" is not for this table')
+        fits = len(table.initial.offset) in (1, table.output_dim)
+        others = table.columns.keys() - {spec.ROWS, spec.SCALE}
+        _require(fits and others <= table.initial.fills.keys(), '"initial" lacks a value')
 
 
 def _covers(pieces: tuple[Piece, ...], rows: int) -> bool:

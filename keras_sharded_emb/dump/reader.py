@@ -1,9 +1,12 @@
 """Reads a dump's rows by id, or all of them in order, through any increments."""
 
+import copy
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +18,7 @@ from keras_sharded_emb.dump.arrays import (
     as_records,
     spans,
 )
-from keras_sharded_emb.dump.encoding import decode
+from keras_sharded_emb.dump.encoding import decode, encode
 from keras_sharded_emb.dump.errors import DumpError
 from keras_sharded_emb.dump.files import HeldPath, allow_open_files
 from keras_sharded_emb.dump.folders import find_dump
@@ -85,6 +88,11 @@ class TableReader:
         self.table = table
         self.input_dim = table.input_dim
         self._pieces = [*table.pieces, *(piece for group in table.increments for piece in group)]
+        # Makes a sparse table's other rows, before rounding.
+        self.initial_rows: Callable[[np.ndarray], np.ndarray] | None
+        self.initial_rows = (
+            partial(table.initial.rows, width=table.output_dim) if table.initial else None
+        )
         self._offsets = np.cumsum([0] + [piece.size for piece in self._pieces])
         self._keyed = [index for index, piece in enumerate(self._pieces) if piece.keys][::-1]
         self._deletes = np.array([not piece.columns for piece in self._pieces], bool)
@@ -97,6 +105,12 @@ class TableReader:
     def output_dim(self) -> int:
         return self.table.output_dim
 
+    def with_initial_rows(self, rows: Callable[[np.ndarray], np.ndarray]) -> "TableReader":
+        """For a caller who can make them with the very bits that training had."""
+        reader = copy.copy(self)
+        reader.initial_rows = rows
+        return reader
+
     def read(self, ids: np.ndarray) -> np.ndarray:
         """The rows of `ids`, of any shape, as floats. Unknown keys give zeros."""
         ids = self._checked(ids)
@@ -105,24 +119,45 @@ class TableReader:
             files = self._pieces[0].columns
             values = {name: self._array(files[name]).take(ids.reshape(-1)) for name in names}
         else:
-            values = self.gather(self.locate(ids.reshape(-1)), names)
+            values = self.read_columns(ids.reshape(-1), names)[0]
         return decode(values).reshape(*ids.shape, self.output_dim)
+
+    def read_columns(
+        self, ids: np.ndarray, names: Sequence[str]
+    ) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Stored columns by id, and which of the ids the files lack."""
+        places = self.locate(ids)
+        values, lacking = self.gather(places, names), places == ABSENT
+        if self.table.initial is not None and lacking.any():
+            for name, column in self._initial(ids[lacking], names).items():
+                values[name][lacking] = column
+        return values, lacking
 
     def contains(self, ids: np.ndarray) -> np.ndarray:
         ids = self._checked(ids)
-        return np.asarray(self.locate(ids.reshape(-1)) != ABSENT).reshape(ids.shape)
+        is_held = self.locate(ids.reshape(-1)) != ABSENT
+        return np.asarray(is_held | (self.input_dim is not None)).reshape(ids.shape)
 
     def num_rows(self) -> int:
-        if self.input_dim is not None or not self.table.increments:
+        return self.held_rows() if self.input_dim is None else self.input_dim
+
+    def held_rows(self) -> int:
+        if not (self.table.has_keys and self.table.increments):
             return sum(piece.size for piece in self.table.pieces)
         return sum(len(keys) for keys, _ in self.keys())
 
     def chunks(
-        self, names: Sequence[str] | None = None, select: Select | None = None
+        self,
+        names: Sequence[str] | None = None,
+        select: Select | None = None,
+        only_held: bool = False,
     ) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
-        """Every row, or those whose ids `select` marks, as stored and by ascending id."""
+        """Every row, or those whose ids `select` marks, as stored and by ascending id.
+
+        With `only_held`, a sparse table gives only the rows in its files.
+        """
         names = list(self.table.columns) if names is None else names
-        if self.input_dim is None:
+        if self.input_dim is None or (only_held and self.table.has_keys):
             for keys, places in self.keys(select):
                 for start, stop in spans(len(keys), self.table.row_bytes):
                     yield keys[start:stop], self.gather(places[start:stop], names)
@@ -148,6 +183,8 @@ class TableReader:
 
     def read_into(self, ids: range, values: dict[str, np.ndarray]) -> None:
         """As `read_range`, into the caller's arrays of the stored types."""
+        for name, column in self._initial(ids, list(values)).items():
+            values[name][:] = column
         for piece, targets, rows in self._overlaps(ids):
             for name, column in values.items():
                 self._copy(piece.columns[name], rows, as_records(column)[targets])
@@ -155,7 +192,7 @@ class TableReader:
             self._overlay(self._pieces[index], ids, values)
 
     def keys(self, select: Select | None = None) -> Iterator[sorting.Keyed]:
-        """The keys in a dynamic table, ascending, and their places."""
+        """The keys in a dynamic or sparse table, ascending, and their places."""
         step = sorting.keys_per_stream(len(self._keyed))
 
         def stream(index: int) -> Iterator[sorting.Keyed]:
@@ -175,7 +212,7 @@ class TableReader:
     def locate(self, ids: np.ndarray) -> np.ndarray:
         """The place of each id's newest row, or ABSENT. Ids of a fixed table must be in range."""
         places = np.full(len(ids), ABSENT, np.int64)
-        if self.input_dim:
+        if self.input_dim and not self.table.has_keys:
             step = self._pieces[0].step
             if step == 1:
                 places[:] = ids
@@ -208,7 +245,18 @@ class TableReader:
         return values
 
     def _overlaps(self, ids: range) -> list[tuple[Piece, slice, range]]:
-        return [(piece, *cut) for piece in self.table.pieces if (cut := _overlap(ids, piece))]
+        pieces = () if self.table.has_keys else self.table.pieces
+        return [(piece, *cut) for piece in pieces if (cut := _overlap(ids, piece))]
+
+    def _initial(self, ids: range | np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+        """What a sparse table has for ids that its files lack: arrays, or one value for all."""
+        if (initial := self.table.initial) is None or self.initial_rows is None:
+            return {}
+        values: dict[str, Any] = dict(initial.fills)
+        if ROWS in names or SCALE in names:
+            rows = self.initial_rows(as_array(ids)).astype(initial.dtype).astype(np.float32)
+            values.update(encode(rows, self.table.columns[ROWS].dtype))
+        return {name: values[name] for name in names}
 
     def _copy(self, file: File, rows: range, target: np.ndarray) -> None:
         stride = target.itemsize * rows.step

@@ -7,26 +7,25 @@ import keras
 import numpy as np
 
 from keras_sharded_emb.layers.discovery import named_stores, replicated_weights
-from keras_sharded_emb.specs.layout import row_chunks
 from keras_sharded_emb.tables.store import Store
 
 
 class BestWeights:
     def __init__(self, model: keras.Model) -> None:
         self._weights = [(weight, weight.numpy()) for weight in replicated_weights(model)]
-        # It has no name, so it is gone when the process ends, however that happens.
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._stores = list(named_stores(model).values())
+        folder = next((x.table.disk.folder for x in self._stores if x.table.disk), None)
+        # It has no name, so it is gone when the process ends, however that happens.
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._chunks: list[tuple[Store, list[str]]] = []
         for store in self._stores:
             # Keras leaves a weight's optimizer state as it is. Other rows come back with theirs.
-            columns = ["rows"] if store.rows_are_weights else list(store.columns())
-            for index, segment in enumerate(store.segments()):
-                for start, stop in row_chunks(segment.size, store.output_dim):
-                    np.save(self._file, store.segment_keys(index, start, stop))
-                    for column in columns:
-                        np.save(self._file, store.read_segment(index, column, start, stop))
-                    self._chunks.append((store, columns))
+            columns = list(store.columns()) if store.input_dim is None else ["rows"]
+            for ids in store.held_ids():
+                np.save(self._file, ids)
+                for values in store.read_columns(ids, columns).values():
+                    np.save(self._file, values.view(np.uint8))
+                self._chunks.append((store, columns))
 
     def __del__(self) -> None:
         self._file.close()
@@ -35,12 +34,15 @@ class BestWeights:
         for weight, value in self._weights:
             weight.assign(value)
         for store in self._stores:
-            if not store.rows_are_weights:
+            if store.input_dim is None:
                 store.clear()
+            # Those that were first written since are not in the file.
+            for ids in store.held_ids() if store.is_sparse else ():
+                store.write(ids, {"rows": store.initial_rows(ids)})
         self._file.seek(0)
         for store, columns in self._chunks:
-            ids = np.load(self._file)
-            store.write(ids, {column: np.load(self._file) for column in columns})
+            ids, held = np.load(self._file), store.columns()
+            store.write(ids, {x: np.load(self._file).view(held[x].dtype) for x in columns})
 
 
 class EarlyStoppingView:

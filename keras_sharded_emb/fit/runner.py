@@ -186,7 +186,8 @@ class Runner:
         model, first = self.model, done
         per_call, end = model.steps_per_execution or 1, math.inf if limit is None else limit
         watchers, is_unwatched = resuming(callbacks), overlap.is_unwatched(callbacks, kind)
-        may_overlap = overlap.is_enabled() and self.job.size > 1 and feed.source.may_read_ahead
+        may_overlap = overlap.is_enabled() and feed.source.may_read_ahead
+        may_overlap = may_overlap and self.step_of(kind).looks_ahead
 
         def starts_call(step: int) -> bool:
             return (step - first) % per_call == 0
@@ -203,6 +204,12 @@ class Runner:
                 may_overlap and step > first and after < end and not has_hooks,
             )
             return feed.next_round(after - step, wishes, self.step_of(kind).make_ready)
+
+        def vote_early(step: int) -> Round:
+            taken = vote(step)
+            for turn in taken.turns:
+                self.step_of(kind).prefetch(turn.ready)
+            return taken
 
         results: list[Any] = []
         feed.is_patient = bool(watchers) and feed.source.may_stall
@@ -235,7 +242,7 @@ class Runner:
                 with contextlib.ExitStack() as stack:
                     if wishes.may_overlap and is_plain and not wishes.needs_attention:
                         stack.enter_context(
-                            early.during(functools.partial(vote, done + len(turns)))
+                            early.during(functools.partial(vote_early, done + len(turns)))
                         )
                     if starts_call(done):
                         getattr(callbacks, f"on_{kind}_batch_begin")(done)

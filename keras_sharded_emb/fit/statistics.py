@@ -8,8 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.distributed.job import current_job
+from keras_sharded_emb.distributed.job import Job, current_job
+from keras_sharded_emb.kernels.native.disk import DiskCounts
 from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.tables.store import Store
 
 
 class TableStatistics(keras.callbacks.Callback):
@@ -17,7 +19,9 @@ class TableStatistics(keras.callbacks.Callback):
 
     The epoch's logs gain `tables/NAME/ids`, `unique_ids` and `bytes`, summed over the ranks, and
     `imbalance`: the most ids that a rank served, over the mean. Each rank's own three follow as
-    `tables/NAME/rank_R/...`. Every rank must pass it to `fit`, ahead of loggers that should see it.
+    `tables/NAME/rank_R/...`. A table on disk adds `hit_rate`, the part of the ids served whose rows
+    did not have to be read, `bytes_read` and `bytes_written`, and the size of its files,
+    `file_bytes`. Every rank must pass it to `fit`, ahead of loggers that should see it.
 
     Args:
         log_dir: A folder where rank 0 also writes them for TensorBoard. It needs the
@@ -28,7 +32,9 @@ class TableStatistics(keras.callbacks.Callback):
         super().__init__()
         if log_dir is not None and importlib.util.find_spec("tensorboard") is None:
             raise ImportError("log_dir needs TensorBoard. Run `pip install tensorboard`.")
-        self._log_dir = log_dir
+        self._log_dir, self._stores = log_dir, dict[str, Store]()
+        # The counts of the tables on disk when the epoch's validation began, if it has.
+        self._disks_trained: dict[str, DiskCounts] | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._stores = named_stores(self.model)
@@ -38,8 +44,11 @@ class TableStatistics(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._steps = 0
-        for store in self._stores.values():
-            store.take_load()
+        self._take_loads()
+        self._disks_before, self._disks_trained = self._disk_counts(), None
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._disks_trained = self._disk_counts()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._first = batch
@@ -48,7 +57,7 @@ class TableStatistics(keras.callbacks.Callback):
         self._steps += batch + 1 - self._first
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        job, own = current_job(), [store.take_load() for store in self._stores.values()]
+        job, own = current_job(), self._take_loads()
         counts = np.array(job.all_gather_object("TableStatistics", own)) / max(self._steps, 1)
         report = {}
         for place, name in enumerate(self._stores):
@@ -59,6 +68,8 @@ class TableStatistics(keras.callbacks.Callback):
                     report[f"tables/{name}/rank_{rank}/{measure}"] = float(value)
             imbalance = served.max() / served.mean() if served.any() else 1.0
             report[f"tables/{name}/imbalance"] = float(imbalance)
+        for name, after in (self._disks_trained or self._disk_counts()).items():
+            report.update(self._disk_report(job, name, self._disks_before[name], after))
         if logs is not None:
             logs.update(report)
         if self._log_dir is not None and job.rank == 0:
@@ -72,3 +83,23 @@ class TableStatistics(keras.callbacks.Callback):
         for store in self._stores.values():
             store.measure_load(False)
         self.model.make_train_function(force=True)
+
+    def _take_loads(self) -> list[list[int]]:
+        return [store.load.take() for store in self._stores.values() if store.load is not None]
+
+    def _disk_counts(self) -> dict[str, DiskCounts]:
+        return {name: x for name, store in self._stores.items() if (x := store.disk_counts())}
+
+    def _disk_report(
+        self, job: Job, name: str, before: DiskCounts, after: DiskCounts
+    ) -> dict[str, float]:
+        by_rank = job.all_gather_object("TableStatistics", [before, after])
+        first, last = np.sum(by_rank, 0)
+        change, steps = DiskCounts(*(last - first)), max(self._steps, 1)
+        measures = {
+            "hit_rate": 1 - change.missed_ids / max(change.ids, 1),
+            "bytes_read": change.bytes_read / steps,
+            "bytes_written": change.bytes_written / steps,
+            "file_bytes": DiskCounts(*last).file_bytes,
+        }
+        return {f"tables/{name}/{measure}": float(x) for measure, x in measures.items()}

@@ -8,7 +8,9 @@ import keras
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.layers.variables import shown_whole
+from keras_sharded_emb.specs.layout import ROW_DTYPE
 from keras_sharded_emb.specs.plan import format_bytes
+from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import show
 
 
@@ -32,8 +34,18 @@ def summarize(
     for store in stores.values():
         (rows, is_exact), columns = counts[store], store.columns()
         whole = sum(column.row_bytes for column in columns.values())
+        dtype = f" {columns['rows'].dtype}".removesuffix(f" {ROW_DTYPE}")
         (print_fn or show)(
             f" {store.label}: {'' if is_exact else 'about '}{rows:,} rows of "
-            f"{store.output_dim}, {format_bytes(rows * columns['rows'].row_bytes)}; "
-            f"{format_bytes(rows * whole)} with their state"
+            f"{store.output_dim}{dtype}, {format_bytes(rows * columns['rows'].row_bytes)}; "
+            f"{format_bytes(rows * whole)} with their state{_on_disk(store)}"
         )
+
+
+def _on_disk(store: Store) -> str:
+    if (counts := store.disk_counts()) is None:
+        return ""
+    return (
+        f". On disk: this rank caches up to {counts.cache_rows:,} rows, and its file has "
+        f"{format_bytes(counts.file_bytes)}"
+    )

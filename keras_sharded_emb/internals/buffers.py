@@ -25,6 +25,13 @@ Fill = Callable[[int, np.ndarray], None]
 _one_view_at_a_time = threading.Lock()
 
 
+def array_view(tensor: tf.Tensor) -> np.ndarray:
+    """A tensor's own memory, read-only. Python's buffers have no bfloat16."""
+    if tensor.dtype != tf.bfloat16:
+        return np.asarray(memoryview(tensor))
+    return np.asarray(memoryview(tf.bitcast(tensor, tf.int16))).view(tensor.dtype.as_numpy_dtype)
+
+
 def read_run(shard: tf.Variable, start: int, stop: int, is_alone: bool = True) -> np.ndarray:
     """`is_alone` says that no other thread uses the shard."""
     if "CPU" not in shard.device or start >= stop or not is_alone:
@@ -74,7 +81,7 @@ def _writable(shard: tf.Variable) -> np.ndarray | None:
 
 def _view(shard: tf.Variable) -> np.ndarray:
     tf.raw_ops.DisableCopyOnRead(resource=shard.handle)
-    return np.asarray(memoryview(shard.read_value()))
+    return array_view(shard.read_value())
 
 
 def _scatter(shard: tf.Variable, offsets: tf.Tensor, rows: np.ndarray) -> None:

@@ -76,6 +76,14 @@ def call_python_if(
         )
 
 
+def call_python(
+    function: Callable[..., Any], tensors: list[tf.Tensor], dtype: tf.DType, shape: Any
+) -> tf.Tensor:
+    """As `call_python_if`, in every run and for a result. Such calls keep their order."""
+    with tf.name_scope(OWN_CALL):
+        return tf.ensure_shape(tf.numpy_function(function, tensors, dtype, name=OWN_CALL), shape)
+
+
 def outside_any_trace(make: Callable[[], Made]) -> Made:
     """Makes variables that no `tf.function` or symbolic build takes for its own.
 

@@ -100,9 +100,11 @@ def _choose(source: TableFolder, options: Options) -> dict[str, SourceTable]:
 
 
 def _narrow(item: SourceTable, name: str, rows_only: bool, options: Options) -> SourceTable:
+    # Only a fixed table in a dump can leave its initial rows out.
+    item = item.held if item.held and options.to == "dump" and not options.dynamic else item
     table = replace(item.table, name=name)
     if options.dynamic:
-        table = replace(table, input_dim=None)
+        table = replace(table, input_dim=None, initial=None)
     if rows_only:
         columns = {key: column for key, column in table.columns.items() if key in (ROWS, SCALE)}
         table = replace(table, columns=columns, optimizer=None, state={})
@@ -170,7 +172,7 @@ def _write_table(
     writer: DumpWriter, table: StoredTable, chunks: Chunks, options: Options
 ) -> StoredTable:
     shards = options.shards or max(len(table.pieces), 1)
-    if table.input_dim is None:
+    if table.input_dim is None or table.initial is not None:
         partition = Partition("hash", 0, shards, shards)
     else:
         runs = len(table.pieces) > 1 and table.pieces[0].step == 1
@@ -187,7 +189,7 @@ def _write_table(
                 continue
             shard = int(owners[chosen[0]])
             if shard not in streams:
-                held = None if table.input_dim is None else partition.shard_ids(shard)
+                held = None if table.has_keys else partition.shard_ids(shard)
                 streams[shard] = PieceStream(writer, encoder.columns, held)
             streams[shard].append(ids[chosen], {n: v.take(chosen, 0) for n, v in values.items()})
     pieces = tuple(piece for shard in sorted(streams) for piece in streams[shard].finish())

@@ -23,20 +23,28 @@ EXPORT_NOTE = "The SavedModel's files are there. Only TensorFlow can check their
 
 @dataclass(frozen=True)
 class SourceTable:
-    """`chunks(columns, scratch folder)` gives the rows by ascending id."""
+    """`chunks(columns, scratch folder)` gives the rows by ascending id.
+
+    Attributes:
+        held: For a sparse table, the same with only the rows in its files.
+    """
 
     table: StoredTable
     num_rows: int
     num_bytes: int
     chunks: Callable[[list[str], Path], Chunks]
+    held: "SourceTable | None" = None
 
     @staticmethod
     def of(source: TableReader | ForeignTable) -> "SourceTable":
         if isinstance(source, TableReader):
             size = sum(HEADER_BYTES + file.data_bytes for file in source.table.files())
-            return SourceTable(
-                source.table, source.num_rows(), size, lambda names, _: source.chunks(names)
-            )
+            table, held = source.table, None
+            if table.initial is not None:
+                held = SourceTable(
+                    table, source.held_rows(), size, lambda x, _: source.chunks(x, only_held=True)
+                )
+            return SourceTable(table, source.num_rows(), size, lambda x, _: source.chunks(x), held)
         size = sum(array.path.stat().st_size for array in (source.keys, *source.columns.values()))
         return SourceTable(source.describe(), len(source.keys), size, source.chunks)
 
@@ -46,6 +54,7 @@ class SourceTable:
             "name": table.name,
             "dynamic": table.input_dim is None,
             "rows": self.num_rows,
+            "written_rows": (self.held or self).num_rows,
             "width": table.output_dim,
             "columns": {name: column.dtype for name, column in table.columns.items()},
             "optimizer": table.optimizer,

@@ -19,6 +19,24 @@ def active() -> Kernels:
     return _load(os.environ.get(KERNELS_VARIABLE, ""))
 
 
+def for_disk(subject: str) -> Kernels:
+    """The native set, also on a machine with a GPU."""
+    if os.environ.get(KERNELS_VARIABLE) == "portable":
+        raise ValueError(
+            f"{subject} is on disk, which needs the native kernels. Unset {KERNELS_VARIABLE}, or "
+            "drop disk=."
+        )
+    if isinstance(chosen := active(), NativeKernels):
+        return chosen
+    try:
+        return _load("native")
+    except RuntimeError as error:
+        reason = str(error.__cause__).rstrip(".")
+        raise RuntimeError(
+            f"{subject} is on disk, which needs the native kernels: {reason}."
+        ) from error
+
+
 def active_kernels() -> str:
     """Returns `"native"` or `"portable"`: the kernels that new tables use.
 

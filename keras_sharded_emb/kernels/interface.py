@@ -6,9 +6,11 @@ from typing import Any, NamedTuple, Protocol
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.rules import Rule
+from keras_sharded_emb.specs.layout import Column
 from keras_sharded_emb.specs.partition import Partition
 
 # One column of a rank's rows. Address `a` is row `a // len(shards)` of shard `a % len(shards)`.
+# For a table on disk, which only the native set has, it is one `DiskColumn`.
 Shards = list[tf.Variable]
 
 
@@ -119,12 +121,41 @@ class Gradient(NamedTuple):
     values: Any
 
 
+class RowIds(NamedTuple):
+    """What a row's random numbers depend on: the table's seed, and the row's id.
+
+    Its key `k` is its address, or what `keys` has there. With `n` starts, its id is
+    `starts[k % n] + k // n * step`.
+    """
+
+    seed: tf.Variable
+    keys: Shards | None
+    starts: list[int]
+    step: int
+
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [self.seed, *(self.keys or [])]
+
+    @property
+    def numbers(self) -> list[int]:
+        return [int(self.keys is not None), self.step, len(self.starts), *self.starts]
+
+
+class Rounding(NamedTuple):
+    """What fixes the random bits with which a step rounds rows to 16 bits. `step` is int64."""
+
+    ids: RowIds
+    step: tf.Tensor
+
+
 class Update(NamedTuple):
     """One table's optimizer step. `step` counts from 1; repeats in `gradients` are summed.
 
     Attributes:
         marks: uint8 `(n,)`. The row at an address `a` below `8 * n` sets bit `a % 8` of byte
             `a // 8` when it changes.
+        rounding: None for rows in float32. Its step is the same in all updates of a call.
     """
 
     rule: Rule
@@ -134,6 +165,7 @@ class Update(NamedTuple):
     slots: list[Shards]
     gradients: list[Gradient]
     marks: tf.Variable
+    rounding: Rounding | None = None
 
 
 class Uniform(NamedTuple):
@@ -150,7 +182,8 @@ class KeyedRows:
     Attributes:
         index: The kernel set's own map from key to address.
         keys: int64 `(rows, 1)`, the key at each address.
-        rows: None for a table that only counts.
+        rows: None for a table that only counts, or is on disk.
+        others: The other columns, with their fills. A key is added only if all have room for it.
     """
 
     index: Any
@@ -159,6 +192,20 @@ class KeyedRows:
     keys: Shards
     rows: Shards | None
     initial: Uniform
+    others: list[tuple[Shards, float]]
+
+
+class Ranking(NamedTuple):
+    """A dynamic table's rows, in the order in which they would be evicted.
+
+    Attributes:
+        tree: The kernel set's own record of the lowest rows.
+        scores: Three int64 columns, compared in turn. The last is the keys.
+    """
+
+    tree: Any
+    size: tf.Variable
+    scores: list[Shards]
 
 
 class Kernels(Protocol):
@@ -222,7 +269,7 @@ class Kernels(Protocol):
         *spoiled*. That is, a finite value there is so no longer, or an infinite one is now NaN.
         """
 
-    def new_shard(self, ids: range, width: int, seed: int, initial: Uniform) -> tf.Variable:
+    def new_shard(self, ids: range, column: Column, seed: int, initial: Uniform) -> tf.Variable:
         """A variable with the initial rows of `ids`, made without a second copy."""
 
     def reserve(self, shards: Shards, size: tf.Tensor, fill: float) -> None:
@@ -236,5 +283,17 @@ class Kernels(Protocol):
     ) -> list[tf.Tensor]:
         """The keys' addresses. An unknown key gets -1 or, with `create`, a new row."""
 
-    def reindex(self, table: KeyedRows, removed: tf.Tensor) -> None:
-        """Brings the index in line with `table.keys` after rows were removed and moved."""
+    def reindex(self, table: KeyedRows, removed: tf.Tensor, moved: tf.Tensor) -> None:
+        """The `removed` keys are gone, and the addresses in `moved` have other rows now."""
+
+    def empty_index(self, table: KeyedRows) -> None:
+        """For a table whose size has become 0."""
+
+    def new_tree(self) -> Any:
+        """An empty `Ranking.tree`."""
+
+    def rerank(self, ranking: Ranking, addresses: tf.Tensor) -> None:
+        """Rows have changed, come or gone there. For a table without rows, none need be named."""
+
+    def lowest(self, ranking: Ranking, count: tf.Tensor) -> tf.Tensor:
+        """int64 `(n, 4)`: the scores and the address of at most `count` rows, the lowest first."""

@@ -59,8 +59,9 @@ class IdLayer(keras.Layer):
         self.supports_jit = False
         if self.variable_dtype != ROW_DTYPE:
             raise ValueError(
-                f'Tables are float32, but the layer\'s dtype is "{self.dtype_policy.name}". Use '
-                'dtype="float32", "mixed_float16" or "mixed_bfloat16".'
+                f'Tables compute in float32, but the layer\'s dtype is "{self.dtype_policy.name}". '
+                'Use dtype="float32", "mixed_float16" or "mixed_bfloat16". To hold the rows in 16 '
+                "bits, use storage_dtype."
             )
 
     @tf.autograph.experimental.do_not_convert
@@ -189,7 +190,8 @@ def check_keras_files(stores: list[Store], alternative: str, weights_only: bool 
     """Keras's own files are whole only in one process. Those of `weights_only` skip its hooks."""
     for store in stores:
         if store.job.size > 1 or (weights_only and not store.rows_are_weights):
-            reason = "is dynamic" if store.job.size == 1 else f"belongs to {store.job.size} ranks"
+            reason = "is on disk" if store.is_on_disk else "is dynamic"
+            reason = reason if store.job.size == 1 else f"belongs to {store.job.size} ranks"
             raise RuntimeError(
                 f"{store.label} {reason}, so a Keras file would hold only part of the model. Use "
                 f"{alternative}, on every rank."

@@ -10,11 +10,14 @@ import tensorflow as tf
 
 from keras_sharded_emb.layers.base import FeatureCall, TableLayer, output_shape
 from keras_sharded_emb.layers.rows import RowAccess
+from keras_sharded_emb.specs.disk import Disk
 from keras_sharded_emb.specs.layout import row_chunks
 from keras_sharded_emb.tables.table import Feature, Table, with_objects
 
 NO_LORA = "A step already changes only the rows that it touches, so train the table itself"
-NO_QUANTIZING = 'Train in float32, and quantize with kse.export(model, path, dtype="int8")'
+NO_QUANTIZING = (
+    'Train with storage_dtype="bfloat16", or quantize with kse.export(model, path, dtype="int8")'
+)
 # The arguments of keras.layers.Embedding that have no meaning here.
 REPLACEMENTS = {"lora_rank": NO_LORA, "lora_alpha": NO_LORA, "quantization_config": NO_QUANTIZING}
 
@@ -160,6 +163,8 @@ class ShardedEmbedding(OneTable):
         seed: Fixes the initial rows, together with the name.
         host_memory: As for `Table`.
         wire_dtype: `"float16"` or `"bfloat16"` halves the vectors and gradients that travel.
+        storage_dtype: As for `Table`.
+        disk: As for `Table`.
         **kwargs: Keras's `name` (any text), `trainable` and `dtype`.
 
     Shapes:
@@ -186,6 +191,8 @@ class ShardedEmbedding(OneTable):
         seed: int | None = None,
         host_memory: bool = False,
         wire_dtype: str | None = None,
+        storage_dtype: str = "float32",
+        disk: Disk | None = None,
         **kwargs: Any,
     ) -> None:
         if input_dim is None:
@@ -230,6 +237,8 @@ class DynamicEmbedding(OneTable):
         wire_dtype: As for `ShardedEmbedding`.
         embeddings_constraint: As for `Table`.
         mask_zero: As for `ShardedEmbedding`.
+        storage_dtype: As for `Table`.
+        disk: As for `Table`.
         **kwargs: Keras's `name` (any text), `trainable` and `dtype`.
 
     Shapes:
@@ -254,6 +263,8 @@ class DynamicEmbedding(OneTable):
         wire_dtype: str | None = None,
         embeddings_constraint: Any = None,
         mask_zero: bool = False,
+        storage_dtype: str = "float32",
+        disk: Disk | None = None,
         **kwargs: Any,
     ) -> None:
         if kwargs.pop("weights", None) is not None:

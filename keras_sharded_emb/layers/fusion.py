@@ -85,7 +85,7 @@ def awaiting(layer: keras.Layer, ids: Any, weights: Any) -> SharedLookup | None:
 
 def _may_be_refused(call: LayerCall, training: bool | None) -> bool:
     """Without a flag, a dynamic table refuses a backward pass, which must then be its own."""
-    is_dynamic = not all(store.rows_are_weights for store in call.learning)
+    is_dynamic = any(store.input_dim is None for store in call.learning)
     return training is None and is_dynamic and may_be_differentiated()
 
 

@@ -1,23 +1,29 @@
-"""A dynamic table in Keras's own files, which otherwise see only its empty anchor."""
+"""A table that is dynamic or on disk in Keras's own files, which see only its empty anchor."""
 
+import json
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from keras_sharded_emb.specs.layout import row_chunks
+from keras_sharded_emb.specs.layout import ROW_DTYPE, row_chunks
 from keras_sharded_emb.tables.store import KEYS, Store
 
-CANDIDATES = "candidates_"
+CANDIDATES, INITIAL = "candidates_", "initial"
 
 
 def save_table(store: Store, arrays: Any, prefix: str) -> None:
     """`arrays` is what Keras gives to `save_own_variables`. It takes each array whole."""
-    size = store.local_rows()
-    arrays[prefix + KEYS] = store.segment_keys(0, 0, size)
-    for column in store.columns():
-        arrays[prefix + _name(store, column)] = store.read_segment(0, column, 0, size)
+    keys = np.concatenate([np.zeros(0, np.int64), *store.held_ids()])
+    arrays[prefix + KEYS] = keys
+    for column, values in store.read_columns(keys, list(store.columns())).items():
+        # HDF5 has no bfloat16.
+        held = values.astype(ROW_DTYPE, copy=False) if column == "rows" else values
+        arrays[prefix + _name(store, column)] = held
     for name, value in store.get_state().items():
         arrays[prefix + name] = np.array([value], np.int64)
+    if store.is_sparse:
+        arrays[prefix + INITIAL] = _initial(store)
     if store.candidates is not None:
         save_table(store.candidates, arrays, prefix + CANDIDATES)
 
@@ -25,8 +31,13 @@ def save_table(store: Store, arrays: Any, prefix: str) -> None:
 def load_table(store: Store, arrays: Any, prefix: str) -> None:
     """As with any weight, the optimizer's state is loaded only if the optimizer is built."""
     names = set(arrays.keys())
-    if prefix + KEYS not in names:
-        raise ValueError(f"{store.label} is dynamic, but the file has no keys for it.")
+    initial = np.asarray(arrays[prefix + INITIAL] if prefix + INITIAL in names else [])
+    expected = _initial(store) if store.is_sparse else np.zeros(0)
+    if prefix + KEYS not in names or not np.array_equal(initial, expected):
+        raise ValueError(
+            f"{store.label} is {'on disk' if store.is_sparse else 'dynamic'}, but the file has "
+            "another kind of table, or one with other initial rows. Use kse.save and kse.restore."
+        )
     keys = np.asarray(arrays[prefix + KEYS])
     saved = {x: prefix + _name(store, x) for x in store.columns()}
     columns = {column: arrays[name] for column, name in saved.items() if name in names}
@@ -42,6 +53,13 @@ def load_table(store: Store, arrays: Any, prefix: str) -> None:
         store.candidates.clear()
         if prefix + CANDIDATES + KEYS in names:
             load_table(store.candidates, arrays, prefix + CANDIDATES)
+
+
+def _initial(store: Store) -> np.ndarray:
+    """What the rows that the file lacks depend on, besides the seed."""
+    initial = store.describe_initial_rows([])
+    text = json.dumps([store.input_dim, asdict(replace(initial, seed=0))])
+    return np.frombuffer(text.encode(), np.uint8)
 
 
 def _name(store: Store, column: str) -> str:

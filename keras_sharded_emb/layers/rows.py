@@ -39,7 +39,7 @@ class RowAccess:
             wanted = self._checked(ids)
         flat, store = wanted.ravel(), self.store
         _check_same(store.job, "read_rows", "ids", flat)
-        rows = np.array(store.read(flat[store.owns(flat)]))
+        rows = np.array(store.read(flat[store.owns(flat)]), ROW_DTYPE)
         if store.is_remote:
             owners = store.partition.owner(flat)
             parts = store.job.all_gather_array("read_rows", rows)
@@ -52,7 +52,8 @@ class RowAccess:
     def write_rows(self, ids: Any, values: Any) -> None:
         """Sets rows by id. Every rank must call it, with the same arguments.
 
-        A dynamic table creates the rows. Optimizer state stays as it is.
+        A dynamic table creates the rows, and counts them as just seen. Optimizer state stays as it
+        is. Rows in 16 bits are rounded to the nearest.
 
         Args:
             ids: Integers of any shape. Of a repeated id, the last value counts.
@@ -69,11 +70,13 @@ class RowAccess:
                     f"{self.store.label} got values of shape {rows.shape}. Give one row for each "
                     f"id: {expected}."
                 )
+            self.store.check_range(rows)
         flat, rows = wanted.ravel(), rows.reshape(wanted.size, self.store.output_dim)
         _check_same(self.store.job, "write_rows", "ids or values", flat, rows)
         last = len(flat) - 1 - np.unique(flat[::-1], return_index=True)[1]
         last = last[self.store.owns(flat[last])]
-        self.store.write(flat[last], {"rows": rows[last]})
+        with self.store.job.fail_on_all_ranks("write_rows"):
+            self.store.write(flat[last], {"rows": rows[last]})
         count_rows(self.store.job, "write_rows", [self.store])
 
     @tf.autograph.experimental.do_not_convert

@@ -12,6 +12,7 @@ from keras_sharded_emb.internals.graphs import outside_any_trace
 from keras_sharded_emb.internals.patches import setting
 from keras_sharded_emb.internals.variables import GuardedVariable
 from keras_sharded_emb.lookup import mode
+from keras_sharded_emb.specs.layout import ROW_DTYPE
 from keras_sharded_emb.tables.store import Store
 
 _shown_rows: contextvars.ContextVar[dict[Store, int] | None]
@@ -41,6 +42,7 @@ class Shard(GuardedVariable):
     def on_plain_optimizer(self) -> None:
         table = self.store.table
         own_rules = table.optimizer is not None or table.embeddings_constraint is not None
+        own_rules |= table.storage_dtype != ROW_DTYPE
         if self.store.job.size > 1 or not self.store.rows_are_weights or own_rules:
             raise RuntimeError(
                 f"{self.store.label} is being trained by a plain Keras or Horovod optimizer, which "
@@ -80,7 +82,13 @@ def refuse_unsynchronised_fit() -> None:
 def as_weights(store: Store) -> list[Shard]:
     def wrap() -> list[Shard]:
         return [
-            Shard(anchor, name="embeddings", trainable=store.table.trainable, autocast=False)
+            Shard(
+                anchor,
+                dtype=anchor.dtype.name,
+                name="embeddings",
+                trainable=store.table.trainable,
+                autocast=False,
+            )
             for anchor in store.anchors
         ]
 

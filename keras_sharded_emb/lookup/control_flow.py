@@ -27,7 +27,9 @@ class Detour:
                 rows.clear()
             (self._token,) = with_table_gradients([tf.zeros(())], stores, self._collect)
             self._views = {
-                store: [UnwatchedView(shard) for shard in store.rows] for store in stores
+                store: list(map(UnwatchedView, store.rows))
+                for store in stores
+                if not store.is_on_disk
             }
 
     def rows_of(self, store: Store) -> list[Any]:

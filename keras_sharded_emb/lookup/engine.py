@@ -56,8 +56,9 @@ def look_up(
     served = collections.defaultdict(list)
     for lookup, bags in zip(lookups, passed.served, strict=True):
         served[lookup.store].append(bags)
-    for store in (store for store in stores if training and store.measures_load):
-        _add_load(store, passed, served[store])
+    for store in stores if training else ():
+        if store.load is not None:
+            store.load.add(*_load(store, passed, served[store]))
 
     def backward(upstream: list[tf.Tensor]) -> Terms:
         if not training:
@@ -80,7 +81,7 @@ def _divided(lookup: Lookup, sums: tf.Tensor) -> tf.Tensor:
     return sums if by_bag is None else tf.math.divide_no_nan(sums, by_bag[:, None])
 
 
-def _add_load(store: Store, passed: phases.ForwardPass, served: list[Bags]) -> None:
+def _load(store: Store, passed: phases.ForwardPass, served: list[Bags]) -> tuple[tf.Tensor, ...]:
     places = [place for place, lookup in enumerate(passed.lookups) if lookup.store is store]
     asked = sum(tf.size(passed.lookups[place].bags.ids, tf.int64) for place in places)
     if store.is_remote and passed.exchange is not None:
@@ -88,7 +89,7 @@ def _add_load(store: Store, passed: phases.ForwardPass, served: list[Bags]) -> N
     else:
         rows, ranks = store.partition.rows, store.partition.ranks
         sent = tf.constant(replica_bytes(rows, store.output_dim, ranks), tf.int64)
-    store.add_load(asked, tf.concat([bags.ids for bags in served], 0), sent)
+    return asked, tf.concat([bags.ids for bags in served], 0), sent
 
 
 def _with_weight_gradients(

@@ -3,7 +3,7 @@ first lookup, and its losses' divisors.
 
 These are worked out before the step, and sent with the vote that precedes it. That saves their
 collectives, and lets them travel while the step before is still running. No row is read for them,
-so nothing can be stale.
+so nothing can be stale. Knowing the keys so early also lets a table on disk prefetch their rows.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from keras_sharded_emb.internals.calls import DirectCall, further_inputs
 from keras_sharded_emb.internals.graphs import current_graph
 from keras_sharded_emb.internals.patches import setting
 from keras_sharded_emb.internals.slices import Slice, pure_slice
-from keras_sharded_emb.kernels.interface import Bags, Routes
+from keras_sharded_emb.kernels.interface import Bags, Messages, Routes
 
 WORD = np.dtype(np.int32)
 
@@ -56,6 +56,8 @@ class Opening:
         self._routing: tuple[list[int], Any] | None = None
         self._numbers: list[Slice] = []
         self._sums_before_routes = 0
+        self._expected: list[tuple[Slice, Callable[[list[tf.Tensor]], None]]] = []
+        self._on_arrival: Callable[[Messages], None] | None = None
 
     def routes(
         self, name: str, features: list[Bags], route: Callable[[list[Bags]], Routes]
@@ -82,6 +84,15 @@ class Opening:
         self.contents.append("a sum")
         return further_inputs([tf.TensorSpec((), tf.float64)])[0]
 
+    def ahead_with(self, ids: list[tf.Tensor], action: Callable[[list[tf.Tensor]], None]) -> None:
+        """Has `prefetch` give a coming batch's `ids` to `action`, if the batch alone fixes them."""
+        if (own := self._slice(ids)) is not None:
+            self._expected.append((own, action))
+
+    def ahead_with_requests(self, action: Callable[[Messages], None]) -> None:
+        """The same for the messages that `routes` has stood in for."""
+        self._on_arrival = action
+
     def finish(self) -> None:
         """Call it once the step is traced."""
         routing, numbers = self._routing, self._numbers
@@ -94,6 +105,7 @@ class Opening:
             return [*own, *(routing[1](*(at[place] for place in routing[0])) if routing else ())]
 
         self._open = DirectCall(self._trace(run, self._places)) if self.contents else None
+        self._prefetch = self._trace_prefetch() if self._expected or self._on_arrival else None
 
     def open(self, inputs: list[tf.Tensor]) -> Opened:
         """From a batch's plain tensors. It involves no other rank."""
@@ -108,23 +120,42 @@ class Opening:
         bounds = itertools.pairwise([0, *(WORD.itemsize * end for end in ends)])
         return Opened([data[start:end] for start, end in bounds], numbers, kept)
 
+    def prefetch(self, inputs: list[tf.Tensor], arrived: Opened) -> None:
+        """For a step that is yet to come, while another may be running."""
+        if self._prefetch is not None:
+            messages = _as_tensors(arrived.messages) if self._on_arrival else ()
+            # The step will meet the same error, where it is due.
+            with contextlib.suppress(tf.errors.OpError):
+                self._prefetch([*(inputs[place] for place in self._ahead_places), *messages])
+
     def further_inputs(self, arrived: Opened) -> list[tf.Tensor]:
         """Those of the step's trace."""
         inputs = [tf.constant(np.float64(number)) for number in arrived.numbers]
         if self._routing is not None:
-            words = np.frombuffer(bytearray().join(arrived.messages), WORD)
-            lengths = np.array([len(each) // WORD.itemsize for each in arrived.messages], WORD)
             place = self._sums_before_routes
-            inputs[place:place] = tf.constant(words), tf.constant(lengths), *arrived.kept
+            inputs[place:place] = *_as_tensors(arrived.messages), *arrived.kept
         return inputs
+
+    def _trace_prefetch(self) -> DirectCall:
+        places = self._ahead_places = sorted({n for own, _ in self._expected for n in own.places})
+
+        def run(*inputs: tf.Tensor) -> None:
+            at = dict(zip(places, inputs, strict=False))
+            for own, action in self._expected:
+                action(own.copy([at[place] for place in own.places]))
+            if self._on_arrival is not None:
+                self._on_arrival(Messages(*inputs[len(places) :]))
+
+        messages = [tf.TensorSpec((None,), WORD)] * 2 if self._on_arrival else []
+        return DirectCall(self._trace(run, places, messages))
 
     def _slice(self, outputs: list[tf.Tensor]) -> Slice | None:
         if current_graph() is not self._graph:
             return None
         return pure_slice(self._inputs, outputs, self._vocabularies)
 
-    def _trace(self, run: Callable[..., list[tf.Tensor]], places: list[int]) -> Any:
-        specs = [_spec(self._inputs[place]) for place in places]
+    def _trace(self, run: Callable[..., Any], places: list[int], more: Any = ()) -> Any:
+        specs = [*(_spec(self._inputs[place]) for place in places), *more]
         with tf.init_scope():
             return tf.function(run, specs, autograph=False).get_concrete_function()
 
@@ -134,6 +165,12 @@ current: contextvars.ContextVar[Opening | None] = contextvars.ContextVar("openin
 
 def offered(opening: Opening | None) -> contextlib.AbstractContextManager[None]:
     return setting(current, opening)
+
+
+def _as_tensors(messages: list[memoryview]) -> Messages:
+    words = np.frombuffer(bytearray().join(messages), WORD)
+    lengths = np.array([len(each) // WORD.itemsize for each in messages], WORD)
+    return Messages(tf.constant(words), tf.constant(lengths))
 
 
 def _spec(tensor: tf.Tensor) -> tf.TensorSpec:

@@ -4,6 +4,7 @@ A table that this rank holds whole takes part in `serve` alone.
 """
 
 import collections
+import functools
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from keras_sharded_emb.lookup.control_flow import Detour
 from keras_sharded_emb.lookup.guards import refuse_bad_ids
 from keras_sharded_emb.lookup.interception import Lookup
 from keras_sharded_emb.lookup.messages import LookupExchange, name_for, send_vectors
-from keras_sharded_emb.tables.addresses import Creation, make_ready
+from keras_sharded_emb.tables.addresses import Creation, make_ready, prefetch
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.tables.updates import Terms
 
@@ -40,6 +41,10 @@ def forward(
     lookups: list[Lookup], wire_dtype: str | None, creation: Creation, detour: Detour | None
 ) -> ForwardPass:
     exchange = send(lookups, wire_dtype) if _remote(lookups) else None
+    local = [x for x in lookups if x.store.is_on_disk and not x.store.is_remote]
+    if local and (early := opening.current.get()):
+        stores = [lookup.store for lookup in local]
+        early.ahead_with([x.bags.ids for x in local], functools.partial(_prefetch_ids, stores))
     served, sums, packed = serve(lookups, exchange, creation, detour)
     if exchange is not None and packed is not None:
         sums.update(combine(exchange, return_sums(exchange, packed)))
@@ -63,6 +68,8 @@ def send(lookups: list[Lookup], wire_dtype: str | None) -> LookupExchange:
         return route([x._replace(bags=bags) for x, bags in zip(lookups, features, strict=True)])
 
     routes = early.routes(name, [x.bags for x in lookups], route_of) if early else None
+    if early and routes is not None and any(x.store.is_on_disk for x in remote.values()):
+        early.ahead_with_requests(functools.partial(_prefetch_requests, list(remote.values())))
     with tf.name_scope("send_ids"):
         if routes is not None:
             arrived = routes.messages
@@ -144,6 +151,15 @@ def backward(passed: ForwardPass, learning: Collection[Store], upstream: list[tf
     for place, lookup in enumerate(passed.lookups):
         terms[lookup.store].append(Gradient(passed.served[place], by_place[place]))
     return terms
+
+
+def _prefetch_ids(stores: list[Store], ids: list[tf.Tensor]) -> None:
+    prefetch(stores, [store.partition.key(own, tf) for store, own in zip(stores, ids, strict=True)])
+
+
+def _prefetch_requests(lookups: list[Lookup], arrived: Messages) -> None:
+    requests = lookups[0].store.kernels.read_requests(arrived, _forms(lookups))
+    prefetch([lookup.store for lookup in lookups], [bags.ids for bags in requests.features])
 
 
 def _remote(lookups: list[Lookup]) -> dict[int, Lookup]:

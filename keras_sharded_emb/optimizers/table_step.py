@@ -11,8 +11,8 @@ from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.internals.conventions import call_count
 from keras_sharded_emb.optimizers import gradients
 from keras_sharded_emb.optimizers.table_trainer import TableTrainer
-from keras_sharded_emb.tables.store import Store
-from keras_sharded_emb.tables.updates import Sizes, StepCounts, Terms, apply_gradients
+from keras_sharded_emb.tables.store import StepCounts, Store
+from keras_sharded_emb.tables.updates import Sizes, Terms, apply_gradients
 
 
 class TableStep:
@@ -108,15 +108,15 @@ class TableStep:
         return clipped, factor
 
     def _update(self, tables: Terms, sizes: Sizes) -> None:
-        done = tf.cast(self._core.iterations, tf.int64)
-        step, rates = tf.cast(done + 1, tf.float32), {}
+        step, rates = tf.cast(self._core.iterations, tf.int64) + 1, {}
         for optimizer in dict.fromkeys(self._trainers[store].optimizer for store in tables):
             if optimizer is not self._core:
                 # Keras reads a schedule at the number of calls, also while it accumulates.
                 optimizer.iterations.assign(tf.cast(call_count(self._core), tf.int64))
             rates[optimizer] = tf.cast(tf.convert_to_tensor(optimizer.learning_rate), tf.float32)
         by_store = {store: rates[self._trainers[store].optimizer] for store in tables}
-        apply_gradients(tables, by_store, StepCounts(step, call_count(self._core) + 1), sizes)
+        counts = StepCounts(step, tf.cast(step, tf.float32), call_count(self._core) + 1)
+        apply_gradients(tables, by_store, counts, sizes)
 
 
 def when(condition: tf.Tensor, action: Callable[[], Any]) -> None:

@@ -155,6 +155,8 @@ def _describe(model: keras.Layer, optimizer: Any, variables: list[keras.Variable
     for name, store in named_stores(model).items():
         config = store.table.get_config()
         config["optimizer"] = _settings(store.table.optimizer)
+        # Each host may have another folder and cache.
+        config["disk"] = store.is_on_disk
         config.update(partitioning=store.partition, lookups=store.spec.lookups)
         facts += [f"table {quoted(name)} with {key}={value}" for key, value in config.items()]
     facts += [

@@ -22,6 +22,7 @@ from keras_sharded_emb.dump.export_format import (
 )
 from keras_sharded_emb.dump.folders import SHARDS, surviving
 from keras_sharded_emb.dump.reader import Dump, TableReader
+from keras_sharded_emb.kernels.portable.bags import LONGEST_RUN
 
 Tensors = dict[str, tf.Tensor]
 
@@ -112,7 +113,9 @@ def _pool(table: TableReader, lookup: LookupNames, requests: Tensors) -> tf.Tens
     if (lengths == 1).all():
         return tf.convert_to_tensor(rows)
     bags = np.repeat(np.arange(len(lengths)), lengths)
-    return tf.raw_ops.UnsortedSegmentSum(data=rows, segment_ids=bags, num_segments=len(lengths))
+    rows = rows.astype(np.float64) if lengths.max() > LONGEST_RUN else rows
+    sums = tf.raw_ops.UnsortedSegmentSum(data=rows, segment_ids=bags, num_segments=len(lengths))
+    return tf.cast(sums, tf.float32)
 
 
 def _output(field: Field, results: Tensors) -> Any:

@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
-# Of rows and optimizer state as a store holds them.
+# Of arithmetic, of optimizer state, and of the rows that users read and write.
 ROW_DTYPE = "float32"
+# How a store may hold its rows. NumPy knows the last name once ml_dtypes is imported.
+STORAGE_DTYPES = (ROW_DTYPE, "float16", ml_dtypes.bfloat16.__name__)
 # Of one value of a pooled vector or a gradient, however the rows are held.
 VECTOR_VALUE_BYTES = 4
 # A dynamic row's key, count and age, and its part of an index that is half full.
@@ -26,9 +29,18 @@ class Column(NamedTuple):
         return self.width * np.dtype(self.dtype).itemsize
 
 
-def row_bytes(values: int, is_keyed: bool = False) -> int:
-    """The memory for one row with this many values, its optimizer's included."""
-    return Column(values).row_bytes + BYTES_PER_KEY * is_keyed
+def record_bytes(width: int, dtype: str, state_width: int) -> int:
+    """One row with its optimizer's values."""
+    return Column(width, dtype=dtype).row_bytes + Column(state_width).row_bytes
+
+
+def first_overflow(values: np.ndarray, dtype: str) -> float | None:
+    """A finite value that would be infinite in `dtype`, if there is one."""
+    if np.can_cast(values.dtype, dtype):
+        return None
+    with np.errstate(over="ignore", invalid="ignore"):
+        lost = values[np.isinf(values.astype(dtype)) & np.isfinite(values)]
+    return float(lost[0]) if lost.size else None
 
 
 def row_chunks(count: int, width: int) -> Iterator[tuple[int, int]]:

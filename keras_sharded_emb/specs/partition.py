@@ -8,6 +8,7 @@ import numpy as np
 # The multipliers and shifts of SplitMix64's finalizer, which every kernel set reproduces.
 MIX_STEPS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 MIX_LAST_SHIFT = 31
+GOLDEN_RATIO_BITS = 0x9E3779B97F4A7C15
 
 
 def mix(keys: np.ndarray) -> np.ndarray:
@@ -96,6 +97,14 @@ class Partition:
         """The inverse of `key`."""
         if self.kind == "hash":
             return keys
+        starts, step = self.id_pattern(rank)
+        return np.asarray(
+            np.array(starts, np.int64)[keys % len(starts)] + keys // len(starts) * step
+        )
+
+    def id_pattern(self, rank: int) -> tuple[list[int], int]:
+        """The first id in each of a rank's shards, and the step between ids there."""
+        if self.kind == "hash":
+            return [0], 1
         shards = [self.shard_ids(shard) for shard in self.local_shards(rank)] or [range(0)]
-        starts = np.array([ids.start for ids in shards], np.int64)
-        return np.asarray(starts[keys % len(shards)] + keys // len(shards) * shards[0].step)
+        return [ids.start for ids in shards], shards[0].step

@@ -10,7 +10,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from keras_sharded_emb.specs.layout import VECTOR_VALUE_BYTES, row_bytes
+from keras_sharded_emb.specs.disk import Claim, Disk, divide_cache, index_bytes
+from keras_sharded_emb.specs.layout import (
+    BYTES_PER_KEY,
+    ROW_DTYPE,
+    VECTOR_VALUE_BYTES,
+    record_bytes,
+)
 from keras_sharded_emb.specs.partition import Partition
 from keras_sharded_emb.text import aligned, quoted
 
@@ -45,10 +51,16 @@ class Demand:
     placement: str = "auto"
     num_shards: int | None = None
     may_replicate: bool = True
+    dtype: str = ROW_DTYPE
+    disk: Disk | None = None
+
+    @property
+    def record_bytes(self) -> int:
+        return record_bytes(self.width, self.dtype, self.state_width)
 
     @property
     def row_bytes(self) -> int:
-        return row_bytes(self.width + self.state_width, self.kind == "hash")
+        return self.record_bytes + BYTES_PER_KEY * (self.kind == "hash")
 
     @property
     def total_bytes(self) -> int:
@@ -57,13 +69,19 @@ class Demand:
 
 @dataclass(frozen=True)
 class Placed:
-    """One table of a plan, with the bytes that each rank holds and sends in a training step."""
+    """One table of a plan, with each rank's rows, its memory, and what it sends in a step."""
 
     demand: Demand
     placement: str
     partition: Partition
+    rows: np.ndarray
     memory: np.ndarray
     traffic: np.ndarray
+
+    @property
+    def disk(self) -> np.ndarray:
+        """Each rank's bytes of rows and state in files, once all are written."""
+        return self.rows * self.demand.record_bytes * (self.demand.disk is not None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +107,7 @@ class Plan:
         for table in self.tables:
             width = state_widths.get(table.demand.name, table.demand.state_width)
             grown = replace(table.demand, state_width=width)
-            memory += table.memory * (grown.row_bytes / table.demand.row_bytes)
+            memory += table.memory if grown.disk else table.rows * grown.row_bytes
         if self.budget is not None and memory.max() > self.budget:
             state = "With their optimizer's state, the" if state_widths else "The"
             raise MemoryError(
@@ -100,6 +118,8 @@ class Plan:
 
     def __str__(self) -> str:
         tables = [["Table", "Rows", "Width", "Placement", "Memory/rank", "Sent/rank/step"]]
+        has_disk = any(table.demand.disk for table in self.tables)
+        tables[0] += ["Disk/rank"] * has_disk
         for table in self.tables:
             demand, where = table.demand, table.placement
             if where == "whole":
@@ -107,7 +127,11 @@ class Plan:
             name = quoted(demand.name)[1:-1]
             rows = "dynamic" if demand.kind == "hash" else f"{demand.rows:,}"
             costs = [format_bytes(cost.max()) for cost in (table.memory, table.traffic)]
-            tables.append([name, rows, str(demand.width), where, *costs])
+            width = f"{demand.width} {demand.dtype}".removesuffix(f" {ROW_DTYPE}")
+            stored = f"up to {format_bytes(table.disk.max())}" if demand.rows else "grows"
+            tables.append(
+                [name, rows, width, where, *costs, *[stored if demand.disk else "-"] * has_disk]
+            )
         ranks, first = [["Ranks", "Memory", "Sent/step"]], 0
         totals = [
             [format_bytes(memory), format_bytes(traffic)]
@@ -135,7 +159,8 @@ def make_plan(
 
     def with_whole(homes: dict[int, int]) -> Plan:
         moved = {i: _place(demands[i], "whole", ranks, bags, home) for i, home in homes.items()}
-        return Plan(tuple(moved.get(i, table) for i, table in enumerate(placed)), ranks, batch_size)
+        tables = _with_caches([moved.get(i, table) for i, table in enumerate(placed)])
+        return Plan(tuple(tables), ranks, batch_size)
 
     asked = [index for index, demand in enumerate(demands) if demand.placement == "whole"]
     memory = with_whole(_deal(demands, asked, ranks)[0]).memory
@@ -143,7 +168,7 @@ def make_plan(
     free = [
         index
         for index, demand in enumerate(demands)
-        if demand.placement == "auto" and demand.num_shards is None and ranks > 1
+        if demand.placement == "auto" and not (demand.num_shards or demand.disk) and ranks > 1
     ]
 
     for index in sorted(free, key=lambda index: demands[index].total_bytes):
@@ -224,7 +249,9 @@ def _place(demand: Demand, placement: str, ranks: int, bags: float, first_rank: 
     if partition.replicated:
         sent = float(replica_bytes(rows, demand.width, ranks))
         memory = np.full(ranks, float(demand.total_bytes))
-        return Placed(demand, placement, partition, memory, np.full(ranks, sent))
+        return Placed(
+            demand, placement, partition, np.full(ranks, rows), memory, np.full(ranks, sent)
+        )
 
     def dealt(count: int) -> np.ndarray:
         return np.roll(count // ranks + (np.arange(ranks) < count % ranks), first_rank)
@@ -236,7 +263,29 @@ def _place(demand: Demand, placement: str, ranks: int, bags: float, first_rank: 
         held = (dealt(shards) * (rows // shards) + dealt(rows % shards)).astype(float)
         owned = held / rows
     traffic = np.sum([_sent(demand, *feature, owned, bags) for feature in demand.features], axis=0)
-    return Placed(demand, placement, partition, held * demand.row_bytes, traffic)
+    return Placed(demand, placement, partition, held, held * demand.row_bytes, traffic)
+
+
+def _with_caches(tables: list[Placed]) -> list[Placed]:
+    """A table on disk takes its share of the cache, and its index."""
+    for disk in {table.demand.disk for table in tables if table.demand.disk}:
+        places = [place for place, table in enumerate(tables) if table.demand.disk is disk]
+        sharing = [tables[place] for place in places]
+        by_rank = [_cache_memory(disk, sharing, rank) for rank in range(len(sharing[0].rows))]
+        for place, memory in zip(places, np.transpose(by_rank), strict=True):
+            tables[place] = replace(tables[place], memory=memory)
+    return tables
+
+
+def _cache_memory(disk: Disk, tables: list[Placed], rank: int) -> list[float]:
+    claims, indexes = [], []
+    for table in tables:
+        demand, rows = table.demand, float(table.rows[rank])
+        is_unbounded = not demand.rows and table.partition.local_shards(rank)
+        ids = sum(ids for ids, _ in demand.features)
+        claims.append(Claim(math.inf if is_unbounded else rows, demand.record_bytes, ids))
+        indexes.append(index_bytes(rows, demand.kind == "hash", disk.cache_bytes))
+    return list(np.add(divide_cache(disk.cache_bytes, claims), indexes))
 
 
 def _sent(demand: Demand, ids: float, pooled: bool, owned: np.ndarray, bags: float) -> np.ndarray:

@@ -16,6 +16,7 @@ from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.internals.calls import DirectCall, WatchedCall
 from keras_sharded_emb.internals.classes import overrides
 from keras_sharded_emb.internals.ops import calls_python, our_collectives
+from keras_sharded_emb.layers.variables import store_of
 from keras_sharded_emb.lookup import mode
 from keras_sharded_emb.lookup.opening import Opened, Opening, offered
 from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
@@ -74,6 +75,16 @@ class Step:
         self.has_built_model = False
         self._traces = Traces()
         self._may_open = self._may_defer = job.size > 1
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether some of a step's work can be done while the one before it runs."""
+        stores = filter(None, map(store_of, self._model.weights))
+        return self._job.size > 1 or any(store.is_on_disk for store in stores)
+
+    def prefetch(self, ready: Ready | None) -> None:
+        if ready is not None and ready.trace.opening is not None:
+            ready.trace.opening.prefetch(ready.tensors, ready.opened)
 
     def __call__(self, batch: Any, ready: Ready | None) -> Any:
         """Unless it runs eagerly, a step needs `ready`, with the opening that has arrived."""
@@ -177,7 +188,7 @@ class Step:
         frozen = self._frozen()
         names = ascii([our_collectives(function.graph), opening and opening.contents, frozen])
         digest = hashlib.sha256(names.encode()).hexdigest()[:8]
-        has_python = self._job.size > 1 and calls_python(function.graph.get_operations())
+        has_python = self.looks_ahead and calls_python(function.graph.get_operations())
         trace = Trace(specs, function, DirectCall(function), digest, opening, has_python, frozen)
         self._traces.add(batch, trace)
         return trace
@@ -192,7 +203,8 @@ class Step:
 
         def run(*tensors: Any) -> Any:
             nonlocal opening
-            opening = Opening(tensors, vocabularies(self._model)) if self._may_open else None
+            may_open = self._may_open if self._job.size > 1 else self.looks_ahead
+            opening = Opening(tensors, vocabularies(self._model)) if may_open else None
             given = map(cast, tensors)
             leaves = [next(given) if is_there else None for is_there in tf.nest.flatten(present)]
             with offered(opening):

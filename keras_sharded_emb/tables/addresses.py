@@ -23,11 +23,14 @@ class Creation(NamedTuple):
 
 
 def make_ready(stores: list[Store], requests: list[Bags], creation: Creation) -> list[Bags]:
-    """Each request with addresses for its keys. A fixed table's keys are addresses already."""
+    """Each request with addresses for its keys."""
+    ready = list(requests)
     places: dict[DynamicStore, list[int]] = {}
     for place, store in enumerate(stores):
         if isinstance(store, DynamicStore):
             places.setdefault(store, []).append(place)
+        else:
+            ready[place] = requests[place]._replace(ids=store.find(requests[place].ids))
     keys = {store: _joined([requests[place].ids for place in places[store]]) for store in places}
     creating = [store for store in places if store in creation.stores]
     for store in creating:
@@ -42,7 +45,6 @@ def make_ready(stores: list[Store], requests: list[Bags], creation: Creation) ->
             tables, wanted = [store.keyed for store in batch], [keys[store] for store in batch]
             addresses = batch[0].kernels.find_rows(tables, wanted, create)
             found.update(zip(batch, addresses, strict=True))
-    ready = list(requests)
     for store, own_places in places.items():
         parts = [found[store] if store in found else store.find_in_training(keys[store])]
         if in_control_flow():
@@ -53,6 +55,12 @@ def make_ready(stores: list[Store], requests: list[Bags], creation: Creation) ->
         for place, part in zip(own_places, parts, strict=True):
             ready[place] = requests[place]._replace(ids=part, gaps=gaps)
     return ready
+
+
+def prefetch(stores: list[Store], keys: list[tf.Tensor]) -> None:
+    """Tells the stores on disk of a coming lookup's keys."""
+    for store in dict.fromkeys(store for store in stores if store.is_on_disk):
+        store.prefetch(_joined([own for x, own in zip(stores, keys, strict=True) if x is store]))
 
 
 def _joined(tensors: list[tf.Tensor]) -> tf.Tensor:

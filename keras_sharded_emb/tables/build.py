@@ -7,6 +7,8 @@ import random
 from keras_sharded_emb import kernels
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.specs.plan import Demand, Plan, make_plan
+from keras_sharded_emb.tables.disk.stores import DiskDynamicStore, DiskFixedStore
+from keras_sharded_emb.tables.disk.tier import check_folder
 from keras_sharded_emb.tables.dynamic import DynamicStore
 from keras_sharded_emb.tables.fixed import FixedStore
 from keras_sharded_emb.tables.memory import Need, check_fit
@@ -14,6 +16,9 @@ from keras_sharded_emb.tables.optimizer_rules import rule_for
 from keras_sharded_emb.tables.store import Store, StoreSpec
 from keras_sharded_emb.tables.table import Feature, Table
 from keras_sharded_emb.text import quoted
+
+# Fixed and then dynamic, each in memory and on disk.
+KINDS: list[list[type[Store]]] = [[FixedStore, DiskFixedStore], [DynamicStore, DiskDynamicStore]]
 
 
 def build_stores(
@@ -29,16 +34,19 @@ def build_stores(
         uses.setdefault(feature.table, []).append(feature)
     plan = make_plan(list(map(_demand, uses, uses.values())), job.size, batch_size, memory_budget)
     partitions = {table: placed.partition for table, placed in zip(uses, plan.tables, strict=True)}
-    values = {table: table.output_dim + (_state_width(table) or 0) for table in uses}
-    check_fit(job, [Need(table, partitions[table], n, n) for table, n in values.items()])
+    check_fit(job, [Need(x, partitions[x], _state_width(x) or 0, has_rows=False) for x in uses])
+    on_disk = [table for table in uses if table.disk is not None]
+    for table in on_disk:
+        check_folder(table)
     # Built before any collective, since a rank may have to compile.
-    chosen = kernels.active()
+    chosen = kernels.for_disk(on_disk[0].label) if on_disk else kernels.active()
     stores: dict[Table, Store] = {}
     for table, seed in zip(uses, _seeds(job, list(uses)), strict=True):
         label = f"Table {quoted(table.name or layer_name)}"
         lookups = [(feature.combiner, feature.padding_id, wire_dtype) for feature in uses[table]]
-        spec = StoreSpec(table, partitions[table], plan, seed, label, lookups)
-        stores[table] = (DynamicStore if table.input_dim is None else FixedStore)(spec, job, chosen)
+        ids = sum(feature.ids_per_bag for feature in uses[table])
+        spec = StoreSpec(table, partitions[table], plan, seed, label, lookups, ids)
+        stores[table] = KINDS[table.input_dim is None][table.disk is not None](spec, job, chosen)
     return plan, stores
 
 
@@ -62,7 +70,9 @@ def _demand(table: Table, features: list[Feature]) -> Demand:
         "hash" if table.input_dim is None else table.partition,
         table.placement,
         table.num_shards,
-        may_replicate=table.embeddings_regularizer is None,
+        may_replicate=table.embeddings_regularizer is None and table.disk is None,
+        dtype=table.storage_dtype,
+        disk=table.disk,
     )
 
 

@@ -32,6 +32,7 @@ class _Base:
     columns: dict[str, "weakref.ref[Any]"]
     changed: Bitmap
     removed: list[np.ndarray] = field(default_factory=list)
+    removed_count: int = 0
 
 
 class ChangeRecord:
@@ -78,8 +79,9 @@ class ChangeRecord:
     def note_removed(self, keys: np.ndarray) -> None:
         for name, base in list(self._bases.items()):
             base.removed.append(keys)
+            base.removed_count += len(keys)
             # By then an increment is no smaller than the table, and the list must not grow on.
-            if sum(map(len, base.removed)) > max(base.changed.size, 1 << 16):
+            if base.removed_count > max(base.changed.size, 1 << 16):
                 del self._bases[name]
 
     def forget(self) -> None:

@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Iterable, Sequence
+from dataclasses import replace as with_fields
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,15 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.internals.graphs import call_python_if
-from keras_sharded_emb.kernels.interface import Kernels, KeyedRows, Shards
-from keras_sharded_emb.kernels.portable.rows import gather_rows, mark, replace, scatter_rows
+from keras_sharded_emb.kernels.interface import Kernels, KeyedRows, Ranking, Shards
+from keras_sharded_emb.kernels.native.disk import on_disk
+from keras_sharded_emb.kernels.portable.rows import (
+    gather_or_fill,
+    gather_rows,
+    mark,
+    replace,
+    scatter_rows,
+)
 from keras_sharded_emb.specs.layout import Column
 from keras_sharded_emb.tables.eviction import choose_victims
 from keras_sharded_emb.tables.snapshot import setting_aside
@@ -23,7 +31,7 @@ INTEGERS = Column(1, dtype="int64")
 
 
 class DynamicStore(Store):
-    """Rows sit at addresses 0 to `size - 1`, in the order of their creation.
+    """Rows sit at addresses 0 to `size - 1`. A new one goes last, and the last fill any holes.
 
     A column other than the rows may be shorter than that until it is next used.
 
@@ -37,48 +45,46 @@ class DynamicStore(Store):
     def __init__(self, spec: StoreSpec, job: Job, kernels: Kernels, has_rows: bool = True) -> None:
         super().__init__(spec, job, kernels)
         table = spec.table
-        self._initializer = table.row_initializer()
         self.capacity = table.capacity if has_rows else table.candidate_capacity
         self._priority = PRIORITIES[table.eviction if has_rows else "age"]
         self.counts_keys = table.capacity is not None or table.admit_after > 1
         self._is_filled = False
         # This rank's rows and everyone's, when the ranks last counted.
         self._counted = (0, 0)
-        if has_rows:
-            self._add_column("rows", Column(table.output_dim))
+        with tf.init_scope(), self._device():
+            self.anchors = [tf.Variable(tf.zeros((0, table.output_dim)))]
+            self.clock, size = (tf.Variable(np.int64(0), trainable=False) for _ in range(2))
+            keys, initial = self._new_column(KEYS, INTEGERS), self.initializer.uniform
+            self._keyed = KeyedRows(kernels.new_index(), size, self.seed, keys, None, initial, [])
+            self._tree = None if self.capacity is None else kernels.new_tree()
+            if has_rows:
+                self._add_rows()
         if self.counts_keys:
             self._add_column("count", INTEGERS)
             self._add_column("last_step", INTEGERS)
         if has_rows and table.admit_after > 1:
             self.candidates = DynamicStore(spec, job, kernels, has_rows=False)
-        with tf.init_scope(), self._device():
-            self.anchors = [tf.Variable(tf.zeros((0, table.output_dim)))]
-            self.clock, size, seed = (
-                tf.Variable(value, dtype=tf.int64, trainable=False) for value in (0, 0, spec.seed)
-            )
-            keys = self._new_column(KEYS, INTEGERS)
-            rows, initial = self.variables.get("rows"), self._initializer.uniform
-            self.keyed = KeyedRows(kernels.new_index(), size, seed, keys, rows, initial)
+
+    @property
+    def keyed(self) -> KeyedRows:
+        columns = self._in_memory()
+        rows = columns.pop("rows", None)
+        others = [(shards, self._columns[name].fill) for name, shards in columns.items()]
+        return with_fields(self._keyed, rows=rows, others=others)
 
     def shards_of(self, names: Iterable[str], with_keys: bool = False) -> dict[str, Shards]:
-        return super().shards_of(names) | ({KEYS: self.keyed.keys} if with_keys else {})
+        return super().shards_of(names) | ({KEYS: self._keyed.keys} if with_keys else {})
 
     def find(self, keys: tf.Tensor, create: bool = False) -> tf.Tensor:
-        before = self.keyed.size.read_value()
-        addresses = self.kernels.find_rows([self.keyed], [keys], create)[0]
-        if create and self.keyed.rows and not self._initializer.is_uniform:
-            fresh = tf.range(before, self.keyed.size.read_value())
-            values = self._initializer.rows(self.keys_at(fresh), self.output_dim, self.keyed.seed)
-            scatter_rows(self.keyed.rows, fresh, values)
-        return addresses
+        return self._find_with([], [keys], create)[0]
 
     def keys_at(self, addresses: tf.Tensor) -> tf.Tensor:
-        return gather_rows(self.keyed.keys, addresses)[:, 0]
+        return gather_rows(self._keyed.keys, addresses)[:, 0]
 
     @property
     def is_plain(self) -> bool:
         """Whether the kernels alone can do a training lookup, with other tables in one call."""
-        return self._initializer.is_uniform and not self.counts_keys
+        return self.initializer.is_uniform and not self.counts_keys
 
     def find_in_training(self, keys: tf.Tensor) -> tf.Tensor:
         """Counts the keys and creates the rows that are due. All of a key's occurrences agree."""
@@ -86,7 +92,7 @@ class DynamicStore(Store):
             return self.find(keys, create=True)
         distinct, positions, counts = tf.unique_with_counts(keys, tf.int64)
         if self.candidates is not None:
-            self._admit(self.candidates, distinct, counts)
+            counts = self._admit(self.candidates, distinct, counts)
         addresses = self.find(distinct, create=self.candidates is None)
         present = addresses >= 0
         self._count(tf.boolean_mask(addresses, present), tf.boolean_mask(counts, present))
@@ -94,7 +100,8 @@ class DynamicStore(Store):
 
     def once_written(self, addresses: tf.Tensor) -> tf.Tensor:
         """Inside control flow rows are read through a view, which does not wait for new ones."""
-        reads = [tf.raw_ops.VariableShape(input=shard.handle) for shard in self.rows]
+        shards = self._in_memory().get("rows", [])
+        reads = [tf.raw_ops.VariableShape(input=shard.handle) for shard in shards]
         with tf.control_dependencies(reads):
             return tf.identity(addresses)
 
@@ -102,7 +109,8 @@ class DynamicStore(Store):
         """Ages the rows and evicts. It is collective; `total_rows` counts all ranks."""
         self.clock.assign_add(1, read_value=False)
         if self.capacity is not None:
-            tf.cond(total_rows > self.capacity, self._evict, lambda: tf.constant(False))
+            excess = tf.cast(total_rows, tf.int64) - min(self.capacity, 2**62)
+            tf.cond(excess > 0, lambda: self._evict(excess), lambda: tf.constant(False))
 
     def before_removing(self, keys: np.ndarray, addresses: np.ndarray) -> None:
         """The keys are about to go, and the addresses to get other rows or none."""
@@ -135,90 +143,145 @@ class DynamicStore(Store):
             )
 
     def segments(self) -> list[Segment]:
-        return [Segment(int(self.keyed.size), None)]
+        return [Segment(int(self._keyed.size), None)]
 
-    def read_segment(self, index: int, column: str, start: int, stop: int) -> np.ndarray:
-        return np.asarray(gather_rows(self._reserved(column), self._range(start, stop)))
-
-    def segment_keys(self, index: int, start: int, stop: int) -> np.ndarray:
-        return np.asarray(self.keys_at(self._range(start, stop)))
+    def write(self, ids: np.ndarray, values: dict[str, np.ndarray]) -> None:
+        """Unless it is given its age, a row is as young as those of the next step."""
+        if self.counts_keys and "last_step" not in values:
+            counts = np.maximum(self.read(ids, "count"), self.table.admit_after)
+            now = np.full_like(counts, int(self.clock) + 1)
+            values = {"count": counts, "last_step": now, **values}
+        try:
+            super().write(ids, values)
+        finally:
+            if self._tree is not None:
+                addresses = self._addresses(ids)
+                self._rerank(tf.boolean_mask(addresses, addresses >= 0))
 
     def clear(self, overwritten: Sequence[str] = ()) -> None:
         self._before_changing_all()
         self.suspects.clear()
-        removed = self.keys_at(tf.range(self.keyed.size.read_value()))
-        self.keyed.size.assign(0)
-        for shards in (self.keyed.keys, *self.variables.values()):
+        self._keyed.size.assign(0)
+        for shards in (self._keyed.keys, *self._in_memory().values()):
             for shard in shards:
                 replace(shard, tf.zeros((0, shard.shape[1]), shard.dtype))
-        self.kernels.reindex(self.keyed, removed)
+        self.kernels.empty_index(self._keyed)
+        self._rerank(tf.zeros(0, tf.int64))
 
     def get_state(self) -> dict[str, Any]:
-        return {"seed": int(self.keyed.seed), "clock": int(self.clock)}
+        return {"seed": int(self.seed), "clock": int(self.clock)}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        for name, variable in (("seed", self.keyed.seed), ("clock", self.clock)):
-            if name in state:
-                variable.assign(int(state[name]))
+        super().set_state(state)
+        if "clock" in state:
+            self.clock.assign(int(state["clock"]))
 
-    def _admit(self, candidates: "DynamicStore", distinct: tf.Tensor, counts: tf.Tensor) -> None:
+    def _find_with(
+        self, others: list[KeyedRows], keys: list[tf.Tensor], create: bool
+    ) -> list[tf.Tensor]:
+        """In this table and others. If memory runs out, none of them gains a key."""
+        before = self._keyed.size.read_value()
+        addresses = self.kernels.find_rows([self.keyed, *others], keys, create)
+        if create and "rows" in self.variables and not self.initializer.is_uniform:
+            fresh = tf.range(before, self._keyed.size.read_value())
+            values = self.initializer.rows(self.keys_at(fresh), self.output_dim, self.seed)
+            scatter_rows(self.rows, fresh, values)
+        return addresses
+
+    def _admit(
+        self, candidates: "DynamicStore", distinct: tf.Tensor, counts: tf.Tensor
+    ) -> tf.Tensor:
+        """Creates the rows that are due. Returns the counts, with any from the wait."""
         unknown = self.find(distinct) < 0
-        keys, counts = tf.boolean_mask(distinct, unknown), tf.boolean_mask(counts, unknown)
-        waiting = candidates.find(keys, create=True)
-        totals = candidates._count(waiting, counts)
-        due = totals >= self.table.admit_after
+        earlier = gather_or_fill(
+            candidates.shards_of(["count"])["count"], candidates.find(distinct)
+        )
+        totals = counts + tf.where(unknown, earlier[:, 0], 0)
+        due = unknown & (totals >= self.table.admit_after)
+        keys = [tf.boolean_mask(distinct, due), tf.boolean_mask(distinct, unknown)]
+        waiting = self._find_with([candidates.keyed], keys, create=True)[1]
         # An admitted key starts from nothing if it is evicted later.
-        for column in ("count", "last_step"):
-            candidates._reset(column, tf.boolean_mask(waiting, due))
-        addresses = self.find(tf.boolean_mask(keys, due), create=True)
-        self._count(addresses, tf.boolean_mask(totals - counts, due))
+        is_done = tf.boolean_mask(due, unknown)
+        candidates._count(waiting, tf.boolean_mask(counts, unknown), resets=is_done)
+        return totals
 
-    def _count(self, addresses: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    def _count(self, addresses: tf.Tensor, counts: tf.Tensor, resets: Any = None) -> None:
         shards = self._reserved("count")
         totals = gather_rows(shards, addresses) + counts[:, None]
         now = tf.fill(tf.shape(totals), self.clock + 1)
+        if resets is not None:
+            totals, now = (tf.where(resets[:, None], tf.zeros_like(x), x) for x in (totals, now))
         mark(self.changes.marks, addresses)
         with setting_aside([(self, addresses)]):
             scatter_rows(shards, addresses, totals)
             scatter_rows(self._reserved("last_step"), addresses, now)
-        return totals[:, 0]
+        self._rerank(addresses)
 
-    def _evict(self) -> tf.Tensor:
-        assert self.capacity is not None
-        size = self.keyed.size.read_value()
-        columns = {name: self._reserved(name) for name in self._columns}
-        ranked = [*(columns[name] for name in self._priority), self.keyed.keys]
-        scores = tf.concat([gather_rows(shards, tf.range(size)) for shards in ranked], 1)
-        evicted = choose_victims(self.job, scores, self.capacity - self.capacity // 10)
-        kept = size - tf.math.count_nonzero(evicted)
-        # The last rows fill the holes, so that addresses stay contiguous.
-        holes = tf.where(evicted[:kept])[:, 0]
-        movers = kept + tf.where(~evicted[kept:])[:, 0]
-        removed, freed = tf.boolean_mask(scores[:, -1], evicted), tf.range(kept, size)
-        weak, changing = weakref.proxy(self), tf.concat([holes, freed], 0)
-        noted = call_python_if(
-            kept < size, lambda *values: weak.before_removing(*values), lambda: [removed, changing]
-        )
-        with tf.control_dependencies([noted]):
-            for shards in (self.keyed.keys, *columns.values()):
-                scatter_rows(shards, holes, gather_rows(shards, movers))
-            for name in columns:
-                self._reset(name, freed)
-        self.keyed.size.assign(kept, read_value=False)
-        self.kernels.reindex(self.keyed, removed)
+    def _ranking(self) -> Ranking:
+        scores = [*map(self._reserved, self._priority), self._keyed.keys]
+        return Ranking(self._tree, self._keyed.size, scores)
+
+    def _rerank(self, addresses: tf.Tensor) -> None:
+        if self._tree is not None:
+            self.kernels.rerank(self._ranking(), addresses)
+
+    def _evict(self, count: tf.Tensor) -> tf.Tensor:
+        ranking, owners = self._ranking(), self.partition.num_shards
+        victims = choose_victims(self.job, owners, lambda n: self.kernels.lowest(ranking, n), count)
+        self._remove(victims[:, 2], victims[:, 3])
         return tf.constant(True)
 
-    def _range(self, start: int, stop: int) -> tf.Tensor:
-        return tf.constant(np.arange(start, min(stop, int(self.keyed.size)), dtype=np.int64))
+    def _remove(self, keys: tf.Tensor, addresses: tf.Tensor) -> None:
+        size = self._keyed.size.read_value()
+        kept = size - tf.size(addresses, tf.int64)
+        holes, freed = tf.boolean_mask(addresses, addresses < kept), tf.range(kept, size)
+        # A negative place is dropped, so this counts the last rows that are going themselves.
+        going = tf.math.unsorted_segment_sum(
+            tf.ones_like(addresses, tf.int32), addresses - kept, size - kept
+        )
+        movers, changing = tf.boolean_mask(freed, tf.equal(going, 0)), tf.concat([holes, freed], 0)
+        weak = weakref.proxy(self)
+        noted = call_python_if(
+            kept < size, lambda *values: weak.before_removing(*values), lambda: [keys, changing]
+        )
+        columns = self.shards_of(self._in_memory(), with_keys=True)
+        with tf.control_dependencies([noted]):
+            moved = self._move_rows(addresses, movers, holes)
+        with tf.control_dependencies([noted, *moved]):
+            for shards in columns.values():
+                scatter_rows(shards, holes, gather_rows(shards, movers))
+            for name in self._in_memory():
+                if name != "rows":
+                    self._reset(name, freed)
+            self._keyed.size.assign(kept, read_value=False)
+            self.kernels.reindex(self._keyed, keys, holes)
+        self._rerank(changing)
+
+    def _move_rows(
+        self, removed: tf.Tensor, movers: tf.Tensor, holes: tf.Tensor
+    ) -> list[tf.Tensor]:
+        """The ops that do so for the columns that are not in memory."""
+        return []
+
+    def _add_rows(self) -> None:
+        self._add_column("rows", Column(self.output_dim, dtype=self.table.storage_dtype))
+
+    def _in_memory(self) -> dict[str, Shards]:
+        return {name: shards for name, shards in self.variables.items() if not on_disk(shards)}
+
+    def _keys(self) -> Shards:
+        return self._keyed.keys
 
     def _reserved(self, column: str) -> Shards:
         shards = self.variables[column]
-        self.kernels.reserve(shards, self.keyed.size.read_value(), self._columns[column].fill)
+        if column != "rows" and not on_disk(shards):
+            self.kernels.reserve(shards, self._keyed.size.read_value(), self._columns[column].fill)
         return shards
 
     def _new_column(self, name: str, column: Column) -> Shards:
-        empty = tf.zeros((0, column.width), column.dtype)
-        return [
-            tf.Variable(empty, shape=(None, column.width), trainable=False)
-            for _ in range(self.kernels.stripes)
-        ]
+        return growing_column(column, self.kernels)
+
+
+def growing_column(column: Column, kernels: Kernels) -> Shards:
+    empty, shape = tf.zeros((0, column.width), column.dtype), (None, column.width)
+    return [tf.Variable(empty, shape=shape, trainable=False) for _ in range(kernels.stripes)]

@@ -1,31 +1,37 @@
 """Choosing the same rows to evict however they are spread over the ranks."""
 
+from collections.abc import Callable
+
+import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.internals.graphs import call_python
 
 
-def choose_victims(job: Job, scores: tf.Tensor, keep: int) -> tf.Tensor:
-    """Marks this rank's rows that are not among the `keep` highest of all ranks.
+def choose_victims(
+    job: Job, owners: int, lowest: Callable[[tf.Tensor], tf.Tensor], count: tf.Tensor
+) -> tf.Tensor:
+    """This rank's rows among the `count` lowest of all ranks, as `Kernels.lowest` gives them.
 
-    `scores` is int64 `(rows, columns)`, compared column by column, with no two rows equal. The
-    cut is found a byte at a time, from histograms, so no scores travel.
+    Each of the `owners` offers a little more than an even part. If all of one's offer is taken, it
+    may have more that are lower than the others', and the offers are doubled.
     """
-    signs = tf.constant([128] + [0] * 7, tf.int64)
+    if job.size == 1:
+        return lowest(count)
+    rank = job.rank
 
-    def narrow(
-        place: tf.Tensor, wanted: tf.Tensor, tied: tf.Tensor, evicted: tf.Tensor
-    ) -> tuple[tf.Tensor, ...]:
-        shifted = tf.bitwise.right_shift(scores[:, place // 8], 56 - 8 * (place % 8))
-        digits = tf.bitwise.bitwise_xor(tf.bitwise.bitwise_and(shifted, 255), signs[place % 8])
-        local = tf.math.unsorted_segment_sum(tf.cast(tied, tf.float64), digits, 256)
-        (histogram,) = job.sum_over_ranks([tf.ensure_shape(local, (256,))], "kse_eviction")
-        histogram = tf.cast(histogram, tf.int64)
-        above = tf.cumsum(histogram, exclusive=True, reverse=True)
-        cut = tf.math.count_nonzero(above >= wanted)
-        evicted |= tied & (digits < cut)
-        return place + 1, wanted - above[cut], tied & (digits == cut), evicted
+    def choose(offers: np.ndarray, count: np.ndarray, length: np.ndarray) -> np.ndarray:
+        taken = np.bincount(offers[np.lexsort(offers.T[2::-1])[:count], 3], minlength=rank + 1)
+        return np.array([taken[rank], length == count or taken.max() < length], np.int64)
 
-    everyone = tf.ones(tf.shape(scores)[:1], tf.bool)
-    start = (tf.constant(0, tf.int64), tf.constant(keep, tf.int64), everyone, ~everyone)
-    return tf.while_loop(lambda place, *_: place < 8 * scores.shape[1], narrow, start)[-1]
+    def offer(length: tf.Tensor, *_: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        own = lowest(length := tf.minimum(length, count))
+        signed = tf.reshape(tf.pad(own[:, :3], [[0, 0], [0, 1]], constant_values=rank), (-1,))
+        offers = tf.reshape(job.join_over_ranks(signed, "kse_eviction"), (-1, 4))
+        verdict = call_python(choose, [offers, count, length], tf.int64, (2,))
+        return 2 * length, verdict[1] > 0, own[: verdict[0]]
+
+    start = count // owners + count // (4 * owners) + 32, False, tf.zeros((0, 4), tf.int64)
+    shapes = tf.TensorShape(()), tf.TensorShape(()), tf.TensorShape((None, 4))
+    return tf.while_loop(lambda _, is_done, __: tf.logical_not(is_done), offer, start, shapes)[2]

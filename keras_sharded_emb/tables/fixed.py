@@ -19,7 +19,7 @@ class FixedStore(Store):
     def __init__(self, spec: StoreSpec, job: Job, kernels: Kernels) -> None:
         super().__init__(spec, job, kernels)
         self._ids = list(map(spec.partition.shard_ids, spec.partition.local_shards(job.rank)))
-        self._add_column("rows", Column(self.output_dim))
+        self._add_column("rows", Column(self.output_dim, dtype=self.table.storage_dtype))
         self.anchors = self.rows
 
     def find(self, keys: tf.Tensor, create: bool = False) -> tf.Tensor:
@@ -28,9 +28,6 @@ class FixedStore(Store):
     def keys_at(self, addresses: tf.Tensor) -> tf.Tensor:
         return addresses
 
-    def out_of_range(self, ids: np.ndarray) -> np.ndarray:
-        return np.flatnonzero((ids < 0) | (ids >= self.partition.rows))
-
     def segments(self) -> list[Segment]:
         return [Segment(len(ids), ids) for ids in self._ids]
 
@@ -38,19 +35,15 @@ class FixedStore(Store):
         shard, stop = self.variables[column][index], min(stop, len(self._ids[index]))
         return read_run(shard, start, stop, is_alone=not self.readers)
 
-    def segment_keys(self, index: int, start: int, stop: int) -> np.ndarray:
-        ids = self._ids[index][start:stop]
-        return np.arange(ids.start, ids.stop, ids.step, dtype=np.int64)
-
     def write_segment(self, index: int, column: str, count: int, fill: Fill) -> None:
         write_rows(self.variables[column][index], count, fill)
 
     def _new_column(self, name: str, column: Column) -> Shards:
-        initializer, seed = self.table.row_initializer(), self.spec.seed
+        initializer, seed = self.initializer, self.spec.seed
         initial = initializer.uniform if name == "rows" else Uniform(column.fill, 0.0)
         shards = []
         for ids in self._ids or [range(0)]:
-            shards.append(self.kernels.new_shard(ids, column.width, seed, initial))
+            shards.append(self.kernels.new_shard(ids, column, seed, initial))
             if name == "rows" and not initializer.is_uniform:
                 fill_in_chunks(
                     shards[-1], ids, lambda ids: initializer.rows(ids, column.width, seed)

@@ -8,11 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.dump.initial import TAIL, InitialRows
 from keras_sharded_emb.kernels.interface import Uniform
 from keras_sharded_emb.kernels.portable.random import uniform_rows
 
-# The probability of a normal value below -2, and the deviation left after cutting both tails.
-TAIL = 0.5 * math.erfc(math.sqrt(2))
+# What is left of a normal distribution's after cutting both tails.
 TRUNCATED_DEVIATION = 0.87962566103423978
 
 
@@ -34,6 +34,26 @@ class RowInitializer:
     @property
     def is_uniform(self) -> bool:
         return self.distribution == "uniform" and self.constraint is None
+
+    @property
+    def is_drawn(self) -> bool:
+        """False if each row has its own in the given array."""
+        return self.given is None or self.given.ndim == 1
+
+    def describe(self, dtype: str, seed: int, fills: dict[str, float]) -> InitialRows:
+        """What a reader needs to make the rows. Unless they are drawn, it must never have to."""
+        given = self.given.tolist() if self.given is not None and self.is_drawn else [self.offset]
+        kinds, limits = keras.constraints, self.constraint
+        norms = None
+        if isinstance(limits, kinds.MaxNorm | kinds.MinMaxNorm | kinds.UnitNorm):
+            least = getattr(limits, "min_value", isinstance(limits, kinds.UnitNorm))
+            norms = float(least), min(float(getattr(limits, "max_value", 1)), 1e38)
+        distribution = "uniform" if self.given is not None else self.distribution
+        non_negative = isinstance(limits, kinds.NonNeg)
+        offset = tuple(map(float, given))
+        return InitialRows(
+            distribution, offset, float(self.scale), non_negative, norms, dtype, seed, fills
+        )
 
     def rows(self, ids: tf.Tensor, width: int, seed: Any) -> tf.Tensor:
         rows = self._drawn(ids, width, seed)

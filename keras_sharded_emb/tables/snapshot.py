@@ -16,8 +16,9 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.dump.arrays import spans
+from keras_sharded_emb.internals.buffers import array_view
 from keras_sharded_emb.internals.graphs import call_python_if, host_variable
-from keras_sharded_emb.kernels.portable.rows import gather_rows
+from keras_sharded_emb.kernels.portable.rows import gather_columns
 from keras_sharded_emb.tables.bitmap import Bitmap
 from keras_sharded_emb.tables.changes import Changes
 from keras_sharded_emb.tables.old_rows import OldRows
@@ -44,8 +45,11 @@ class Snapshot:
     def __init__(self, store: Store, names: Sequence[str], changes: Changes | None = None) -> None:
         self._store, self._names = store, list(names)
         self._columns = store.shards_of(names, with_keys=True)
-        self.segments, self._size = store.segments(), store.local_rows()
-        self._wanted = changes.addresses if changes else Bitmap(self._size, filled_from=0)
+        self.segments, self._size = store.segments(), store.address_limit()
+        self._wanted = changes.addresses if changes else store.held_addresses()
+        if changes and store.is_sparse and KEYS in self._columns:
+            # A new address counts as changed, though its row may only have been read.
+            self._wanted.bytes &= store.held_addresses().bytes
         self.removed = np.zeros(0, np.int64)
         if changes and len(changes.removed):
             self.removed = changes.removed[~store.contains(changes.removed)]
@@ -57,7 +61,9 @@ class Snapshot:
         """Holds this moment until `close`, with temporary files in `scratch`."""
         first = {name: shards[0] for name, shards in self._columns.items()}
         record = np.dtype([(name, x.dtype.name, (x.shape[1],)) for name, x in first.items()])
-        self._capacity = max(int(IN_MEMORY * self._size), LEAST_BYTES // record.itemsize, 1)
+        counts = self._store.disk_counts()
+        rows = min(self._size, counts.cache_rows) if counts else self._size
+        self._capacity = max(int(IN_MEMORY * rows), LEAST_BYTES // record.itemsize, 1)
         self._old, self._unread = OldRows(record, self._capacity, scratch), Bitmap(self._size)
         self._unread.merge(self._wanted.bytes)
         self._store.readers.append(self)
@@ -90,7 +96,7 @@ class Snapshot:
             try:
                 for start, stop in spans(len(needed), 1, self._capacity):
                     self._old.add(needed[start:stop], self._gather(needed[start:stop]))
-            except (OSError, MemoryError) as error:
+            except (OSError, MemoryError, tf.errors.OpError) as error:
                 # It ends the save, and not the step.
                 self._failure = error
             self._unread.remove(needed)
@@ -99,10 +105,10 @@ class Snapshot:
         """The ids of the rows to read, with their addresses, at most about `length` at a time."""
         store = self._store
         for addresses in self._wanted.runs(length):
+            keys = addresses
             if KEYS in self._columns:
-                yield self._read(addresses, [KEYS], is_last=False)[KEYS][:, 0], addresses
-            else:
-                yield store.partition.ids_of(addresses, store.job.rank), addresses
+                keys = self._read(addresses, [KEYS], is_last=False)[KEYS][:, 0]
+            yield store.partition.ids_of(keys, store.job.rank), addresses
 
     def read(self, addresses: np.ndarray) -> dict[str, np.ndarray]:
         return self._read(addresses, self._names, is_last=True)
@@ -137,11 +143,9 @@ class Snapshot:
         return values
 
     def _gather(self, addresses: np.ndarray, names: Any = None) -> dict[str, np.ndarray]:
-        wanted = tf.constant(addresses)
-        return {
-            name: np.asarray(memoryview(gather_rows(self._columns[name], wanted)))
-            for name in names or self._columns
-        }
+        names = list(names or self._columns)
+        found = gather_columns([self._columns[name] for name in names], tf.constant(addresses))
+        return dict(zip(names, map(array_view, found), strict=True))
 
 
 def setting_aside(

@@ -45,8 +45,7 @@ def find_spoiled_row(store: Store, names: Sequence[str]) -> SpoiledRow | None:
     if suspects.step is None and store.changes.is_complete:
         return None
     for ids in _suspected_ids(store):
-        for name in names:
-            values = store.read(ids, name)
+        for name, values in store.read_columns(ids, names).items():
             # With no word from a step, an infinite value may well be the user's mask.
             is_bad = np.isnan(values) if suspects.step is None else ~np.isfinite(values)
             for row, place in np.argwhere(is_bad)[:1]:
@@ -61,6 +60,4 @@ def _suspected_ids(store: Store) -> Iterator[np.ndarray]:
         ids = store.partition.ids_of(store.suspects.keys, store.job.rank)
         yield from (ids[start:stop] for start, stop in row_chunks(len(ids), store.output_dim))
         return
-    for index, segment in enumerate(store.segments()):
-        for start, stop in row_chunks(segment.size, store.output_dim):
-            yield store.segment_keys(index, start, stop)
+    yield from store.held_ids()

@@ -2,27 +2,39 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Final, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.dump.initial import InitialRows
 from keras_sharded_emb.internals.buffers import Fill
 from keras_sharded_emb.internals.variables import watch_writes
-from keras_sharded_emb.kernels.interface import Gradient, Kernels, Shards, Update
+from keras_sharded_emb.kernels.interface import Gradient, Kernels, Rounding, RowIds, Shards, Update
+from keras_sharded_emb.kernels.native.disk import DiskCounts
 from keras_sharded_emb.kernels.portable.rows import (
-    gather_or_fill,
+    gather_columns,
     gather_rows,
+    scatter_columns,
     scatter_rows,
     spoiled_rows,
 )
+from keras_sharded_emb.kernels.portable.update import as_held
 from keras_sharded_emb.kernels.rules import Rule
-from keras_sharded_emb.specs.layout import Column, row_chunks
+from keras_sharded_emb.specs.layout import (
+    ROW_DTYPE,
+    VALUES_PER_CHUNK,
+    Column,
+    first_overflow,
+    row_chunks,
+)
 from keras_sharded_emb.specs.partition import Partition
 from keras_sharded_emb.specs.plan import Plan
+from keras_sharded_emb.tables.bitmap import Bitmap
 from keras_sharded_emb.tables.changes import ChangeRecord
+from keras_sharded_emb.tables.load import LoadMeter
 from keras_sharded_emb.tables.suspects import Suspects
 from keras_sharded_emb.tables.table import Table
 
@@ -45,6 +57,7 @@ class StoreSpec(NamedTuple):
     seed: int
     label: str
     lookups: list[Any]
+    ids_per_example: float = 1.0
 
 
 class OptimizerState(NamedTuple):
@@ -55,8 +68,20 @@ class OptimizerState(NamedTuple):
     slots: dict[str, Shards]
 
 
+class StepCounts(NamedTuple):
+    """They include the present step, and differ under gradient accumulation.
+
+    Attributes:
+        updates: int64, and `as_float` the same in float32.
+    """
+
+    updates: tf.Tensor
+    as_float: tf.Tensor
+    batches: tf.Tensor
+
+
 class Segment(NamedTuple):
-    """Rows that can be read in order: a shard, or all of a dynamic table (without `ids`)."""
+    """Rows that can be read in order: a shard, or else all addresses (without `ids`)."""
 
     size: int
     ids: range | None
@@ -77,16 +102,21 @@ class Store:
 
     Attributes:
         rows_are_weights: Whether the anchors hold the rows, so that Keras can see them.
+        is_sparse: Whether it is fixed, and yet holds only the rows that were written.
         counts_keys: Whether it must be sent every occurrence of a key, and not only one.
         candidates: The keys that wait for admission, as a store without rows.
         anchors: The variables that receive the table's gradient. A rank without rows has an
             empty one, or its tape would never run the backward exchange.
         variables: The shards of each column.
+        seed: For initial rows and for rounding. A restore may change it.
+        load: While it is measured, what the steps have asked of the table.
         readers: Those that must see each row before it changes.
         writes: How often rows have been set outside a step.
     """
 
     rows_are_weights: ClassVar[bool]
+    is_on_disk: ClassVar[bool] = False
+    is_sparse: ClassVar[bool] = False
     counts_keys = False
     candidates: "Store | None" = None
     anchors: Shards
@@ -100,7 +130,10 @@ class Store:
         self.input_dim, self.output_dim = spec.table.input_dim, spec.table.output_dim
         self._columns: dict[str, Column] = {}
         self._optimizer: OptimizerState | None = None
-        self._load: tf.Variable | None = None
+        self.load: LoadMeter | None = None
+        self.initializer: Final = spec.table.row_initializer()
+        with tf.init_scope(), self._device():
+            self.seed: Final = tf.Variable(np.int64(spec.seed), trainable=False)
         self.changes: Final = ChangeRecord()
         self.suspects: Final = Suspects()
         self.readers: Final[list[Reader]] = []
@@ -134,6 +167,15 @@ class Store:
     def keys_at(self, addresses: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
 
+    def prefetch(self, keys: tf.Tensor) -> None:
+        """A coming lookup will ask for these keys, which have not been checked."""
+
+    def disk_counts(self) -> DiskCounts | None:
+        return None
+
+    def row_ids(self) -> RowIds:
+        return RowIds(self.seed, self._keys(), *self.partition.id_pattern(self.job.rank))
+
     @property
     def optimizer_name(self) -> str | None:
         return None if self._optimizer is None else self._optimizer.name
@@ -152,10 +194,11 @@ class Store:
 
     def use_state(self, state: OptimizerState) -> None:
         """Makes an optimizer's state the one that updates change and files hold."""
-        if self.counts_keys and state.slots and state is not self._optimizer:
+        if (self.counts_keys or self.is_on_disk) and state.slots and state is not self._optimizer:
+            reason = "is on disk" if self.is_on_disk else "moves its rows as it evicts"
             raise RuntimeError(
-                f"{self.label} moves its rows as it evicts, and another optimizer has taken over "
-                "their state. Train it with one optimizer, or compile with a new one."
+                f"{self.label} {reason}, and another optimizer has taken over its state. Train it "
+                "with one optimizer, or compile with a new one."
             )
         self._adopt(state)
 
@@ -164,20 +207,24 @@ class Store:
             del self.variables[name], self._columns[name]
         self._optimizer = None
 
-    def update_for(self, gradients: list[Gradient], rate: tf.Tensor, step: tf.Tensor) -> Update:
+    def update_for(self, gradients: list[Gradient], rate: tf.Tensor, counts: StepCounts) -> Update:
         """What the kernels need to apply `gradients`, with the state that is in use."""
         assert self._optimizer is not None
         slots = list(map(self._reserved, self._optimizer.slots))
         rule, marks = self._optimizer.rule, self.changes.marks
-        return Update(rule, rate, step, self.rows, slots, gradients, marks)
+        rounding = self._rounding(counts.updates)
+        return Update(rule, rate, counts.as_float, self.rows, slots, gradients, marks, rounding)
 
-    def constrain(self, gradients: list[Gradient]) -> tf.Tensor:
+    def constrain(self, gradients: list[Gradient], step: tf.Tensor) -> tf.Tensor:
         """Applies the constraint to the rows of `gradients`. Returns the addresses it spoils."""
         assert self.table.embeddings_constraint is not None
         addresses = tf.unique(tf.concat([gradient.bags.ids for gradient in gradients], 0))[0]
         addresses = tf.boolean_mask(addresses, addresses >= 0)
-        before = gather_rows(self.rows, addresses)
-        after = self.table.embeddings_constraint(before)
+        before = tf.cast(gather_rows(self.rows, addresses), ROW_DTYPE)
+        # With other random bits than the update's.
+        after = as_held(
+            self.rows, addresses, self.table.embeddings_constraint(before), self._rounding(-step)
+        )
         scatter_rows(self.rows, addresses, after)
         return spoiled_rows(addresses, [before], [after])
 
@@ -186,25 +233,8 @@ class Store:
             reader.set_aside(addresses)
 
     def measure_load(self, is_wanted: bool) -> None:
-        """Steps that are traced from now on add to `take_load`, or do not."""
-        self._load = tf.Variable(tf.zeros(4, tf.int64), trainable=False) if is_wanted else None
-
-    @property
-    def measures_load(self) -> bool:
-        return self._load is not None
-
-    def add_load(self, asked: tf.Tensor, served: tf.Tensor, sent: tf.Tensor) -> None:
-        """For one call: how many ids this rank asked for, the addresses served, and bytes sent."""
-        assert self._load is not None
-        distinct = tf.math.count_nonzero(tf.unique(served)[0] >= 0)
-        self._load.assign_add([asked, tf.size(served, tf.int64), distinct, sent])
-
-    def take_load(self) -> list[int]:
-        """Ids asked for, keys served, distinct rows and bytes sent, since the last call."""
-        assert self._load is not None
-        totals = self._load.numpy().tolist()
-        self._load.assign(tf.zeros(4, tf.int64))
-        return list(totals)
+        """Steps that are traced from now on add to `load`, or do not."""
+        self.load = LoadMeter() if is_wanted else None
 
     def owns(self, ids: np.ndarray) -> np.ndarray:
         if not self.is_remote:
@@ -213,26 +243,56 @@ class Store:
 
     def out_of_range(self, ids: np.ndarray) -> np.ndarray:
         """The flat positions of the ids that the table can never hold."""
-        return np.zeros(0, np.int64)
+        if self.input_dim is None:
+            return np.zeros(0, np.int64)
+        return np.flatnonzero((ids < 0) | (ids >= self.input_dim))
 
     def contains(self, ids: np.ndarray) -> np.ndarray:
         return np.asarray(self._addresses(ids)) >= 0
 
     def read(self, ids: np.ndarray, column: str = "rows") -> np.ndarray:
-        """The values of owned ids, with the column's fill for a key that has no row."""
-        addresses, shards = self._addresses(ids), self._reserved(column)
-        if (np.asarray(addresses) >= 0).all():
-            return np.asarray(gather_rows(shards, addresses))
-        return np.asarray(gather_or_fill(shards, addresses, self._columns[column].fill))
+        return self.read_columns(ids, [column])[column]
+
+    def read_columns(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """The values of owned ids as they are held, with fills for a key that has no row."""
+        addresses = np.asarray(self._addresses(ids))
+        present = addresses >= 0
+        found = gather_columns(list(map(self._reserved, names)), tf.constant(addresses[present]))
+        values = dict(zip(names, map(np.asarray, found), strict=True))
+        for name in () if present.all() else names:
+            width, fill, dtype = self._columns[name]
+            values[name], rows = np.full((len(present), width), fill, dtype), values[name]
+            values[name][present] = rows
+        return values
+
+    def initial_rows(self, ids: np.ndarray, seed: int | None = None) -> np.ndarray:
+        """In float32, for this seed or the table's own."""
+        wanted = tf.constant(ids, tf.int64)
+        return np.asarray(
+            self.initializer.rows(wanted, self.output_dim, self.seed if seed is None else seed)
+        )
+
+    def describe_initial_rows(self, names: Iterable[str]) -> InitialRows:
+        """For a file of these columns."""
+        fills = {name: self._columns[name].fill for name in names if name != "rows"}
+        return self.initializer.describe(self.table.storage_dtype, int(self.seed), fills)
+
+    def check_range(self, rows: np.ndarray) -> None:
+        """Raises ValueError if a finite value would not be so here."""
+        if (value := first_overflow(rows, self.table.storage_dtype)) is not None:
+            raise ValueError(
+                f"{self.label} holds its rows as {self.table.storage_dtype}, in which {value:g} "
+                "would be infinite. Scale the values, or use another storage_dtype."
+            )
 
     def write(self, ids: np.ndarray, values: dict[str, np.ndarray]) -> None:
         """Sets some columns of distinct, owned ids. A dynamic table creates their rows."""
         addresses = self._addresses(ids, create=True)
         self._before_changing(np.asarray(addresses))
         self.writes += 1
-        for column, rows in values.items():
-            tensor = tf.convert_to_tensor(np.asarray(rows, self._columns[column].dtype))
-            scatter_rows(self._reserved(column), addresses, tensor)
+        arrays = [np.asarray(rows, self._columns[name].dtype) for name, rows in values.items()]
+        tensors = list(map(tf.convert_to_tensor, arrays))
+        scatter_columns(list(map(self._reserved, values)), addresses, tensors)
 
     def clear(self, overwritten: Sequence[str] = ()) -> None:
         """Prepares for a load. It may skip the columns that will be `overwritten` for every row."""
@@ -245,6 +305,26 @@ class Store:
 
     def local_rows(self) -> int:
         return sum(segment.size for segment in self.segments())
+
+    def address_limit(self) -> int:
+        return self.local_rows()
+
+    def held_addresses(self) -> Bitmap:
+        """All but those of a sparse table's rows that were never written."""
+        return Bitmap(self.address_limit(), filled_from=0)
+
+    def held_ids(self) -> Iterator[np.ndarray]:
+        """The ids at those, in chunks that are small enough to read."""
+        for addresses in self.held_addresses().runs(VALUES_PER_CHUNK // self.output_dim):
+            if len(addresses):
+                keys = np.asarray(self.keys_at(tf.constant(addresses)))
+                yield self.partition.ids_of(keys, self.job.rank)
+
+    def all_ids(self, count: int) -> Iterator[np.ndarray]:
+        """A fixed table's ids on this rank that are below `count`, in such chunks."""
+        for start, stop in row_chunks(self.local_rows(), self.output_dim):
+            ids = self.partition.ids_of(np.arange(start, stop), self.job.rank)
+            yield ids[ids < count]
 
     def total_rows(self) -> tuple[int, bool]:
         """The rows of all ranks, and whether that is a count and not an estimate."""
@@ -262,19 +342,26 @@ class Store:
     def read_segment(self, index: int, column: str, start: int, stop: int) -> np.ndarray:
         raise NotImplementedError
 
-    def segment_keys(self, index: int, start: int, stop: int) -> np.ndarray:
-        raise NotImplementedError
-
     def write_segment(self, index: int, column: str, count: int, fill: Fill) -> None:
         """Sets the first `count` rows of a segment that has `ids`, after `clear`."""
         raise NotImplementedError
 
     def get_state(self) -> dict[str, Any]:
         """What a checkpoint needs besides the columns; the same on every rank."""
-        return {}
+        is_used = self.is_sparse or self.table.storage_dtype != ROW_DTYPE
+        return {"seed": int(self.seed)} if is_used else {}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        pass
+        """`clear` must follow."""
+        if "seed" in state:
+            self.seed.assign(int(state["seed"]))
+
+    def _keys(self) -> Shards | None:
+        """None where a key is its address."""
+        return None
+
+    def _rounding(self, step: tf.Tensor) -> Rounding | None:
+        return None if self.table.storage_dtype == ROW_DTYPE else Rounding(self.row_ids(), step)
 
     def _device(self) -> contextlib.AbstractContextManager[Any]:
         pinned = self.table.host_memory or self.kernels.name == "native"
@@ -330,7 +417,16 @@ class Store:
         scatter_rows(self._reserved(name), addresses, values)
 
     def _addresses(self, ids: np.ndarray, create: bool = False) -> tf.Tensor:
-        return self.find(tf.constant(self.partition.key(np.asarray(ids, np.int64))), create)
+        keys = tf.constant(self.partition.key(np.asarray(ids, np.int64)))
+        return self._created(keys) if create else self._known(keys)
+
+    def _known(self, keys: tf.Tensor) -> tf.Tensor:
+        """`find` for a read, which changes nothing."""
+        return self.find(keys)
+
+    def _created(self, keys: tf.Tensor) -> tf.Tensor:
+        """`find` for rows that are about to be written."""
+        return self.find(keys, create=True)
 
     def _reserved(self, column: str) -> Shards:
         """The column's variables, with room for every row."""

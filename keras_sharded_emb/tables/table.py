@@ -1,11 +1,14 @@
 """What a table and a feature are, apart from where they live."""
 
+import contextlib
 import numbers
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 import keras
 
+from keras_sharded_emb.specs.disk import Disk
+from keras_sharded_emb.specs.layout import ROW_DTYPE, STORAGE_DTYPES
 from keras_sharded_emb.specs.plan import PLACEMENTS
 from keras_sharded_emb.tables.initializers import RowInitializer, by_row
 from keras_sharded_emb.tables.optimizer_rules import check_own_optimizer
@@ -50,14 +53,17 @@ class Table:
         admit_after: A dynamic table gives a key a row once training has seen it this often.
         candidate_capacity: How many keys may wait for admission, over all ranks. The longest
             unseen are forgotten.
-        capacity: The most rows that a dynamic table keeps after a step, over all ranks. Beyond
-            it, rows are evicted until a tenth of it is free.
+        capacity: The most rows that a dynamic table keeps after a step, over all ranks. A step
+            evicts those beyond it.
         eviction: `"age"` evicts the longest unseen rows, and `"frequency"` the least seen.
         embeddings_constraint: `NonNeg`, or `MaxNorm`, `MinMaxNorm` or `UnitNorm` with `axis=1`.
             It holds for the initial rows, and for each row that a step changes.
+        storage_dtype: `"float16"` or `"bfloat16"` halves the rows' memory. A step computes in
+            float32, and rounds up or down at random, so that small updates are not lost.
+        disk: A `Disk`, to keep the rows and their optimizer state in files.
 
     Shapes:
-        The table is `(input_dim, output_dim)`, float32.
+        The table is `(input_dim, output_dim)`. It is read and written as float32.
     """
 
     name: str | None
@@ -78,6 +84,8 @@ class Table:
     capacity: int | None = None
     eviction: str = "age"
     embeddings_constraint: Any = None
+    storage_dtype: str = ROW_DTYPE
+    disk: Disk | None = None
 
     def __post_init__(self) -> None:
         if not (self.name is None or (isinstance(self.name, str) and self.name)):
@@ -92,6 +100,13 @@ class Table:
         _choice(self.label, "placement", self.placement, ("auto", *PLACEMENTS))
         _choice(self.label, "partition", self.partition, ("mod", "div"))
         _choice(self.label, "eviction", self.eviction, ("age", "frequency"))
+        with contextlib.suppress(TypeError, ValueError):
+            self.storage_dtype = keras.backend.standardize_dtype(self.storage_dtype or "")
+        _choice(self.label, "storage_dtype", self.storage_dtype, STORAGE_DTYPES)
+        if not isinstance(self.disk, Disk | None):
+            raise TypeError(
+                f"{self.label} has disk={self.disk!r}. Use kse.Disk(folder, cache_bytes)."
+            )
         self._check_combinations()
 
         self.embeddings_constraint = keras.constraints.get(self.embeddings_constraint)
@@ -125,7 +140,7 @@ class Table:
         config = {field.name: getattr(self, field.name) for field in fields(self)}
         for argument in OBJECT_ARGUMENTS:
             config[argument] = keras.saving.serialize_keras_object(config[argument])
-        return config
+        return {**config, "disk": self.disk and self.disk.get_config()}
 
     def _check_combinations(self) -> None:
         if self.input_dim is None:
@@ -142,6 +157,11 @@ class Table:
         for argument, given in unfit.items():
             if given:
                 raise ValueError(f"{self.label} cannot take {argument}. {cure}")
+        if self.disk is not None and self.placement == "replicated":
+            raise ValueError(
+                f'{self.label} has a disk and placement="replicated", which sends a gradient as '
+                "large as the table at every step. Drop one of them."
+            )
         if self.num_shards is not None and self.placement in ("whole", "replicated"):
             raise ValueError(
                 f'{self.label} has num_shards and placement="{self.placement}". Drop one of them.'
@@ -186,10 +206,10 @@ class Feature:
 def with_objects(config: dict[str, Any]) -> dict[str, Any]:
     """A table's config, with its Keras objects as objects again."""
     stored = [name for name in OBJECT_ARGUMENTS if isinstance(config.get(name), dict)]
-    return {
-        **config,
-        **{name: keras.saving.deserialize_keras_object(config[name]) for name in stored},
-    }
+    objects = {name: keras.saving.deserialize_keras_object(config[name]) for name in stored}
+    if isinstance(config.get("disk"), dict):
+        objects["disk"] = Disk.from_config(config["disk"])
+    return {**config, **objects}
 
 
 def _keeps_to_rows(constraint: Any) -> bool:

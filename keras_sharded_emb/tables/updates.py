@@ -1,7 +1,6 @@
 """Applying gradients to many stores in one call, and what follows: constraints and eviction."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -10,17 +9,10 @@ from keras_sharded_emb.kernels.portable.rows import numbered
 from keras_sharded_emb.tables.dynamic import DynamicStore
 from keras_sharded_emb.tables.snapshot import setting_aside
 from keras_sharded_emb.tables.spoilage import report_spoiled
-from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.tables.store import StepCounts, Store
 
 Terms = dict[Store, list[Gradient]]
 Sizes = dict[DynamicStore, tf.Tensor]
-
-
-class StepCounts(NamedTuple):
-    """Both include the present step. They differ under gradient accumulation."""
-
-    updates: tf.Tensor
-    batches: tf.Tensor
 
 
 def by_kernels(stores: Iterable[Store]) -> dict[Kernels, list[Store]]:
@@ -46,12 +38,12 @@ def apply_gradients(
     """It ends the step: afterwards its addresses may name other rows."""
     reports = []
     for kernels, stores in by_kernels(terms).items():
-        updates = [store.update_for(terms[store], rates[store], counts.updates) for store in stores]
+        updates = [store.update_for(terms[store], rates[store], counts) for store in stores]
         with setting_aside([(store, term.bags.ids) for store in stores for term in terms[store]]):
             spoiled = [kernels.update(updates)]
         for place, store in enumerate(stores):
             if store.table.embeddings_constraint is not None:
-                spoiled.append(numbered(place, store.constrain(terms[store])))
+                spoiled.append(numbered(place, store.constrain(terms[store], counts.updates)))
         reports.append(report_spoiled(stores, tf.concat(spoiled, 0), counts.batches))
     with tf.control_dependencies(reports):
         for counting, rows in total_rows.items():

@@ -46,6 +46,16 @@ def test_a_checkpoint_of_version_2_trains_on():
     assert_answers(model, folder / "checkpoint.json")
 
 
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_sparse_bfloat16_checkpoint_of_version_3_trains_on(tmp_path, on_disk):
+    folder = RELEASE.with_name("checkpoint_v3")
+    assert json.loads((folder / "checkpoint" / "manifest.json").read_text())["version"] == 3
+    disk = kse.Disk(tmp_path, 999) if on_disk else None
+    model = build(seed=1, storage_dtype="bfloat16", disk=disk)
+    kse.restore(model, folder / "checkpoint")
+    assert_answers(model, folder / "checkpoint.json")
+
+
 @pytest.mark.parametrize("release", [RELEASE, RELEASE.with_name("checkpoint_v2")])
 def test_a_resharded_checkpoint_stays_whole(tmp_path, release):
     assert main(["reshard", str(release / "checkpoint"), str(tmp_path), "--shards", "3"]) == 0

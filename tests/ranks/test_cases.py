@@ -12,6 +12,9 @@ MODULES = {
     2: [*EVERYWHERE, *AS_IN_KERAS, "training_cases", "optimizer_cases", "callback_cases"],
     3: [*EVERYWHERE, "horovod_cases"],
 }
+for ranks in (1, 2):
+    MODULES[ranks] += ["storage.disk_cases", "storage.half_cases", "storage.table_cases"]
+MODULES[3] += ["storage.table_cases"]
 MODULES[2] += ["model_cases", "horovod_cases", "step_cases", "fusion_cases"]
 # Three ranks share two cores, so they run only the cases where a third rank makes a difference.
 ON_THREE_RANKS = (
@@ -30,6 +33,7 @@ ON_THREE_RANKS = (
     "values_of_every_type",
     "in_batch_negatives",
     "all_to_alls",
+    "eviction_takes",
 )
 CASES = [
     (ranks, name)
@@ -63,3 +67,8 @@ def test_case(job, ranks, name):
 def test_initial_values_ignore_the_number_of_ranks(job, name):
     alone = job(1).result(name)[0]
     assert all(rows == alone for ranks in (2, 3) for rows in job(ranks).result(name))
+
+
+def test_rounding_ignores_the_number_of_ranks(job):
+    name = "case_rounding_has_the_same_bits_however_it_is_computed"
+    assert job(2).result(name) == job(1).result(name) * 2

@@ -58,12 +58,13 @@ def store_contents(store):
         own = np.concatenate([np.zeros(shape, dtype), *parts])
         return np.concatenate(current_job().all_gather_array("test", own)).tolist()
 
-    sizes = [(index, segment.size) for index, segment in enumerate(store.segments())]
-    ids = everyone([store.segment_keys(index, 0, size) for index, size in sizes], 0, "int64")
+    chunks = list(store.all_ids(store.input_dim) if store.input_dim else store.held_ids())
+    ids = everyone(chunks, 0, "int64")
     contents = {}
     for name, column in store.columns().items():
-        parts = [store.read_segment(index, name, 0, size) for index, size in sizes]
-        values = everyone(parts, (0, column.width), column.dtype)
+        dtype = np.promote_types(column.dtype, "float32") if name == "rows" else column.dtype
+        parts = [store.read(own, name).astype(dtype) for own in chunks]
+        values = everyone(parts, (0, column.width), dtype)
         contents[name] = dict(zip(map(str, ids), values, strict=True))
     return contents
 

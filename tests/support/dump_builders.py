@@ -20,6 +20,8 @@ EXTREME_KEYS = [0, -1, 2**63 - 1, -(2**63)]
 class DictStore:
     """One rank's store and snapshot of `rows`, a dict by id. Slots are multiples of the row."""
 
+    is_sparse = False
+
     def __init__(self, rows, width, partition, rank, optimizer=None, slots=()):
         self.rows, self.width, self.partition, self.rank = rows, width, partition, rank
         self.optimizer_name, self.names = optimizer, ["rows", *slots]

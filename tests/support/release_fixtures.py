@@ -24,7 +24,7 @@ EXPORTS = {
 USERS = np.array([-1, 2**62, 7, 8])
 
 
-def build(dynamic=True, seed=0):
+def build(dynamic=True, seed=0, **storage):
     keras.utils.set_random_seed(seed)
     inputs = {
         "colour": keras.Input((), dtype="string", name="colour"),
@@ -35,7 +35,7 @@ def build(dynamic=True, seed=0):
     prices = keras.layers.Normalization()
     prices.adapt(np.array([[100.0], [300.0]]))
     colours = keras.layers.StringLookup(vocabulary=["red", "blue"])
-    tags = kse.ShardedEmbedding(40, 2, combiner="mean", name="tags_table")
+    tags = kse.ShardedEmbedding(40, 2, combiner="mean", name="tags_table", **storage)
     table = kse.Table("colours", 3, 2, optimizer=kse.RowWiseAdagrad(0.1), placement="replicated")
     collection = kse.EmbeddingCollection({"colour": kse.Feature(table)})
     parts = [
@@ -45,7 +45,7 @@ def build(dynamic=True, seed=0):
         kse.GroupEmbedding(tags, [[0, 1], [2]])(inputs["user"] % 2),
     ]
     if dynamic:
-        users = kse.DynamicEmbedding(2, admit_after=2, capacity=8, name="users")
+        users = kse.DynamicEmbedding(2, admit_after=2, capacity=8, name="users", **storage)
         parts.append(users(inputs["user"]))
     hidden = keras.layers.Dense(2, "tanh", name="hidden")(keras.layers.Concatenate()(parts))
     model = kse.distribute(keras.Model(inputs, keras.layers.Dense(1)(hidden)))

@@ -111,7 +111,7 @@ def test_imports_point_one_way():
 def test_the_light_folders_need_no_framework(folder):
     names = {name for module, own in IMPORTS.items() if folder_of(module) == folder for name in own}
     libraries = {name.partition(".")[0] for name in names} - sys.stdlib_module_names
-    assert libraries <= {"numpy", "msgspec", "isal", PACKAGE}
+    assert libraries <= {"numpy", "ml_dtypes", "msgspec", "isal", PACKAGE}
 
 
 def test_no_folder_is_crowded_and_the_page_has_each():
@@ -162,7 +162,7 @@ def test_only_internals_reaches_for_what_is_private():
         and folder_of(name) != "internals"
     }
     # A named tuple's, the end of a process, and a dynamic store's calls on its own candidates.
-    assert {attr for _, attr in private} == {"_replace", "_exit", "_count", "_reset"}
+    assert {attr for _, attr in private} == {"_replace", "_exit", "_count"}
     assert {folder_of(module) for module in importers("gc")} == {"internals"}
 
 

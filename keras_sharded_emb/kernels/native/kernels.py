@@ -11,6 +11,7 @@ from keras_sharded_emb.kernels.interface import (
     Messages,
     Packed,
     Pieces,
+    Ranking,
     RequestForm,
     Requests,
     Routes,
@@ -19,8 +20,11 @@ from keras_sharded_emb.kernels.interface import (
     Update,
 )
 from keras_sharded_emb.kernels.native.build import library_path
-from keras_sharded_emb.kernels.portable.rows import apply_rule, numbered
+from keras_sharded_emb.kernels.native.disk import DiskRows, on_disk
+from keras_sharded_emb.kernels.portable.rows import numbered
+from keras_sharded_emb.kernels.portable.update import apply_rule
 from keras_sharded_emb.kernels.rules import NATIVE_RULES
+from keras_sharded_emb.specs.layout import Column
 
 # The order of `Partition::Kind` in core/route.h.
 PARTITION_KINDS = ("mod", "div", "hash")
@@ -80,7 +84,7 @@ class NativeKernels:
             **_piece_inputs(served),
             variables=_handles(tables),
             **_bag_inputs(features),
-            shard_counts=[len(shards) for shards in tables],
+            shard_counts=list(map(_shard_count, tables)),
         )
         return Packed(Messages(_shaped(others, None), _shaped(lengths, None)), own, served)
 
@@ -115,7 +119,7 @@ class NativeKernels:
         sums = self._ops.kse_pool(
             variables=_handles(tables),
             **_bag_inputs(features),
-            shard_counts=[len(shards) for shards in tables],
+            shard_counts=list(map(_shard_count, tables)),
             widths=[shards[0].shape[1] for shards in tables],
         )
         return _like(sums, [shards[0] for shards in tables])
@@ -172,12 +176,12 @@ class NativeKernels:
         if fused:
             found = self._ops.kse_update(
                 settings=tf.stack(settings),
-                variables=_handles(
-                    [x for job in fused for x in (job.rows, *job.slots, [job.marks])]
-                ),
+                step=next((x.rounding.step for x in fused if x.rounding), 0),
+                variables=_handles([x for update in fused for x in _variables_of(update)]),
                 **_gradient_inputs([update.gradients for update in fused]),
                 rules=rules,
-                shard_counts=[len(update.rows) for update in fused],
+                shard_counts=[_shard_count(update.rows) for update in fused],
+                details=[x for update in fused for x in _details_of(update)],
             )
             if not spoiled:
                 return _shaped(found, None, 2)
@@ -185,16 +189,19 @@ class NativeKernels:
             spoiled.append(tf.stack([own_places, found[:, 1]], 1))
         return tf.concat(spoiled, 0)
 
-    def new_shard(self, ids: range, width: int, seed: int, initial: Uniform) -> tf.Variable:
-        layout = (len(ids), width, ids.start, ids.step, seed)
-        return tf.Variable(self._ops.kse_new_shard(layout, initial.offset, initial.scale))
+    def new_shard(self, ids: range, column: Column, seed: int, initial: Uniform) -> tf.Variable:
+        layout = (len(ids), column.width, ids.start, ids.step, seed)
+        return tf.Variable(self._ops.kse_new_shard(layout, *initial, dtype=column.dtype))
+
+    def open_disk(self, descriptor: int, owner: str, **settings: Any) -> DiskRows:
+        return DiskRows(self._ops, _new_holder(), descriptor, owner, **settings)
 
     def reserve(self, shards: Shards, size: tf.Tensor, fill: float) -> None:
         value = tf.constant(shards[0].dtype.as_numpy_dtype(fill))
         self._ops.kse_reserve(rows=size, fill=value, variables=_handles([shards]))
 
     def new_index(self) -> Any:
-        return tf.Variable(tf.zeros((16, 2), tf.int64), shape=(None, 2), trainable=False)
+        return _new_holder()
 
     def find_rows(
         self, tables: list[KeyedRows], keys: list[tf.Tensor], create: bool
@@ -202,20 +209,55 @@ class NativeKernels:
         variables = []
         for table in tables:
             variables += [table.index, table.size, *table.keys]
-            if table.rows is not None:
+            if create and table.rows is not None:
                 variables += [table.seed, *table.rows]
+            variables += [shards[0] for shards, _ in table.others if create]
         addresses = self._ops.kse_find_rows(
             keys=keys,
             variables=_handles([variables]),
             create=create,
-            widths=[table.rows[0].shape[1] if table.rows else 0 for table in tables],
+            has_rows=[create and table.rows is not None for table in tables],
+            others=[create * len(table.others) for table in tables],
             offsets=[table.initial.offset for table in tables],
             scales=[table.initial.scale for table in tables],
         )
         return [_shaped(found, None) for found in addresses]
 
-    def reindex(self, table: KeyedRows, removed: tf.Tensor) -> None:
-        self._ops.kse_reindex(variables=_handles([[table.index, table.size, *table.keys]]))
+    def reindex(self, table: KeyedRows, removed: tf.Tensor, moved: tf.Tensor) -> None:
+        self._ops.kse_reindex(removed, moved, _handles([[table.index, table.size], table.keys]))
+
+    def empty_index(self, table: KeyedRows) -> None:
+        self.reindex(table, tf.zeros(0, tf.int64), tf.zeros(0, tf.int64))
+
+    def new_tree(self) -> Any:
+        return _new_holder()
+
+    def rerank(self, ranking: Ranking, addresses: tf.Tensor) -> None:
+        self._ops.kse_rerank(addresses, _handles([[ranking.tree, ranking.size], *ranking.scores]))
+
+    def lowest(self, ranking: Ranking, count: tf.Tensor) -> tf.Tensor:
+        variables = _handles([[ranking.tree, ranking.size], *ranking.scores])
+        return _shaped(self._ops.kse_lowest(count, variables), None, 4)
+
+
+def _new_holder() -> tf.Variable:
+    """A variable for an op to keep a C++ object in; see ops/variables.h."""
+    return tf.Variable(tf.zeros(0, tf.uint8), trainable=False)
+
+
+def _variables_of(update: Update) -> list[Shards]:
+    slots = [] if on_disk(update.rows) else update.slots
+    ids = update.rounding.ids.variables if update.rounding else []
+    return [update.rows, *slots, [update.marks, *ids]]
+
+
+def _details_of(update: Update) -> list[int]:
+    slots = [shards[0].number for shards in update.slots if on_disk(shards)]
+    return slots + (update.rounding.ids.numbers if update.rounding else [])
+
+
+def _shard_count(shards: Shards) -> int:
+    return 0 if on_disk(shards) else len(shards)
 
 
 def _rule_and_settings(update: Update) -> tuple[int, tf.Tensor] | None:
@@ -228,7 +270,8 @@ def _rule_and_settings(update: Update) -> tuple[int, tf.Tensor] | None:
 
 
 def _handles(columns: list[Shards]) -> list[tf.Tensor]:
-    return [shard.handle for shards in columns for shard in shards]
+    variables = (disk.variables if (disk := on_disk(x)) else x for x in columns)
+    return [variable.handle for each in variables for variable in each]
 
 
 def _bag_inputs(features: list[Bags]) -> dict[str, list[tf.Tensor]]:

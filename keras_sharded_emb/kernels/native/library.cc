@@ -1,4 +1,5 @@
 // One translation unit, because parsing TensorFlow's headers is most of the build.
+#include "ops/disk.cc"
 #include "ops/exchange.cc"
 #include "ops/gradients.cc"
 #include "ops/lookup.cc"

@@ -8,6 +8,9 @@ import tensorflow as tf
 from keras_sharded_emb.kernels.interface import Bags, Gradient, Shards
 from keras_sharded_emb.kernels.portable.rows import gather_rows, split_by_shard
 
+# As in native/core/sums.h and merge.h: beyond these, a sum in float32 would lose too much.
+LONGEST_RUN, MANY_IDS = 1024, 1 << 20
+
 
 def bag_count(bags: Bags) -> tf.Tensor:
     return tf.size(bags.ids) if bags.splits is None else tf.size(bags.splits) - 1
@@ -67,6 +70,15 @@ def _look_up_sparse(
     source: Any, ids: tf.Tensor, numbers: tf.Tensor, weights: tf.Tensor | None, count: tf.Tensor
 ) -> tf.Tensor:
     """Always the sum: `mean` and `sqrtn` divide later, by what the whole bag holds."""
+    # Either all ids are summed in float64, or none is.
+    is_long = tf.reduce_any(tf.equal(numbers[LONGEST_RUN:], numbers[:-LONGEST_RUN]))
+    long, total = tf.cast(is_long, tf.int32), tf.size(ids)
+    terms = tf.cast(tf.gather(source, ids[: total * long]), tf.float64)
+    if weights is not None:
+        terms *= tf.cast(weights[: total * long, None], tf.float64)
+        weights = weights[total * long :]
+    exact = tf.math.unsorted_segment_sum(terms, numbers[: total * long], count * long)
+    ids, numbers, count = ids[total * long :], numbers[total * long :], count * (1 - long)
     # Ragged, since building a sparse tensor's indices takes as long as summing a small table.
     ragged = tf.RaggedTensor.from_value_rowids(ids, numbers, count, validate=False)
     sums = tf.nn.embedding_lookup_sparse(
@@ -78,7 +90,8 @@ def _look_up_sparse(
         allow_fast_lookup=not isinstance(source, tf.Variable),
     )
     # It leaves out the empty bags at the end.
-    padded = tf.pad(sums, [[0, count - tf.shape(sums)[0]], [0, 0]])
+    empty = tf.zeros((count - tf.shape(sums)[0], source.shape[1]))
+    padded = tf.concat([tf.cast(exact, tf.float32), sums, empty], 0)
     padded.set_shape((None, source.shape[1]))
     return padded
 
@@ -92,12 +105,22 @@ def spread_bags(gradient: Gradient, rows: tf.Tensor, count: tf.Tensor) -> tf.Ten
     if bags.splits is None:
         weighted = values if bags.weights is None else values * bags.weights[:, None]
         return tf.math.unsorted_segment_sum(weighted, rows, count)
-    # Quicker than SparseSegmentSumGrad, which also leaves its output unset when there are no ids.
-    spread = tf.raw_ops.SparseTensorDenseMatMul(
-        a_indices=tf.stack([tf.cast(rows, tf.int32), bag_numbers(bags)], 1),
-        a_values=tf.ones_like(rows, tf.float32) if bags.weights is None else bags.weights,
-        a_shape=tf.cast(tf.stack([count, bag_count(bags)]), tf.int64),
-        b=values,
+    indices = tf.stack([tf.cast(rows, tf.int32), bag_numbers(bags)], 1)
+    weights = tf.ones_like(rows, tf.float32) if bags.weights is None else bags.weights
+    shape = tf.cast(tf.stack([count, bag_count(bags)]), tf.int64)
+
+    def product(dtype: tf.DType) -> tf.Tensor:
+        # Quicker than SparseSegmentSumGrad, which also leaves its output unset without ids.
+        sums = tf.raw_ops.SparseTensorDenseMatMul(
+            a_indices=indices,
+            a_values=tf.cast(weights, dtype),
+            a_shape=shape,
+            b=tf.cast(values, dtype),
+        )
+        return tf.cast(sums, tf.float32)
+
+    spread = tf.cond(
+        tf.size(rows) > MANY_IDS, lambda: product(tf.float64), lambda: product(tf.float32)
     )
     spread.set_shape((None, values.shape[1]))
     return spread

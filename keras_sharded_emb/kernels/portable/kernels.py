@@ -1,10 +1,12 @@
 """The portable kernel set. `interface.Kernels` says what each method does."""
 
 import functools
+import weakref
 from typing import Any
 
 import tensorflow as tf
 
+from keras_sharded_emb.internals.graphs import call_python
 from keras_sharded_emb.kernels.interface import (
     Bags,
     Gradient,
@@ -12,6 +14,7 @@ from keras_sharded_emb.kernels.interface import (
     Messages,
     Packed,
     Pieces,
+    Ranking,
     RequestForm,
     Requests,
     Routes,
@@ -21,7 +24,10 @@ from keras_sharded_emb.kernels.interface import (
 )
 from keras_sharded_emb.kernels.portable import bags, messages, replicas, rows
 from keras_sharded_emb.kernels.portable.random import uniform_rows
+from keras_sharded_emb.kernels.portable.ranking import MinimumTree
 from keras_sharded_emb.kernels.portable.route import route_bags
+from keras_sharded_emb.kernels.portable.update import apply_rule
+from keras_sharded_emb.specs.layout import Column
 
 
 class PortableKernels:
@@ -95,23 +101,18 @@ class PortableKernels:
         return list(map(bags.merge_gradients, tables))
 
     def update(self, updates: list[Update]) -> tf.Tensor:
-        spoiled = [rows.apply_rule(x, bags.merge_gradients(x.gradients)) for x in updates]
+        spoiled = [apply_rule(x, bags.merge_gradients(x.gradients)) for x in updates]
         return tf.concat([rows.numbered(*each) for each in enumerate(spoiled)], 0)
 
-    def new_shard(self, ids: range, width: int, seed: int, initial: Uniform) -> tf.Variable:
-        shard = tf.Variable(tf.fill(tf.constant((len(ids), width), tf.int64), initial.offset))
+    def new_shard(self, ids: range, column: Column, seed: int, initial: Uniform) -> tf.Variable:
+        width, fill = column.width, tf.cast(tf.constant(initial.offset, tf.float32), column.dtype)
+        shard = tf.Variable(tf.fill(tf.constant((len(ids), width), tf.int64), fill))
         if initial.scale:
             rows.fill_in_chunks(shard, ids, lambda ids: _initial_rows(ids, width, seed, initial))
         return shard
 
     def reserve(self, shards: Shards, size: tf.Tensor, fill: float) -> None:
-        needed = (size + len(shards) - 1) // len(shards)
-        previous: list[tf.Tensor] = []
-        for shard in shards:
-            with tf.control_dependencies(previous):
-                present = tf.raw_ops.VariableShape(input=shard.handle, out_type=tf.int64)[0]
-                grow = functools.partial(_grow, shard, needed + needed // 16 - present, fill)
-                previous = [tf.cond(needed > present, grow, lambda: tf.constant(False))]
+        _reserve(shards, size, fill, [])
 
     def new_index(self) -> Any:
         with tf.device("/CPU:0"):
@@ -122,41 +123,78 @@ class PortableKernels:
     def find_rows(
         self, tables: list[KeyedRows], keys: list[tf.Tensor], create: bool
     ) -> list[tf.Tensor]:
-        found = []
-        for table, wanted in zip(tables, keys, strict=True):
-            if create:
-                self._create(table, wanted)
-            found.append(tf.reshape(table.index.lookup(wanted), (-1,)))
-        return found
+        if create:
+            _create(tables, keys)
+        return list(map(_addresses, tables, keys))
 
-    def reindex(self, table: KeyedRows, removed: tf.Tensor) -> None:
+    def reindex(self, table: KeyedRows, removed: tf.Tensor, moved: tf.Tensor) -> None:
         table.index.remove(removed)
-        addresses = tf.range(table.size.read_value())
-        table.index.insert(rows.gather_rows(table.keys, addresses)[:, 0], addresses)
+        table.index.insert(rows.gather_rows(table.keys, moved)[:, 0], moved)
 
-    def _create(self, table: KeyedRows, wanted: tf.Tensor) -> None:
-        unknown = tf.reshape(table.index.lookup(wanted), (-1,)) < 0
-        fresh = tf.unique(tf.boolean_mask(wanted, unknown))[0]
+    def empty_index(self, table: KeyedRows) -> None:
+        table.index.remove(table.index.export()[0])
+
+    def new_tree(self) -> Any:
+        return MinimumTree()
+
+    def rerank(self, ranking: Ranking, addresses: tf.Tensor) -> None:
+        tree, size = weakref.proxy(ranking.tree), ranking.size.read_value()
+        present = tf.boolean_mask(addresses, addresses < size)
+        scores = tf.concat(rows.gather_columns(ranking.scores, present), 1)
+        call_python(lambda *x: tree.refresh(*x), [addresses, scores, size], tf.bool, ())
+
+    def lowest(self, ranking: Ranking, count: tf.Tensor) -> tf.Tensor:
+        tree = weakref.proxy(ranking.tree)
+        return call_python(lambda count: tree.lowest(count), [count], tf.int64, (None, 4))
+
+
+def _addresses(table: KeyedRows, keys: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(table.index.lookup(keys), (-1,))
+
+
+def _create(tables: list[KeyedRows], keys: list[tf.Tensor]) -> None:
+    """All that can run out of memory comes before any key is added."""
+    plans, done = [], list[tf.Tensor]()
+    for table, wanted in zip(tables, keys, strict=True):
+        fresh = tf.unique(tf.boolean_mask(wanted, _addresses(table, wanted) < 0))[0]
         before = table.size.read_value()
         after = before + tf.size(fresh, tf.int64)
-        addresses = tf.range(before, after)
-        table.index.insert(fresh, addresses)
-        table.size.assign(after, read_value=False)
-        self.reserve(table.keys, after, 0)
-        rows.scatter_rows(table.keys, addresses, fresh[:, None])
+        for shards, fill in [(table.keys, 0.0), *table.others, (table.rows or [], 0.0)]:
+            done = _reserve(shards, after, fill, done)
+        values = None
         if table.rows is not None:
-            self.reserve(table.rows, after, 0)
             values = _initial_rows(fresh, table.rows[0].shape[1], table.seed, table.initial)
-            rows.scatter_rows(table.rows, addresses, values)
+        plans.append((table, fresh, tf.range(before, after), after, values))
+    with tf.control_dependencies([*done, *(x for *_, x in plans if x is not None)]):
+        for table, fresh, addresses, after, values in plans:
+            rows.scatter_rows(table.keys, addresses, fresh[:, None])
+            if table.rows is not None:
+                rows.scatter_rows(table.rows, addresses, values)
+            table.index.insert(fresh, addresses)
+            table.size.assign(after, read_value=False)
+
+
+def _reserve(
+    shards: Shards, size: tf.Tensor, fill: float, after: list[tf.Tensor]
+) -> list[tf.Tensor]:
+    """One stripe grows at a time. Returns the ops to wait for."""
+    for shard in shards:
+        needed = (size + len(shards) - 1) // len(shards)
+        with tf.control_dependencies(after):
+            present = tf.raw_ops.VariableShape(input=shard.handle, out_type=tf.int64)[0]
+            grow = functools.partial(_grow, shard, needed + needed // 16 - present, fill)
+            after = [tf.cond(needed > present, grow, lambda: tf.constant(False))]
+    return after
 
 
 def _pool(shards: Shards, feature: Bags) -> tf.Tensor:
-    if all(isinstance(shard, tf.Variable) and shard.shape[0] is not None for shard in shards):
+    is_whole = all(isinstance(x, tf.Variable) and x.shape[0] is not None for x in shards)
+    if is_whole and shards[0].dtype == tf.float32:
         return bags.sum_shards(shards, feature)
     # A dynamic table's stripes are one shard. A restore deals the rows to them anew, so sums by
     # stripe would round differently afterwards.
     gather = rows.gather_or_fill if feature.gaps else rows.gather_rows
-    return bags.pool_bags(functools.partial(gather, shards), feature)
+    return bags.pool_bags(lambda ids: tf.cast(gather(shards, ids), tf.float32), feature)
 
 
 def _initial_rows(ids: tf.Tensor, width: int, seed: Any, initial: Uniform) -> tf.Tensor:

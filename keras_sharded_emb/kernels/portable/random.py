@@ -2,9 +2,7 @@
 
 import tensorflow as tf
 
-from keras_sharded_emb.specs.partition import MIX_LAST_SHIFT, MIX_STEPS
-
-GOLDEN_RATIO_BITS = 0x9E3779B97F4A7C15
+from keras_sharded_emb.specs.partition import GOLDEN_RATIO_BITS, MIX_LAST_SHIFT, MIX_STEPS
 
 
 def mix(bits: tf.Tensor) -> tf.Tensor:
@@ -23,9 +21,13 @@ def shift_right(bits: tf.Tensor, count: int) -> tf.Tensor:
 def uniform_rows(ids: tf.Tensor, width: int, seed: tf.Tensor | int) -> tf.Tensor:
     """`(ids, width)` values strictly between 0 and 1, with the bits of native/core/random.h."""
     state = mix(tf.bitwise.bitwise_xor(ids, tf.convert_to_tensor(seed, tf.int64)))
-    columns = tf.range(1, width + 1, dtype=tf.int64) * _signed(GOLDEN_RATIO_BITS)
+    columns = tf.range(1, width + 1, dtype=tf.int64) * golden()
     bits = shift_right(mix(state[:, None] + columns), 41)
     return (tf.cast(bits, tf.float32) + 0.5) * 2.0**-23
+
+
+def golden() -> tf.Tensor:
+    return _signed(GOLDEN_RATIO_BITS)
 
 
 def _signed(bits: int) -> tf.Tensor:

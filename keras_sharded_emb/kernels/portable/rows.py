@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from keras_sharded_emb.kernels.interface import Gradient, Shards, Update
-from keras_sharded_emb.kernels.rules import Adagrad, Rule
+from keras_sharded_emb.kernels.interface import Shards
+from keras_sharded_emb.kernels.native.disk import on_disk
 from keras_sharded_emb.specs.layout import row_chunks
 
 
@@ -28,6 +28,13 @@ def gather_rows(shards: Shards, addresses: tf.Tensor) -> tf.Tensor:
     return tf.dynamic_stitch([places for _, places in parts], rows)
 
 
+def gather_columns(columns: Sequence[Shards], addresses: tf.Tensor) -> list[tf.Tensor]:
+    """`gather_rows` for each of a table's columns. A row on disk is read once for all."""
+    stored = [shards[0] for shards in columns if on_disk(shards)]
+    found = iter(stored[0].rows.read(addresses, stored)[1] if stored else ())
+    return [next(found) if on_disk(x) else gather_rows(x, addresses) for x in columns]
+
+
 def gather_or_fill(shards: Shards, addresses: tf.Tensor, fill: float = 0) -> tf.Tensor:
     """`gather_rows`, with `fill` for a negative address."""
     present = addresses >= 0
@@ -38,10 +45,20 @@ def gather_or_fill(shards: Shards, addresses: tf.Tensor, fill: float = 0) -> tf.
 
 
 def scatter_rows(shards: Shards, addresses: tf.Tensor, values: tf.Tensor) -> None:
-    """Writes rows in place. The addresses are distinct."""
-    parts = split_by_shard(len(shards), addresses, values)
-    for shard, (offsets, rows) in zip(shards, parts, strict=True):
-        tf.raw_ops.ResourceScatterUpdate(resource=shard.handle, indices=offsets, updates=rows)
+    """Writes rows in place, rounded to the nearest. The addresses are distinct."""
+    scatter_columns([shards], addresses, [values])
+
+
+def scatter_columns(
+    columns: Sequence[Shards], addresses: tf.Tensor, values: Sequence[tf.Tensor]
+) -> None:
+    pairs = [(x, tf.cast(rows, x[0].dtype)) for x, rows in zip(columns, values, strict=True)]
+    if stored := {shards[0]: rows for shards, rows in pairs if on_disk(shards)}:
+        next(iter(stored)).rows.write(addresses, list(stored), list(stored.values()))
+    for shards, rows in (pair for pair in pairs if not on_disk(pair[0])):
+        parts = split_by_shard(len(shards), addresses, rows)
+        for shard, (offsets, part) in zip(shards, parts, strict=True):
+            tf.raw_ops.ResourceScatterUpdate(resource=shard.handle, indices=offsets, updates=part)
 
 
 def replace(shard: tf.Variable, values: tf.Tensor) -> None:
@@ -58,55 +75,11 @@ def fill_in_chunks(
         scatter_rows([shard], offsets, values(offsets * ids.step + ids.start))
 
 
-def _is_stock_adagrad(rule: Rule) -> bool:
-    """TensorFlow's fused op has no epsilon under the root. So it serves where epsilon is worth
-    under a millionth of a step, as by default."""
-    return (
-        isinstance(rule, Adagrad)
-        and not (rule.per_row or rule.weight_decay)
-        and rule.epsilon < 2e-6 * rule.initial_accumulator_value
-    )
-
-
-def apply_rule(update: Update, merged: Gradient) -> tf.Tensor:
-    """Returns the addresses of the rows that it has spoiled; see `Kernels.update`."""
-    addresses, columns = merged.bags.ids, [update.rows, *update.slots]
-    mark(update.marks, addresses)
-
-    def in_general() -> tf.Tensor:
-        row, *slots = before = [gather_rows(column, addresses) for column in columns]
-        if update.rule.weight_decay:
-            row -= row * (update.rule.weight_decay * update.rate)
-        after = update.rule.apply(update.rate, update.step, merged.values, row, *slots)
-        for column, values in zip(columns, after, strict=True):
-            scatter_rows(column, addresses, values)
-        return spoiled_rows(addresses, before, after)
-
-    def fused() -> tf.Tensor:
-        parts = split_by_shard(len(update.rows), addresses, merged.values)
-        for shard, slot, (offsets, values) in zip(update.rows, update.slots[0], parts, strict=True):
-            tf.raw_ops.ResourceSparseApplyAdagradV2(
-                var=shard.handle,
-                accum=slot.handle,
-                lr=update.rate,
-                epsilon=1e-30,
-                grad=values,
-                indices=offsets,
-            )
-        return addresses[:0]
-
-    # On wider rows the fused op is slower than a gather and a scatter.
-    if update.rows[0].shape[1] != 1 or not _is_stock_adagrad(update.rule):
-        return in_general()
-    # It shows no rows, so it takes only steps that are too small to spoil one.
-    is_small = tf.nn.l2_loss(merged.values) + tf.abs(update.rate) < 1e25
-    return tf.cond(is_small, fused, in_general)
-
-
 def spoiled_rows(
     addresses: tf.Tensor, before: Sequence[tf.Tensor], after: Sequence[tf.Tensor]
 ) -> tf.Tensor:
     """The addresses at which a change to some columns has made a value non-finite."""
+    after = [tf.cast(values, tf.float32) for values in after]
 
     def search() -> tf.Tensor:
         by_column = [

@@ -93,7 +93,8 @@ class DictTable:
         self.rows, self.waiting, self.clock = {}, {}, 0
 
     def write(self, key, value):
-        self.rows.setdefault(key, {"squares": 0, "count": 0, "seen": 0})["value"] = value
+        row = self.rows.setdefault(key, {"squares": 0, "count": 0})
+        row.update(value=value, count=max(row["count"], self.settings[0]), seen=self.clock + 1)
 
     def step(self, keys):
         admit_after, capacity, eviction, candidate_capacity = self.settings
@@ -120,7 +121,7 @@ class DictTable:
             return entries
         order = ("seen", "count") if eviction == "age" else ("count", "seen")
         best = sorted(entries, key=lambda key: [*(entries[key][name] for name in order), key])
-        return {key: entries[key] for key in best[-(capacity - capacity // 10) :]}
+        return {key: entries[key] for key in best[-capacity:]}
 
 
 def check_against_a_dict(seed, settings, folder, steps, traced):

@@ -12,7 +12,7 @@ from keras_sharded_emb.kernels.native.build import FLAGS, SOURCES, find_compiler
 
 DRIVER = Path(__file__).parent / "native" / "driver.cc"
 CHECKS = ("pool", "spread", "merge", "update", "route", "index", "mapping", "uniform")
-CHECKS += ("exchange", "replicas")
+CHECKS += ("exchange", "replicas", "ranking", "halves", "disk")
 # Each build, with a mistake that it must report.
 BUILDS = {
     "thread": ("race", "data race"),
@@ -34,7 +34,7 @@ def build(sanitizers, folder):
     """Returns the command that runs the driver."""
     program = folder / sanitizers
     # Without optimisation the build is quick, and no access is optimised away unchecked.
-    command = [find_compiler(), *FLAGS, *processor_flags(), "-O0", "-g1", "-fno-exceptions"]
+    command = [find_compiler(), *FLAGS, *processor_flags(), "-O0", "-g1"]
     command += [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-pthread", "-o", program]
     launch = [*fixed_addresses(), program]
     trial = run(*command, "-x", "c++", "-", input="int main() {}")

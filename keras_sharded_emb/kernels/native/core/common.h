@@ -7,14 +7,24 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <numeric>
+#include <stdexcept>
+#include <string>
 #include <vector>
 
-#include "lanes.h"
+#include "sums.h"
 
 namespace kse {
 
 // Runs task(0) to task(count - 1) on any threads, and returns when all are done.
 using Parallel = std::function<void(int64_t count, const std::function<void(int64_t)>& task)>;
+
+// Ends an op with a message for the user.
+struct Failure : std::runtime_error {
+  Failure(const std::string& message, bool lacks_space)
+      : std::runtime_error(message), lacks_space(lacks_space) {}
+  bool lacks_space;
+};
 
 constexpr uint64_t kGolden = 0x9E3779B97F4A7C15ULL;
 
@@ -44,16 +54,18 @@ struct Bags {
 
 // A rank's rows of one table, dealt in turn to its shards.
 struct Rows {
-  std::vector<float*> shards;
+  std::vector<float*> shards;  // They hold floats only if that is the format.
   int64_t width = 0;
   int64_t limit = 0;  // Every address below it exists.
+  Format format = kFloat32;
 
-  float* At(int64_t address) const {
+  template <typename Element = float>
+  Element* At(int64_t address) const {
     const int64_t count = shards.size();
-    if (count == 1) return shards[0] + address * width;
+    if (count == 1) return reinterpret_cast<Element*>(shards[0]) + address * width;
     // Dividing 64 bits takes several times as long on many processors.
     const int64_t offset = address >> 32 ? address / count : uint32_t(address) / uint32_t(count);
-    return shards[address - offset * count] + offset * width;
+    return reinterpret_cast<Element*>(shards[address - offset * count]) + offset * width;
   }
 
   bool Has(int64_t address) const {
@@ -62,64 +74,56 @@ struct Rows {
 };
 
 // Rows::At for a loop. It stays in registers, while a Rows is read again after every store.
+template <typename Element = float>
 class RowFinder {
  public:
   explicit RowFinder(const Rows& rows)
-      : rows_(rows), only_(rows.shards.size() == 1 ? rows.shards[0] : nullptr),
+      : rows_(rows), only_(rows.shards.size() == 1 ? rows.At<Element>(0) : nullptr),
         width_(rows.width) {}
-  KSE_INLINE float* operator()(int64_t address) const {
-    return __builtin_expect(only_ != nullptr, 1) ? only_ + address * width_ : rows_.At(address);
+  KSE_INLINE Element* operator()(int64_t address) const {
+    return __builtin_expect(only_ != nullptr, 1) ? only_ + address * width_
+                                                 : rows_.At<Element>(address);
   }
 
  private:
   const Rows& rows_;
-  float* only_;
+  Element* only_;
   int64_t width_;
 };
 
-constexpr int64_t kLineFloats = 16;
+// The id of the row at each address. `RowIds` in kernels/interface.py has the fields.
+struct RowIds {
+  const int64_t* keys = nullptr;
+  std::vector<int64_t> starts = {0};
+  int64_t step = 1;
+
+  int64_t Of(int64_t address) const {
+    const int64_t key = keys ? keys[address] : address, count = starts.size();
+    return count == 1 ? starts[0] + key * step : starts[key % count] + key / count * step;
+  }
+};
 
 // The default locality names the second-level cache. Fetching from memory into the first is slower.
 // Always inlined: a compiler deletes a call that has no effect but to prefetch.
-template <int kBound = 0, int kLocality = 2>
-KSE_INLINE void PrefetchRow(const float* row, int64_t width) {
-  for (int64_t i = 0; i < (kBound ? kBound : width); i += kLineFloats) {
+template <int kBound = 0, int kLocality = 2, typename Element>
+KSE_INLINE void PrefetchRow(const Element* row, int64_t width) {
+  constexpr int64_t kLine = 64 / sizeof(Element);
+  for (int64_t i = 0; i < (kBound ? kBound : width); i += kLine) {
     __builtin_prefetch(row + i, 0, kLocality);
   }
   // Unless the width divides a cache line or is divided by it, a row may end in one more line.
-  if (kBound != 1 && width % kLineFloats && width & (width - 1)) {
+  if (kBound != 1 && width % kLine && width & (width - 1)) {
     __builtin_prefetch(row + width - 1, 0, kLocality);
   }
 }
 
-template <int kBound>
+template <int kBound, typename Element = float>
 KSE_INLINE void PrefetchRows(const Rows& rows, const int64_t* addresses, int64_t begin,
                              int64_t end) {
-  const RowFinder row_at(rows);
+  const RowFinder<Element> row_at(rows);
   for (int64_t i = begin; i < end; ++i) {
     if (rows.Has(addresses[i])) PrefetchRow<kBound>(row_at(addresses[i]), rows.width);
   }
-}
-
-// This thread's instance, kept between steps since fresh memory costs a page fault for every 4 KB.
-// Not inlined, or a shared library looks the address up again, with a call, at every use in a loop.
-template <typename Scratch>
-__attribute__((noinline)) Scratch& PerThread() {
-  thread_local Scratch scratch;
-  return scratch;
-}
-
-// Room in a kept buffer. It never shrinks, since growing again would fill the new part.
-template <typename Element>
-Element* AtLeast(std::vector<Element>& buffer, size_t size) {
-  if (buffer.size() < size) buffer.resize(size);
-  return buffer.data();
-}
-
-// As AtLeast, but on a cache line: a vector that spans two lines costs two accesses.
-inline float* AlignedFloats(std::vector<float>& buffer, size_t size) {
-  float* const start = AtLeast(buffer, size + kLineFloats);
-  return start + -reinterpret_cast<uintptr_t>(start) / sizeof(float) % kLineFloats;
 }
 
 }  // namespace kse

@@ -14,16 +14,45 @@ class Mapping {
   Mapping() = default;
   Mapping(Mapping&& other)
       : data_(std::exchange(other.data_, nullptr)), size_(std::exchange(other.size_, 0)) {}
+  Mapping& operator=(Mapping&& other) {
+    std::swap(data_, other.data_), std::swap(size_, other.size_);
+    return *this;
+  }
   ~Mapping() {
     if (data_) munmap(data_, size_);
   }
 
   char* data() const { return data_; }
   size_t size() const { return size_; }
+  template <typename Element>
+  Element* As() const {
+    return reinterpret_cast<Element*>(data_);
+  }
 
   // Grows to at least `bytes` and keeps the contents. Linux moves the pages without copying them.
-  bool Grow(size_t bytes) {
-    constexpr size_t kHugePage = 2 << 20, kStep = 64 << 10;
+  void Grow(size_t bytes) {
+    if ((data_ && bytes <= size_) || TryToGrow(bytes)) return;
+    throw Failure("No memory for a table to grow to " + std::to_string(bytes) +
+                      " bytes. Use more ranks, a capacity, or disk=kse.Disk(...).",
+                  /*lacks_space=*/true);
+  }
+
+  // As Grow, with room to spare if that can be had.
+  void Reserve(size_t bytes) {
+    if (bytes > size_ && bytes < size_ * 3 / 2) TryToGrow(size_ * 3 / 2);
+    Grow(bytes);
+  }
+
+  // Frees the memory from `bytes` on, whose contents are lost.
+  void GiveBack(size_t bytes) {
+    const size_t start = (bytes + kStep - 1) / kStep * kStep;
+    if (start < size_) madvise(data_ + start, size_ - start, MADV_DONTNEED);
+  }
+
+ private:
+  static constexpr size_t kHugePage = 2 << 20, kStep = 64 << 10;
+
+  bool TryToGrow(size_t bytes) {
     // Only the start is aligned to a huge page. A last, partly used one would be all resident.
     const size_t unit = bytes >= kHugePage ? kHugePage : kStep;
     const size_t size = (std::max<size_t>(bytes, 1) + kStep - 1) / kStep * kStep;
@@ -46,7 +75,6 @@ class Mapping {
     return true;
   }
 
- private:
   bool MoveTo(char* target, size_t size) {
 #ifdef MREMAP_FIXED
     return mremap(data_, size_, size, MREMAP_MAYMOVE | MREMAP_FIXED, target) != MAP_FAILED;

@@ -23,6 +23,10 @@ struct TableGradient {
   }
 };
 
+// With more ids than this in a step, a table's gradients are summed in runs. With fewer, the
+// quicker ways of merging may be used, and all give the same bits.
+constexpr int64_t kManyIds = 1 << 20;
+
 // The addresses of one table that hash to `part`. Two tasks never share a row.
 struct MergeTask {
   int64_t table, part, parts, id_count;
@@ -97,6 +101,7 @@ KSE_INLINE void ForEachTerm(const TableGradient& table, const MergeTask task, Vi
 class Groups {
  public:
   void Build(const TableGradient& table, const MergeTask& task) {
+    has_many_ = task.id_count > kManyIds;
     // 32-bit addresses halve the bytes to sort, and nearly every table has them.
     if (!BuildSorted<uint32_t>(table, task)) BuildSorted<uint64_t>(table, task);
   }
@@ -143,13 +148,17 @@ class Groups {
   void Sum(int64_t first, int64_t last, int64_t width, float* output) const {
     const int32_t *const starts = starts_.data(), *const order = order_.data();
     const Term* const terms = terms_.data();
+    const auto add = [=](RowSum<kBound>& sum, int64_t i) __attribute__((always_inline)) {
+      PrefetchRow<kBound, 3>(terms[order[i + kTermsAhead]].gradient, width);
+      const Term term = terms[order[i]];
+      sum.Add(term.gradient, term.weight);
+    };
+    for (; has_many_ && first < last; ++first, output += width) {
+      SumInRuns<kBound>(output, width, starts[first], starts[first + 1], add);
+    }
     for (int64_t group = first; group < last; ++group, output += width) {
       RowSum<kBound> sum(output, width);
-      for (int64_t i = starts[group], end = starts[group + 1]; i < end; ++i) {
-        PrefetchRow<kBound, 3>(terms[order[i + kTermsAhead]].gradient, width);
-        const Term term = terms[order[i]];
-        sum.Add(term.gradient, term.weight);
-      }
+      for (int64_t i = starts[group], end = starts[group + 1]; i < end; ++i) add(sum, i);
       sum.Finish();
     }
   }
@@ -253,6 +262,23 @@ class Groups {
   std::vector<int32_t> order_;   // Indices of terms, group after group.
   std::vector<int32_t> starts_;  // Where each group begins in the order.
   std::vector<float> sums_;
+  bool has_many_ = false;
 };
+
+// Calls visit(bags, gradient) for the contributions. So many ids that adding them one by one would
+// lose accuracy are merged first.
+template <typename Visit>
+void ForEachContribution(const TableGradient& table, Visit&& visit) {
+  if (table.IdCount() <= kManyIds) {
+    for (const Contribution& each : table.contributions) visit(each.bags, each.gradient);
+    return;
+  }
+  Groups groups;
+  groups.Build(table, {0, 0, 1, table.IdCount()});
+  const int64_t count = groups.addresses.size();
+  std::vector<float> sums(count * table.width);
+  groups.Sum<0>(0, count, table.width, sums.data());
+  visit(Bags{groups.addresses.data(), nullptr, nullptr, count, count}, sums.data());
+}
 
 }  // namespace kse

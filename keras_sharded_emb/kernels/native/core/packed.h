@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "common.h"
+#include "merge.h"
 
 namespace kse {
 
@@ -43,13 +43,12 @@ class Packed {
 
   // Where each of a feature's vectors is. The list is good until this thread asks again.
   const std::vector<float*>& Vectors(int64_t feature) const {
-    thread_local std::vector<float*> kept;
-    std::vector<float*>& vectors = kept;
+    std::vector<float*>& vectors = PerThread<std::vector<float*>>();
     vectors.clear();
     for (int64_t rank = 0; rank < ranks_; ++rank) {
       const int64_t first = vectors.size(), count = Count(feature, rank), width = Width(feature);
       float* const piece = Piece(feature, rank);
-      vectors.resize(first + count);
+      AtLeast(vectors, first + count);
       for (int64_t i = 0; i < count; ++i) vectors[first + i] = piece + i * width;
     }
     return vectors;
@@ -107,34 +106,36 @@ inline bool CombineAnswers(const Packed& packed, int64_t feature, const Bags bag
   WithWidth(packed.Width(feature), [&, bags, answers, output](auto known) {
     const int64_t width = known() ? known() : packed.Width(feature);
     for (int64_t bag = 0; bag < bags.bag_count; ++bag) {
-      RowSum<known()> sum(output + bag * width, width);
-      for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
-        sum.Add(answers[bags.ids[i]], bags.Weight(i));
-      }
-      sum.Finish();
+      SumInRuns<known()>(output + bag * width, width, bags.Begin(bag), bags.Begin(bag + 1),
+                         [&](auto& sum, int64_t i) __attribute__((always_inline)) {
+                           sum.Add(answers[bags.ids[i]], bags.Weight(i));
+                         });
     }
   });
   return true;
 }
 
 // The transpose of CombineAnswers, times `scale`.
-inline bool SpreadToAnswers(const Packed& packed, int64_t feature, const Bags bags,
-                            const float* gradient, float scale) {
+inline bool SpreadToAnswers(const Packed& packed, int64_t feature, const Bags given,
+                            const float* upstream, float scale) {
   const std::vector<float*>& found = packed.Vectors(feature);
-  if (!AllBelow(bags, found.size())) return false;
+  if (!AllBelow(given, found.size())) return false;
   for (int64_t rank = 0; rank < packed.ranks(); ++rank) {
     const int64_t size = packed.Count(feature, rank) * packed.Width(feature);
     std::fill_n(packed.Piece(feature, rank), size, 0.0f);
   }
   float* const* const answers = found.data();
-  WithWidth(packed.Width(feature), [&, bags, answers, gradient, scale](auto known) {
-    const int64_t width = known() ? known() : packed.Width(feature);
-    for (int64_t bag = 0; bag < bags.bag_count; ++bag) {
-      for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
-        AddToRow<known()>(answers[bags.ids[i]], gradient + bag * width, bags.Weight(i) * scale,
-                          width);
+  const TableGradient table = {{{given, upstream}}, packed.Width(feature)};
+  ForEachContribution(table, [&](const Bags bags, const float* gradient) {
+    WithWidth(packed.Width(feature), [&, bags, answers, gradient, scale](auto known) {
+      const int64_t width = known() ? known() : packed.Width(feature);
+      for (int64_t bag = 0; bag < bags.bag_count; ++bag) {
+        for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
+          AddToRow<known()>(answers[bags.ids[i]], gradient + bag * width, bags.Weight(i) * scale,
+                            width);
+        }
       }
-    }
+    });
   });
   return true;
 }

@@ -1,7 +1,7 @@
 // Pooled lookup, and its transpose.
 #pragma once
 
-#include "common.h"
+#include "merge.h"
 
 namespace kse {
 
@@ -11,15 +11,15 @@ struct PoolJob {
   float* output = nullptr;  // One row for each bag.
 };
 
-template <int kBound>
+template <int kBound, typename Element>
 bool PoolRange(const PoolJob& job, int64_t first_bag, int64_t last_bag) {
   const Bags bags = job.bags;
   const int64_t width = job.rows.width;
   const uint64_t limit = job.rows.limit;
-  const RowFinder row_at(job.rows);
+  const RowFinder<Element> row_at(job.rows);
   const int64_t first_id = bags.Begin(first_bag), last_id = bags.Begin(last_bag);
   // Short rows arrive sooner if each id prefetches one, and long rows if they go in bursts.
-  constexpr bool kBursts = kBound == 0 || kBound > 32;
+  constexpr bool kBursts = kBound == 0 || kBound * sizeof(Element) > 128;
   const int64_t distance = kBursts ? std::clamp<int64_t>(8192 / (width + 1), 4, 128) : 64;
   // A small table that is read many times over is fetched whole, in order.
   const bool cached = limit * width <= 64 * 1024;
@@ -28,7 +28,7 @@ bool PoolRange(const PoolJob& job, int64_t first_bag, int64_t last_bag) {
   }
   const int64_t prefetch_end = cached ? 0 : last_id - distance;
   const auto prefetch_from = [&](int64_t i) __attribute__((always_inline)) {
-    PrefetchRows<kBound>(job.rows, bags.ids, i, std::min(i + distance, last_id));
+    PrefetchRows<kBound, Element>(job.rows, bags.ids, i, std::min(i + distance, last_id));
   };
   if (!cached) prefetch_from(first_id);
   int64_t next_burst = cached ? -1 : first_id;
@@ -50,13 +50,13 @@ bool PoolRange(const PoolJob& job, int64_t first_bag, int64_t last_bag) {
   };
   float* output = job.output + first_bag * width;
   for (int64_t bag = first_bag; bag < last_bag; ++bag, output += width) {
-    RowSum<kBound> sum(output, width);
     if (bags.splits) {
-      for (int64_t i = bags.splits[bag], end = bags.splits[bag + 1]; i < end; ++i) add(sum, i);
+      SumInRuns<kBound>(output, width, bags.splits[bag], bags.splits[bag + 1], add);
     } else {
+      RowSum<kBound> sum(output, width);
       add(sum, bag);
+      sum.Finish();
     }
-    sum.Finish();
   }
   return in_range;
 }
@@ -80,31 +80,38 @@ inline bool Pool(const std::vector<PoolJob>& jobs, const Parallel& parallel) {
   parallel(tasks.size(), [&](int64_t index) {
     const Task& task = tasks[index];
     WithWidthBound(task.job->rows.width, [&](auto bound) {
-      if (!PoolRange<bound()>(*task.job, task.first_bag, task.last_bag)) in_range = false;
+      constexpr int kBound = bound();
+      constexpr decltype(&PoolRange<kBound, float>) kPools[kFormatCount] = {
+          PoolRange<kBound, float>, PoolRange<kBound, Float16>, PoolRange<kBound, Bfloat16>};
+      const auto pool = kPools[task.job->rows.format];
+      if (!pool(*task.job, task.first_bag, task.last_bag)) in_range = false;
     });
   });
   return in_range;
 }
 
 // Gives each row of `target` the gradient of the bags that pooled it, times `scale`.
-inline bool Spread(const Bags bags, const float* gradient, float scale, const Rows& target) {
+inline bool Spread(const Bags given, const float* upstream, float scale, const Rows& target) {
   float* const rows = target.shards[0];
   const uint64_t limit = target.limit;
   std::fill_n(rows, limit * target.width, 0.0f);
   bool in_range = true;
-  WithWidthBound(target.width, [&, bags, gradient, scale, rows, limit](auto bound) {
-    const int64_t width = target.width;
-    for (int64_t bag = 0; bag < bags.bag_count; ++bag) {
-      for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
-        const uint64_t address = bags.ids[i];
-        if (address >= limit) {
-          in_range = false;
-          continue;
+  const TableGradient table = {{{given, upstream}}, target.width};
+  ForEachContribution(table, [&](const Bags bags, const float* gradient) {
+    WithWidthBound(target.width, [&, bags, gradient, scale, rows, limit](auto bound) {
+      const int64_t width = target.width;
+      for (int64_t bag = 0; bag < bags.bag_count; ++bag) {
+        for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
+          const uint64_t address = bags.ids[i];
+          if (address >= limit) {
+            in_range = false;
+            continue;
+          }
+          AddToRow<bound()>(rows + address * width, gradient + bag * width, bags.Weight(i) * scale,
+                            width);
         }
-        AddToRow<bound()>(rows + address * width, gradient + bag * width, bags.Weight(i) * scale,
-                          width);
       }
-    }
+    });
   });
   return in_range;
 }

@@ -27,11 +27,11 @@ inline bool PackReplica(const TableGradient& table, int64_t rows, float scale, f
   float* const whole = AlignedFloats(PerThread<std::vector<float>>(), size);
   std::fill_n(whole, size, 0.0f);
   bool in_range = true;
-  WithWidthBound(table.width, [&](auto bound) {
-    for (const Contribution& each : table.contributions) {
-      in_range &= PackBags<bound()>(each.bags, each.gradient, scale, rows, table.width, whole,
+  ForEachContribution(table, [&](const Bags bags, const float* gradient) {
+    WithWidthBound(table.width, [&](auto bound) {
+      in_range &= PackBags<bound()>(bags, gradient, scale, rows, table.width, whole,
                                     whole + rows * table.width);
-    }
+    });
   });
   std::copy_n(whole, size, flat);
   return in_range;

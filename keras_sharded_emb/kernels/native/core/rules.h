@@ -83,28 +83,29 @@ KSE_INLINE Bits Spoilage(Vector before, Vector after) {
 }
 
 // Applies a gradient to a row of at least kLanes columns, and to its slots. Returns their Spoilage.
-template <int kLanes, Rule kRule>
-KSE_INLINE auto UpdateRow(const Settings& s, int64_t width, const float* gradient, float* row,
-                          float* first, float* second) {
+template <int kLanes, Rule kRule, typename Element>
+KSE_INLINE auto UpdateRow(const Settings& s, int64_t width, const float* gradient, Element* row,
+                          Noise noise, float* first, float* second) {
   using L = Lanes<kLanes>;
   using Bits = typename L::Bits;
   Bits spoilage = {};
   struct Cells {
-    typename L::Vector row, first, second;
+    typename L::Vector old_row, row, first, second;
   };
   const auto updated = [&](int64_t column) __attribute__((always_inline)) {
-    Cells cells{L::Load(row + column), {}, {}};
+    const auto old_row = Conversions<kLanes>::Load(row + column);
+    Cells cells{old_row, old_row, {}, {}};
     if (kSlotCounts[kRule] > 0) cells.first = L::Load(first + column);
     if (kSlotCounts[kRule] > 1) cells.second = L::Load(second + column);
     const Cells old = cells;
     ApplyRule<kRule>(s, L::Load(gradient + column), cells.row, cells.first, cells.second);
-    spoilage |= Spoilage<Bits>(old.row, cells.row);
     if (kSlotCounts[kRule] > 0) spoilage |= Spoilage<Bits>(old.first, cells.first);
     if (kSlotCounts[kRule] > 1) spoilage |= Spoilage<Bits>(old.second, cells.second);
     return cells;
   };
   const auto store = [&](int64_t column, const Cells& cells) __attribute__((always_inline)) {
-    L::Store(row + column, cells.row);
+    const auto held = Conversions<kLanes>::Store(row + column, cells.row, noise, column);
+    spoilage |= Spoilage<Bits>(cells.old_row, held);
     if (kSlotCounts[kRule] > 0) L::Store(first + column, cells.first);
     if (kSlotCounts[kRule] > 1) L::Store(second + column, cells.second);
   };

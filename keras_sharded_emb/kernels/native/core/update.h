@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "merge.h"
+#include "random.h"
 #include "rules.h"
 
 namespace kse {
@@ -16,6 +17,18 @@ struct UpdateJob {
   Rows slots[2];
   uint8_t* marks = nullptr;  // A bit for each of the first addresses, set when its row changes.
   int64_t mark_bytes = 0;
+  // For rows in 16 bits.
+  RowIds ids;
+  RoundingNoise noise;
+  // For rows in a cache: writes the places of some addresses, all of which are below the limit.
+  std::function<void(const int64_t* addresses, int64_t count, int64_t* places)> find_places;
+  int64_t address_limit = 0;
+
+  int64_t Limit() const {
+    int64_t limit = rows.limit;
+    for (int slot = 0; slot < kSlotCounts[rule]; ++slot) limit = std::min(limit, slots[slot].limit);
+    return find_places ? address_limit : limit;
+  }
 };
 
 // A row that an update has made non-finite, itself or in a slot.
@@ -34,14 +47,16 @@ KSE_INLINE bool AnyNegative(Bits lanes) {
 }
 
 // Returns a bit for each of the block's rows, which is set if it was spoiled.
-template <int kLanes, Rule kRule>
+template <int kLanes, Rule kRule, typename Element>
 uint32_t UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t count,
-                    const float* gradients) {
+                    const float* gradients, const Noise* noises) {
   constexpr int kSlots = kSlotCounts[kRule];
   typename Lanes<kLanes>::Bits spoilages[kBlockRows], joined = {};
   Settings s = job.settings;
   const int64_t width = job.rows.width;
-  const RowFinder row_at(job.rows), first_at(job.slots[0]), second_at(job.slots[1]);
+  const RowFinder<Element> row_at(job.rows);
+  const RowFinder<float> first_at(job.slots[0]), second_at(job.slots[1]);
+  const auto noise = [=](int64_t i) { return sizeof(Element) == 4 ? Noise{} : noises[i]; };
   if constexpr (kRule == kRowWiseAdagrad) {
     // A row's rate takes two divisions and a root in turn, so the block's rates share vectors.
     float squares[kBlockRows] = {}, totals[kBlockRows] = {}, rates[kBlockRows];
@@ -58,14 +73,14 @@ uint32_t UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t coun
       const float old = std::exchange(*first_at(addresses[i]), totals[i]);
       s.rate = rates[i];
       spoilages[i] = UpdateRow<kLanes, kSgd>(s, width, gradients + i * width, row_at(addresses[i]),
-                                             nullptr, nullptr);
+                                             noise(i), nullptr, nullptr);
       if (__builtin_expect(!std::isfinite(totals[i]), 0) && std::isfinite(old)) spoilages[i] |= -1;
       joined |= spoilages[i];
     }
   } else {
     for (int64_t i = 0; i < count; ++i) {
       joined |= spoilages[i] = UpdateRow<kLanes, kRule>(
-          s, width, gradients + i * width, row_at(addresses[i]),
+          s, width, gradients + i * width, row_at(addresses[i]), noise(i),
           kSlots > 0 ? first_at(addresses[i]) : nullptr,
           kSlots > 1 ? second_at(addresses[i]) : nullptr);
     }
@@ -74,6 +89,24 @@ uint32_t UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t coun
   uint32_t spoiled = 0;
   for (int64_t i = 0; i < count; ++i) spoiled |= uint32_t{AnyNegative<kLanes>(spoilages[i])} << i;
   return spoiled;
+}
+
+using BlockUpdate = uint32_t (*)(const UpdateJob&, const int64_t*, int64_t, const float*,
+                                 const Noise*);
+
+template <int kLanes, typename Element>
+constexpr BlockUpdate kBlockUpdates[kRuleCount] = {
+    UpdateRows<kLanes, kSgd, Element>,     UpdateRows<kLanes, kMomentum, Element>,
+    UpdateRows<kLanes, kAdagrad, Element>, UpdateRows<kLanes, kRowWiseAdagrad, Element>,
+    UpdateRows<kLanes, kRmsProp, Element>, UpdateRows<kLanes, kAdam, Element>,
+    UpdateRows<kLanes, kFtrl, Element>};
+
+// Null for rows in float32.
+inline const Noise* DrawNoises(const UpdateJob& job, const std::vector<int64_t>& addresses) {
+  if (job.rows.format == kFloat32) return nullptr;
+  Noise* __restrict const noises = AtLeast(PerThread<std::vector<Noise>>(), addresses.size());
+  for (size_t i = 0; i < addresses.size(); ++i) noises[i] = job.noise.Of(job.ids.Of(addresses[i]));
+  return noises;
 }
 
 // The addresses ascend. Tasks that share a table also share the bytes of its marks, and take turns:
@@ -94,10 +127,10 @@ template <int kBound>
 void UpdateTask(const UpdateJob& job, const TableGradient& table, const MergeTask& task,
                 std::mutex& turn, std::vector<Spoiled>* spoiled) {
   Groups& groups = PerThread<Groups>();
-  const int64_t limit = job.rows.limit;
+  const int64_t limit = job.Limit();
   if (!groups.BuildInOrder(table, task)) {
     // The step has more ids than the table has rows, and the table fits the cache.
-    if (limit <= task.id_count && limit * table.width <= 128 * 1024) {
+    if (limit <= task.id_count && task.id_count <= kManyIds && limit * table.width <= 128 * 1024) {
       groups.BuildDense<kBound>(table, task, limit);
     } else {
       groups.Build(table, task);
@@ -105,18 +138,22 @@ void UpdateTask(const UpdateJob& job, const TableGradient& table, const MergeTas
   }
   Mark(job, groups.addresses, turn);
   constexpr int kLanes = kBound ? LanesFor(kBound) : kMostLanes;
-  constexpr decltype(&UpdateRows<kLanes, kSgd>) kUpdates[kRuleCount] = {
-      UpdateRows<kLanes, kSgd>,     UpdateRows<kLanes, kMomentum>,
-      UpdateRows<kLanes, kAdagrad>, UpdateRows<kLanes, kRowWiseAdagrad>,
-      UpdateRows<kLanes, kRmsProp>, UpdateRows<kLanes, kAdam>,
-      UpdateRows<kLanes, kFtrl>};
+  BlockUpdate update;
+  WithElement(job.rows.format,
+              [&](auto x) { update = kBlockUpdates<kLanes, decltype(x)>[job.rule]; });
+  const Noise* const noises = DrawNoises(job, groups.addresses);
   float* const sums = AlignedFloats(PerThread<std::vector<float>>(), kBlockRows * table.width);
-  const int64_t* const addresses = groups.addresses.data();
   const int64_t count = groups.addresses.size();
+  int64_t* addresses = groups.addresses.data();
+  if (job.find_places) {
+    addresses = AtLeast(PerThread<std::vector<int64_t>>(), count);
+    job.find_places(groups.addresses.data(), count, addresses);
+  }
   for (int64_t first = 0; first < count; first += kBlockRows) {
     const int64_t last = std::min(first + kBlockRows, count);
     const int64_t next_last = std::min(last + kBlockRows, count);
-    PrefetchRows<kBound>(job.rows, addresses, last, next_last);
+    noises ? PrefetchRows<kBound, Float16>(job.rows, addresses, last, next_last)
+           : PrefetchRows<kBound>(job.rows, addresses, last, next_last);
     groups.Sum<kBound>(first, last, table.width, sums);
     if (job.rule == kRowWiseAdagrad) {
       PrefetchRows<1>(job.slots[0], addresses, last, next_last);
@@ -125,9 +162,10 @@ void UpdateTask(const UpdateJob& job, const TableGradient& table, const MergeTas
         PrefetchRows<kBound>(job.slots[slot], addresses, last, next_last);
       }
     }
-    uint32_t bits = kUpdates[job.rule](job, addresses + first, last - first, sums);
+    uint32_t bits =
+        update(job, addresses + first, last - first, sums, noises ? noises + first : nullptr);
     for (; bits; bits &= bits - 1) {
-      spoiled->push_back({task.table, addresses[first + __builtin_ctz(bits)]});
+      spoiled->push_back({task.table, groups.addresses[first + __builtin_ctz(bits)]});
     }
   }
 }
@@ -141,11 +179,7 @@ inline bool Update(const std::vector<UpdateJob>& jobs, const std::vector<TableGr
       const Bags bags = contribution.bags;
       for (int64_t i = 0; i < bags.id_count; ++i) highest = std::max(highest, bags.ids[i]);
     }
-    const UpdateJob& job = jobs[table];
-    if (highest >= job.rows.limit) return false;
-    for (int slot = 0; slot < kSlotCounts[job.rule]; ++slot) {
-      if (highest >= job.slots[slot].limit) return false;
-    }
+    if (highest >= jobs[table].Limit()) return false;
   }
   const std::vector<MergeTask> tasks = PlanMerge(tables);
   std::vector<std::vector<Spoiled>> by_task(tasks.size());

@@ -2,6 +2,7 @@
 #include "../core/pool.h"
 #include "../core/requests.h"
 #include "packed.h"
+#include "sources.h"
 
 namespace kse {
 
@@ -174,19 +175,17 @@ class PoolPackedOp : public PackedKernel {
 
  private:
   Status Run(tf::OpKernelContext* context) override {
-    std::vector<Bags> bags;
-    TF_RETURN_IF_ERROR(ReadBags(context, &bags));
     std::optional<Packed> packed;
     TF_RETURN_IF_ERROR(AllocatePacked(context, &packed));
-    Variables variables;
-    TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/false));
+    Sources sources;
+    TF_RETURN_IF_ERROR(sources.Open(context, shard_counts_, widths_));
     RequestsByRank by_rank;
     std::vector<PoolJob> jobs;
     for (size_t i = 0; i < widths_.size(); ++i) {
-      Rows rows;
-      TF_RETURN_IF_ERROR(variables.NextRows(shard_counts_.at(i), widths_[i], &rows));
+      const Rows& rows = sources.rows[i];
+      const Bags& bags = sources.bags.at(i);
       const auto add = [&](const Bags& part, float* piece) { jobs.push_back({rows, part, piece}); };
-      TF_RETURN_IF_ERROR(Require(by_rank.ForEach(bags.at(i), *packed, i, add), kUnequalPieces));
+      TF_RETURN_IF_ERROR(Require(by_rank.ForEach(bags, *packed, i, add), kUnequalPieces));
     }
     return Require(Pool(jobs, Threads(context)), kBeyondTable);
   }

@@ -2,6 +2,7 @@
 #include "../core/replicas.h"
 #include "../core/update.h"
 #include "packed.h"
+#include "sources.h"
 
 namespace kse {
 
@@ -49,7 +50,8 @@ class GradientKernel : public Kernel {
       };
       if (places_.at(i) >= 0) {
         const auto [packed, feature] = packed_features.at(places_[i]);
-        TF_RETURN_IF_ERROR(Require(by_rank->ForEach(bags[i], *packed, feature, add), kUnequalPieces));
+        TF_RETURN_IF_ERROR(
+            Require(by_rank->ForEach(bags[i], *packed, feature, add), kUnequalPieces));
         continue;
       }
       TF_RETURN_IF_ERROR(Require(gradients[next].NumElements() == bags[i].bag_count * table.width,
@@ -95,7 +97,8 @@ class MergeOp : public GradientKernel {
     std::vector<float*> sums(table_count);
     for (size_t i = 0; i < table_count; ++i) {
       TF_RETURN_IF_ERROR(Allocate(context, i, {counts[i]}, &addresses[i]));
-      TF_RETURN_IF_ERROR(Allocate(context, table_count + i, {counts[i], tables[i].width}, &sums[i]));
+      TF_RETURN_IF_ERROR(
+          Allocate(context, table_count + i, {counts[i], tables[i].width}, &sums[i]));
     }
     parallel(tasks.size(), [&](int64_t i) {
       const int64_t table = tasks[i].table, width = tables[table].width;
@@ -174,16 +177,20 @@ class UnpackReplicasOp : public Kernel {
 };
 REGISTER_KERNEL_BUILDER(Name("KseUnpackReplicas").Device(tf::DEVICE_CPU), UnpackReplicasOp);
 
-// For each table, `variables` has the shards of its rows, those of each slot, and its marks.
-REGISTER_OP("KseUpdate").Input("settings: float").KSE_VARIABLES.KSE_GRADIENTS
-    .Attr("rules: list(int)").Attr("shard_counts: list(int)").Output("spoiled: int64")
-    .KSE_UNKNOWN_SHAPES;
+// For each table, `variables` has the shards of its rows and those of each slot, or else, where its
+// shard count is 0, a table on disk. Then come its marks, and the ids of rows in 16 bits.
+//
+// `details` has, table after table, the ids of its slots on disk and the numbers of its RowIds.
+REGISTER_OP("KseUpdate").Input("settings: float").Input("step: int64").KSE_VARIABLES.KSE_GRADIENTS
+    .Attr("rules: list(int)").Attr("shard_counts: list(int)").Attr("details: list(int)")
+    .Output("spoiled: int64").KSE_UNKNOWN_SHAPES;
 
 class UpdateOp : public GradientKernel {
  public:
   explicit UpdateOp(tf::OpKernelConstruction* construction)
       : GradientKernel(construction), rules_(Attribute<Integers>(construction, "rules")),
-        shard_counts_(Attribute<Integers>(construction, "shard_counts")) {}
+        shard_counts_(Attribute<Integers>(construction, "shard_counts")),
+        details_(Attribute<Integers>(construction, "details")) {}
 
  private:
   Status Run(tf::OpKernelContext* context) override {
@@ -195,21 +202,39 @@ class UpdateOp : public GradientKernel {
                                "Expected settings for each table."));
     Variables variables;
     TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/true));
+    DiskLoads loads(Load::kChange);
     std::vector<UpdateJob> jobs(tables.size());
+    std::vector<DiskAccess> disks(tables.size());
+    std::vector<Integers> slot_ids(tables.size());
+    auto detail = details_.begin();
     for (size_t i = 0; i < jobs.size(); ++i) {
       UpdateJob& job = jobs[i];
       TF_RETURN_IF_ERROR(Require(rules_.at(i) >= 0 && rules_[i] < kRuleCount, "Unknown rule."));
       job.rule = static_cast<Rule>(rules_[i]);
       job.settings = Data<Settings>(settings)[i];
-      TF_RETURN_IF_ERROR(variables.NextRows(shard_counts_.at(i), tables[i].width, &job.rows));
-      const int64_t slot_width = job.rule == kRowWiseAdagrad ? 1 : tables[i].width;
-      for (int slot = 0; slot < kSlotCounts[job.rule]; ++slot) {
-        TF_RETURN_IF_ERROR(variables.NextRows(shard_counts_[i], slot_width, &job.slots[slot]));
+      if (shard_counts_.at(i)) {
+        TF_RETURN_IF_ERROR(TakeColumns(&variables, shard_counts_[i], tables[i].width, &job));
+      } else {
+        TF_RETURN_IF_ERROR(disks[i].Take(&variables));
+        for (const Contribution& each : tables[i].contributions) loads.Add(disks[i], each.bags);
+        slot_ids[i].assign(detail, detail + kSlotCounts[job.rule]);
+        detail += kSlotCounts[job.rule];
+        job.rows.format = disks[i].held->format;
       }
       tf::Tensor* marks;
       TF_RETURN_IF_ERROR(variables.Next(tf::DT_UINT8, 1, &marks));
       job.marks = Data<uint8_t>(*marks);
       job.mark_bytes = marks->NumElements();
+      if (job.rows.format == kFloat32) continue;
+      uint64_t seed;
+      int64_t limit = INT64_MAX;
+      TF_RETURN_IF_ERROR(IdForm::Read(&detail).Take(&variables, &job.ids, &seed, &limit));
+      job.noise = {seed, uint64_t(context->input(1).scalar<int64_t>()())};
+      job.rows.limit = std::min(job.rows.limit, limit);
+    }
+    TF_RETURN_IF_ERROR(loads.Run(Threads(context)));
+    for (size_t i = 0; i < jobs.size(); ++i) {
+      if (disks[i].held) TF_RETURN_IF_ERROR(UseCache(disks[i], slot_ids[i], &jobs[i]));
     }
     std::vector<Spoiled> spoiled;
     TF_RETURN_IF_ERROR(Require(Update(jobs, tables, Threads(context), &spoiled),
@@ -219,7 +244,32 @@ class UpdateOp : public GradientKernel {
     std::copy(spoiled.begin(), spoiled.end(), output);
     return absl::OkStatus();
   }
-  const Integers rules_, shard_counts_;
+
+  static Status TakeColumns(Variables* variables, int64_t shards, int64_t width, UpdateJob* job) {
+    TF_RETURN_IF_ERROR(variables->NextRows(shards, width, &job->rows));
+    for (int slot = 0; slot < kSlotCounts[job->rule]; ++slot) {
+      Rows& rows = job->slots[slot];
+      TF_RETURN_IF_ERROR(
+          variables->NextRows(shards, job->rule == kRowWiseAdagrad ? 1 : width, &rows));
+      TF_RETURN_IF_ERROR(Require(rows.format == kFloat32, "Expected state in float32."));
+    }
+    return absl::OkStatus();
+  }
+
+  static Status UseCache(const DiskAccess& disk, const Integers& slot_ids, UpdateJob* job) {
+    DiskTable* const table = &disk.held->table;
+    job->rows = table->Column(0);
+    for (size_t slot = 0; slot < slot_ids.size(); ++slot) {
+      size_t index;
+      TF_RETURN_IF_ERROR(disk.FindColumn(slot_ids[slot], &index));
+      job->slots[slot] = table->Column(index);
+    }
+    job->address_limit = disk.origin.limit;
+    job->find_places = [table](auto... arguments) { table->Change(arguments...); };
+    return absl::OkStatus();
+  }
+
+  const Integers rules_, shard_counts_, details_;
 };
 REGISTER_KERNEL_BUILDER(Name("KseUpdate").Device(tf::DEVICE_CPU), UpdateOp);
 

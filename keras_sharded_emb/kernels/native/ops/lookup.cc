@@ -1,6 +1,6 @@
 // Ops that pool rows on one rank, their transpose, and the check of ids.
 #include "../core/pool.h"
-#include "support.h"
+#include "sources.h"
 
 namespace kse {
 
@@ -8,9 +8,8 @@ inline Rows RowsOf(const tf::Tensor& matrix) {
   return {{Data<float>(matrix)}, matrix.dim_size(1), matrix.dim_size(0)};
 }
 
-inline Status PoolToOutputs(tf::OpKernelContext* context, const std::vector<Rows>& sources) {
-  std::vector<Bags> bags;
-  TF_RETURN_IF_ERROR(ReadBags(context, &bags));
+inline Status PoolToOutputs(tf::OpKernelContext* context, const std::vector<Rows>& sources,
+                            const std::vector<Bags>& bags) {
   std::vector<PoolJob> jobs(bags.size());
   for (size_t i = 0; i < jobs.size(); ++i) {
     jobs[i] = {sources.at(i), bags[i]};
@@ -31,13 +30,9 @@ class PoolOp : public Kernel {
 
  private:
   Status Run(tf::OpKernelContext* context) override {
-    Variables variables;
-    TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/false));
-    std::vector<Rows> sources(shard_counts_.size());
-    for (size_t i = 0; i < sources.size(); ++i) {
-      TF_RETURN_IF_ERROR(variables.NextRows(shard_counts_[i], widths_.at(i), &sources[i]));
-    }
-    return PoolToOutputs(context, sources);
+    Sources sources;
+    TF_RETURN_IF_ERROR(sources.Open(context, shard_counts_, widths_));
+    return PoolToOutputs(context, sources.rows, sources.bags);
   }
   const Integers shard_counts_, widths_;
 };
@@ -54,7 +49,9 @@ class CombineOp : public Kernel {
       TF_RETURN_IF_ERROR(Require(context->input(i).dims() == 2, "Expected a matrix to pool."));
       sources.push_back(RowsOf(context->input(i)));
     }
-    return PoolToOutputs(context, sources);
+    std::vector<Bags> bags;
+    TF_RETURN_IF_ERROR(ReadBags(context, &bags));
+    return PoolToOutputs(context, sources, bags);
   }
 };
 REGISTER_KERNEL_BUILDER(Name("KseCombine").Device(tf::DEVICE_CPU), CombineOp);

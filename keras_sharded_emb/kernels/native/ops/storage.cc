@@ -1,13 +1,14 @@
-// Ops that create rows: whole shards at once, or a dynamic table's on first sight.
+// Ops that create rows, whole shards at once or a dynamic table's on first sight, and evict them.
 #include "../core/index.h"
 #include "../core/random.h"
-#include "support.h"
+#include "../core/ranking.h"
+#include "variables.h"
 
 namespace kse {
 
 // `layout` is the number of rows, their width, the first id, the step between ids, and the seed.
 REGISTER_OP("KseNewShard").Input("layout: int64").Input("offset: float").Input("scale: float")
-    .Output("shard: float").SetIsStateful().KSE_UNKNOWN_SHAPES;
+    .Attr("dtype: type").Output("shard: dtype").SetIsStateful().KSE_UNKNOWN_SHAPES;
 
 class NewShardOp : public Kernel {
   using Kernel::Kernel;
@@ -17,13 +18,15 @@ class NewShardOp : public Kernel {
     const int64_t rows = layout[0], width = layout[1];
     const Uniform uniform{static_cast<uint64_t>(layout[4]), context->input(1).scalar<float>()(),
                           context->input(2).scalar<float>()()};
-    tf::Tensor shard = EmptyMatrix(tf::DT_FLOAT, width);
-    TF_RETURN_IF_ERROR(GrowRows(&shard, rows));
-    float* const data = Data<float>(shard);
-    const int64_t step = (1 << 20) / width + 1;
+    Format format;
+    TF_RETURN_IF_ERROR(FormatOf(output_type(0), &format));
+    tf::Tensor shard(output_type(0), tf::TensorShape({0, width}));
+    GrowRows(&shard, rows);
+    char* const data = Data<char>(shard);
+    const int64_t step = (1 << 20) / width + 1, row_bytes = width * ValueBytes(format);
     Threads(context)((rows + step - 1) / step, [&](int64_t task) {
       for (int64_t row = task * step; row < std::min(rows, (task + 1) * step); ++row) {
-        uniform.Fill(layout[2] + row * layout[3], width, data + row * width);
+        uniform.Fill(layout[2] + row * layout[3], width, format, data + row * row_bytes);
       }
     });
     context->set_output(0, shard);
@@ -43,9 +46,8 @@ class ReserveOp : public Kernel {
     TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/true));
     tf::Tensor* matrix;
     TF_RETURN_IF_ERROR(variables.Next(context->input(1).dtype(), 2, &matrix));
-    const int64_t rows = context->input(0).scalar<int64_t>()(), before = matrix->NumElements();
-    if (rows <= matrix->dim_size(0)) return absl::OkStatus();
-    TF_RETURN_IF_ERROR(GrowRows(matrix, rows));
+    const int64_t before = matrix->NumElements();
+    GrowRows(matrix, context->input(0).scalar<int64_t>()());
     std::fill(Data<Element>(*matrix) + before, Data<Element>(*matrix) + matrix->NumElements(),
               context->input(1).scalar<Element>()());
     return absl::OkStatus();
@@ -56,71 +58,60 @@ REGISTER_KERNEL_BUILDER(Name("KseReserve").Device(tf::DEVICE_CPU).TypeConstraint
 REGISTER_KERNEL_BUILDER(Name("KseReserve").Device(tf::DEVICE_CPU).TypeConstraint<int64_t>("Element"),
                         ReserveOp<int64_t>);
 
-// The variables of one dynamic table's index: its slots, its size, and the key at each address.
+// The variables of one dynamic table's index: its holder, its size, and the key at each address.
 struct KeyIndex {
-  tf::Tensor *slots, *size, *keys;
+  tf::Tensor *holder, *size, *keys;
 
   Status Take(Variables* variables) {
-    TF_RETURN_IF_ERROR(variables->Next(tf::DT_INT64, 2, &slots));
+    TF_RETURN_IF_ERROR(variables->NextHolder(&holder));
     TF_RETURN_IF_ERROR(variables->Next(tf::DT_INT64, 0, &size));
     TF_RETURN_IF_ERROR(variables->Next(tf::DT_INT64, 2, &keys));
     return Require(count() >= 0 && count() <= keys->NumElements(), "The index lacks keys.");
   }
   int64_t& count() const { return *Data<int64_t>(*size); }
-  Index view() const { return {Data<Index::Slot>(*slots), slots->dim_size(0)}; }
-
-  // Frees the old slots first, so that two sets are never held at once.
-  Status Rebuild(int64_t room) {
-    *slots = EmptyMatrix(tf::DT_INT64, 2);
-    TF_RETURN_IF_ERROR(GrowRows(slots, Index::CapacityFor(room)));
-    view().Fill(Data<int64_t>(*keys), count());
-    return absl::OkStatus();
-  }
-
-  // Gives the keys whose address is still negative the next free addresses.
-  Status Insert(const int64_t* wanted, int64_t wanted_count, int64_t missing, int64_t* addresses) {
-    if (!Index::Holds(view().capacity, count() + missing)) {
-      TF_RETURN_IF_ERROR(Rebuild(count() + missing));
-    }
-    if (keys->dim_size(0) < count() + missing) TF_RETURN_IF_ERROR(GrowRows(keys, count() + missing));
-    const Index index = view();
-    for (int64_t i = 0; i < wanted_count; ++i) {
-      if (addresses[i] >= 0) continue;
-      Index::Slot& slot = index.Probe(wanted[i]);
-      if (!slot.number) {
-        Data<int64_t>(*keys)[count()] = wanted[i];
-        slot = {wanted[i], ++count()};
-      }
-      addresses[i] = slot.number - 1;
-    }
-    return absl::OkStatus();
-  }
 };
 
-REGISTER_OP("KseReindex").KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
+// The keys in `removed` are gone, and the rows at `moved` have come from other addresses.
+REGISTER_OP("KseReindex").Input("removed: int64").Input("moved: int64")
+    .KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
 
 class ReindexOp : public Kernel {
   using Kernel::Kernel;
   Status Run(tf::OpKernelContext* context) override {
     Variables variables;
     TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/true));
-    KeyIndex index;
-    TF_RETURN_IF_ERROR(index.Take(&variables));
-    return index.Rebuild(index.count());
+    KeyIndex table;
+    TF_RETURN_IF_ERROR(table.Take(&variables));
+    Index& index = HeldOrNew<Index>(table.holder);
+    if (!table.count()) {
+      index = Index();
+      return absl::OkStatus();
+    }
+    Integers keys = IntegersOf(context->input(1));
+    for (int64_t& address : keys) {
+      TF_RETURN_IF_ERROR(Require(address >= 0 && address < table.count(), kBeyondTable));
+      address = Data<int64_t>(*table.keys)[address];
+    }
+    index.Erase(Data<int64_t>(context->input(0)), context->input(0).NumElements());
+    index.Redirect(keys.data(), keys.size(), Data<int64_t>(context->input(1)));
+    return absl::OkStatus();
   }
 };
 REGISTER_KERNEL_BUILDER(Name("KseReindex").Device(tf::DEVICE_CPU), ReindexOp);
 
-// Each table appears once, with its KeyIndex and, where its width is not 0, its seed and its rows.
+// Each table appears once, with its KeyIndex; where it has rows, its seed and those; and then as
+// many other columns as `others` says. No key is added unless all of them have room for it.
 REGISTER_OP("KseFindRows").Input("keys: tables * int64").Attr("tables: int >= 1").KSE_VARIABLES
-    .Attr("create: bool").Attr("widths: list(int)").Attr("offsets: list(float)")
-    .Attr("scales: list(float)").Output("addresses: tables * int64").KSE_UNKNOWN_SHAPES;
+    .Attr("create: bool").Attr("has_rows: list(bool)").Attr("others: list(int)")
+    .Attr("offsets: list(float)").Attr("scales: list(float)").Output("addresses: tables * int64")
+    .KSE_UNKNOWN_SHAPES;
 
 class FindRowsOp : public Kernel {
  public:
   explicit FindRowsOp(tf::OpKernelConstruction* construction)
       : Kernel(construction), create_(Attribute<bool>(construction, "create")),
-        widths_(Attribute<Integers>(construction, "widths")),
+        has_rows_(Attribute<std::vector<bool>>(construction, "has_rows")),
+        others_(Attribute<Integers>(construction, "others")),
         offsets_(Attribute<std::vector<float>>(construction, "offsets")),
         scales_(Attribute<std::vector<float>>(construction, "scales")) {}
 
@@ -128,8 +119,10 @@ class FindRowsOp : public Kernel {
   struct Table {
     KeyIndex index;
     tf::Tensor *seed = nullptr, *rows = nullptr;
+    Format format;
+    std::vector<tf::Tensor*> others;
     int64_t* addresses;
-    Status status;
+    int64_t missing = 0;
   };
 
   Status Run(tf::OpKernelContext* context) override {
@@ -137,44 +130,114 @@ class FindRowsOp : public Kernel {
     TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/create_));
     std::vector<Table> tables(num_outputs());
     for (int i = 0; i < num_outputs(); ++i) {
-      TF_RETURN_IF_ERROR(tables[i].index.Take(&variables));
-      if (widths_.at(i)) {
-        TF_RETURN_IF_ERROR(variables.Next(tf::DT_INT64, 0, &tables[i].seed));
-        TF_RETURN_IF_ERROR(variables.Next(tf::DT_FLOAT, 2, &tables[i].rows));
+      Table& table = tables[i];
+      TF_RETURN_IF_ERROR(table.index.Take(&variables));
+      if (has_rows_.at(i)) {
+        TF_RETURN_IF_ERROR(variables.Next(tf::DT_INT64, 0, &table.seed));
+        TF_RETURN_IF_ERROR(variables.Next(tf::DT_INVALID, 2, &table.rows));
+        TF_RETURN_IF_ERROR(FormatOf(table.rows->dtype(), &table.format));
       }
-      TF_RETURN_IF_ERROR(Allocate(context, i, context->input(i).shape(), &tables[i].addresses));
+      table.others.resize(others_.at(i));
+      for (auto& other : table.others)
+        TF_RETURN_IF_ERROR(variables.Next(tf::DT_INVALID, 2, &other));
+      TF_RETURN_IF_ERROR(Allocate(context, i, context->input(i).shape(), &table.addresses));
     }
+    std::atomic<bool> has_new{false};
     Threads(context)(tables.size(), [&](int64_t i) {
-      tables[i].status = Find(i, context->input(i), &tables[i]);
+      if (FindAndMakeRoom(context->input(i), &tables[i])) has_new = true;
     });
-    for (const Table& table : tables) TF_RETURN_IF_ERROR(table.status);
+    Threads(context)(has_new ? tables.size() : 0, [&](int64_t i) {
+      if (tables[i].missing) Create(i, context->input(i), tables[i]);
+    });
     return absl::OkStatus();
   }
 
-  Status Find(int64_t number, const tf::Tensor& wanted, Table* table) const {
-    KeyIndex& index = table->index;
-    const int64_t* const keys = Data<int64_t>(wanted);
-    const int64_t count = wanted.NumElements(), before = index.count();
-    const int64_t missing = index.view().Find(keys, count, table->addresses);
-    if (!create_ || !missing) return absl::OkStatus();
-    TF_RETURN_IF_ERROR(index.Insert(keys, count, missing, table->addresses));
-    if (!table->rows) return absl::OkStatus();
-    if (table->rows->dim_size(0) < index.count()) {
-      TF_RETURN_IF_ERROR(GrowRows(table->rows, index.count()));
-    }
-    const Uniform uniform{*Data<uint64_t>(*table->seed), offsets_.at(number), scales_.at(number)};
-    const int64_t width = table->rows->dim_size(1);
+  bool FindAndMakeRoom(const tf::Tensor& keys, Table* table) const {
+    static const Index* const empty = new Index;
+    const auto index = HeldBy<Index>(*table->index.holder);
+    table->missing =
+        (index ? *index : *empty).Find(Data<int64_t>(keys), keys.NumElements(), table->addresses);
+    if (!create_ || !table->missing) return false;
+    const int64_t held = table->index.count();
+    HeldOrNew<Index>(table->index.holder).MakeRoom(held, table->missing);
+    MakeRoom(table->index.keys, held + table->missing);
+    if (table->rows) MakeRoom(table->rows, held + table->missing);
+    for (tf::Tensor* other : table->others) MakeRoom(other, held + table->missing);
+    return true;
+  }
+
+  void Create(int64_t number, const tf::Tensor& keys, const Table& table) const {
+    const KeyIndex& index = table.index;
+    const int64_t before = index.count();
+    GrowRows(index.keys, before + table.missing);
+    int64_t* const by_address = Data<int64_t>(*index.keys);
+    HeldOrNew<Index>(index.holder)
+        .Insert(Data<int64_t>(keys), keys.NumElements(), table.addresses, by_address,
+                &index.count());
+    if (!table.rows) return;
+    GrowRows(table.rows, index.count());
+    const Uniform uniform{*Data<uint64_t>(*table.seed), offsets_.at(number), scales_.at(number)};
+    const int64_t width = table.rows->dim_size(1), row_bytes = width * ValueBytes(table.format);
     for (int64_t address = before; address < index.count(); ++address) {
-      uniform.Fill(Data<int64_t>(*index.keys)[address], width,
-                   Data<float>(*table->rows) + address * width);
+      char* const row = Data<char>(*table.rows) + address * row_bytes;
+      uniform.Fill(by_address[address], width, table.format, row);
     }
-    return absl::OkStatus();
   }
 
   const bool create_;
-  const Integers widths_;
+  const std::vector<bool> has_rows_;
+  const Integers others_;
   const std::vector<float> offsets_, scales_;
 };
 REGISTER_KERNEL_BUILDER(Name("KseFindRows").Device(tf::DEVICE_CPU), FindRowsOp);
+
+// An op whose variables are a tree's holder, the table's size, and its three columns of scores.
+class RankingKernel : public Kernel {
+  using Kernel::Kernel;
+  virtual Status Rank(tf::OpKernelContext* context, MinimumTree& tree, const Scores& scores) = 0;
+
+  Status Run(tf::OpKernelContext* context) final {
+    Variables variables;
+    tf::Tensor *holder, *size, *columns[3];
+    TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/true));
+    TF_RETURN_IF_ERROR(variables.NextHolder(&holder));
+    TF_RETURN_IF_ERROR(variables.Next(tf::DT_INT64, 0, &size));
+    for (tf::Tensor*& column : columns) {
+      TF_RETURN_IF_ERROR(variables.Next(tf::DT_INT64, 2, &column));
+      TF_RETURN_IF_ERROR(Require(*Data<int64_t>(*size) <= column->NumElements(), kBeyondTable));
+    }
+    const Scores scores = {Data<int64_t>(*columns[0]), Data<int64_t>(*columns[1]),
+                           Data<int64_t>(*columns[2]), *Data<int64_t>(*size)};
+    MinimumTree& tree = HeldOrNew<MinimumTree>(holder);
+    if (!scores.size) tree = MinimumTree();
+    return Rank(context, tree, scores);
+  }
+};
+
+REGISTER_OP("KseRerank").Input("addresses: int64").KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
+
+class RerankOp : public RankingKernel {
+  using RankingKernel::RankingKernel;
+  Status Rank(tf::OpKernelContext* context, MinimumTree& tree, const Scores& scores) override {
+    if (context->input(0).NumElements()) tree.Refresh(scores, IntegersOf(context->input(0)));
+    return absl::OkStatus();
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseRerank").Device(tf::DEVICE_CPU), RerankOp);
+
+REGISTER_OP("KseLowest").Input("count: int64").KSE_VARIABLES.Output("lowest: int64")
+    .KSE_UNKNOWN_SHAPES;
+
+class LowestOp : public RankingKernel {
+  using RankingKernel::RankingKernel;
+  Status Rank(tf::OpKernelContext* context, MinimumTree& tree, const Scores& scores) override {
+    const std::vector<Scored> found = tree.Lowest(scores, *Data<int64_t>(context->input(0)));
+    Scored* output;
+    TF_RETURN_IF_ERROR(Allocate(context, 0, {int64_t(found.size()), 4}, &output));
+    for (const Scored& row : found) *output++ = {row.first, row.second, row.key, row.number - 1};
+    return absl::OkStatus();
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseLowest").Device(tf::DEVICE_CPU), LowestOp);
 
 }  // namespace kse

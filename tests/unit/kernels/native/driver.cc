@@ -1,7 +1,9 @@
 // Runs one check of the kernels' core, without TensorFlow. See ../test_sanitizers.py.
 #include <string>
 
+#include "disk_checks.h"
 #include "exchange_checks.h"
+#include "half_checks.h"
 #include "pool_checks.h"
 #include "route_checks.h"
 #include "storage_checks.h"
@@ -26,7 +28,8 @@ int main(int count, char** arguments) {
       {"pool", CheckPool},       {"spread", CheckSpread},   {"merge", CheckMerge},
       {"update", CheckUpdate},   {"route", CheckRoute},     {"index", CheckIndex},
       {"mapping", CheckMapping}, {"uniform", CheckUniform}, {"overrun", Overrun},
-      {"race", Race},            {"exchange", CheckExchange}, {"replicas", CheckReplicas}};
+      {"race", Race},            {"exchange", CheckExchange}, {"replicas", CheckReplicas},
+      {"ranking", CheckRanking}, {"halves", CheckHalves},   {"disk", CheckDisk}};
   CHECK(count == 2 && checks.count(arguments[1]));
   checks.at(arguments[1])();
   std::printf("%s passed\n", arguments[1]);

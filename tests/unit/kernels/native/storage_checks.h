@@ -1,32 +1,78 @@
-// The key index, growing memory and initial values.
+// The key index, the order of eviction, growing memory and initial values.
 #pragma once
+
+#include <array>
 
 #include "index.h"
 #include "mapping.h"
 #include "random.h"
+#include "ranking.h"
 #include "support.h"
 
+// Against std::map, through growth, removal and moves at random.
 inline void CheckIndex() {
-  for (const size_t count : {0, 4, 10, 11, 2730}) {
+  kse::Index index;
+  std::map<int64_t, int64_t> expected;
+  Ids by_address;
+  int64_t held = 0;
+  for (int round = 0; round < 1500; ++round) {
     Ids keys = {0, -1, INT64_MIN, INT64_MAX};
-    while (keys.size() < count) keys.push_back(int64_t(keys.size()) << 32);
-    keys.resize(count);
-    std::vector<kse::Index::Slot> slots(kse::Index::CapacityFor(count));
-    CHECK(slots.size() > count && kse::Index::Holds(slots.size(), count));
-    kse::Index index{slots.data(), int64_t(slots.size())};
-    index.Fill(keys.data(), count);
-
-    Ids wanted, expected;
-    for (size_t i = count; i-- > 0;) {
-      wanted.insert(wanted.end(), {keys[i], keys[i] ^ 2});
-      expected.insert(expected.end(), {int64_t(i), -1});
+    for (int n = generator() % (round % 500 == 99 ? 900 : 12); n > 0; --n) {
+      keys.push_back(int64_t(generator() % 9000) << 32);
     }
-    const Ids exact = wanted;
-    Threads(3)(3, [&](int64_t) {
-      Ids found(exact.size());
-      CHECK(index.Find(exact.data(), exact.size(), found.data()) == int64_t(count));
-      CHECK(found == expected);
-    });
+    Ids found(keys.size());
+    const int64_t missing = index.Find(keys.data(), keys.size(), found.data());
+    for (size_t i = 0; i < keys.size(); ++i) {
+      CHECK(found[i] == (expected.count(keys[i]) ? expected[keys[i]] : -1));
+    }
+    CHECK(missing == std::count(found.begin(), found.end(), -1));
+    index.MakeRoom(held, missing);
+    by_address.resize(held + missing);
+    index.Insert(keys.data(), keys.size(), found.data(), by_address.data(), &held);
+    for (size_t i = 0; i < keys.size(); ++i) {
+      CHECK(found[i] == expected.emplace(keys[i], expected.size()).first->second);
+    }
+    const int64_t hole = generator() % held--;
+    index.Erase(&by_address[hole], 1);
+    expected.erase(by_address[hole]);
+    if (hole == held) continue;
+    expected[by_address[hole] = by_address[held]] = hole;
+    index.Redirect(&by_address[hole], 1, &hole);
+  }
+  CHECK(held > 3000);
+  Threads(3)(3, [&](int64_t) {
+    Ids found(held), all(held);
+    std::iota(all.begin(), all.end(), 0);
+    CHECK(index.Find(by_address.data(), held, found.data()) == 0 && found == all);
+  });
+}
+
+// Against a sort of all rows, while they come, change and go.
+inline void CheckRanking() {
+  kse::MinimumTree tree;
+  Ids first, second, keys;
+  for (int round = 0; round < 60; ++round) {
+    const int64_t before = keys.size();
+    const int64_t size =
+        std::max<int64_t>(1, before + generator() % 700 - (round < 40 ? 200 : 900));
+    Ids changed(std::abs(size - before));
+    std::iota(changed.begin(), changed.end(), std::min(size, before));
+    for (int n = 0; n < 50; ++n) changed.push_back(generator() % size);
+    for (Ids* column : {&first, &second, &keys}) column->resize(size);
+    for (const int64_t at : changed) {
+      if (at < size)
+        first[at] = generator() % 9, second[at] = generator() % 3, keys[at] = generator();
+    }
+    const kse::Scores scores = {first.data(), second.data(), keys.data(), size};
+    tree.Refresh(scores, changed);
+    std::vector<std::array<int64_t, 4>> all, found;
+    for (int64_t at = 0; at < size; ++at) all.push_back({first[at], second[at], keys[at], at + 1});
+    const size_t count = round % 3 ? generator() % 600 : 1;
+    std::sort(all.begin(), all.end());
+    all.resize(std::min(all.size(), count));
+    for (const auto& x : tree.Lowest(scores, count))
+      found.push_back({x.first, x.second, x.key, x.number});
+    CHECK(found == all);
   }
 }
 
@@ -37,14 +83,15 @@ inline void CheckMapping() {
   const auto mark = [](size_t place) { return char(1 + place % 100); };
   size_t marked = 0;
   for (const size_t bytes : {0, 1, 65537, 3 << 20, 4 << 20, (9 << 20) + 1}) {
-    CHECK(mapping.Grow(bytes) && mapping.size() >= bytes);
+    mapping.Grow(bytes);
+    CHECK(mapping.size() >= bytes);
     for (size_t place = 0; place < mapping.size(); place += kStride) {
       CHECK(mapping.data()[place] == (place < marked ? mark(place) : 0));
       mapping.data()[place] = mark(place);
     }
     marked = mapping.size();
   }
-  CHECK(!mapping.Grow(size_t{1} << 60) && mapping.size() == marked);
+  CHECK(Fails([&] { mapping.Grow(size_t{1} << 60); }) && mapping.size() == marked);
   const kse::Mapping moved(std::move(mapping));
   CHECK(!mapping.data() && moved.data()[kStride] == mark(kStride));
 }

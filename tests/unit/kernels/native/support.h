@@ -17,6 +17,16 @@
     }                                                                       \
   } while (false)
 
+template <typename Action>
+bool Fails(Action&& action) {
+  try {
+    action();
+  } catch (const kse::Failure&) {
+    return true;
+  }
+  return false;
+}
+
 using Floats = std::vector<float>;
 using Doubles = std::vector<double>;
 using Ids = std::vector<int64_t>;

@@ -1,0 +1,255 @@
+// A table's records in a file. A *record* is a row with its optimizer state.
+//
+// Records are appended to a *segment* in memory, which is written whole once it is full, and ends
+// with their addresses. A record never changes. A segment is used again once none of its own is
+// live.
+#pragma once
+
+#include <string>
+
+#include "io.h"
+
+namespace kse {
+
+// The columns of a record: the row, and then each slot. Each has an id that is never used again.
+struct RecordLayout {
+  struct Column {
+    int64_t id, bytes;
+    float fill;
+  };
+  std::vector<Column> columns;
+
+  int64_t Bytes() const { return OffsetOf(-1); }
+  // Where a column starts, or else the record's length.
+  int64_t OffsetOf(int64_t id) const {
+    int64_t offset = 0;
+    for (size_t i = 0; i < columns.size() && columns[i].id != id; ++i) offset += columns[i].bytes;
+    return offset;
+  }
+};
+
+// A record in memory, which may be from before the optimizer had the slots that it has now.
+struct Record {
+  const char* data = nullptr;
+  const RecordLayout* layout = nullptr;
+
+  void CopyColumn(const RecordLayout::Column& column, char* target) const {
+    const int64_t offset = data ? layout->OffsetOf(column.id) : 0;
+    if (data && offset < layout->Bytes()) {
+      std::memcpy(target, data + offset, column.bytes);
+    } else {
+      for (int64_t at = 0; at < column.bytes; at += 4) std::memcpy(target + at, &column.fill, 4);
+    }
+  }
+};
+
+// Copies of records, or of a whole segment, as they were when the read began.
+struct Fetch : ScatteredRead {
+  std::vector<int64_t> positions;  // Ascending.
+  int64_t stride = 0, began = 0;
+
+  int64_t Bytes() const { return positions.size() * stride; }
+};
+
+// A record's *position* is its offset in the file.
+class Log {
+ public:
+  // `owner` starts the message of a failure.
+  Log(int descriptor, std::string owner, int64_t segment_bytes, Reader& reader)
+      : file_(std::make_shared<ScratchFile>(descriptor)), owner_(std::move(owner)),
+        segment_bytes_(segment_bytes), reader_(reader) {}
+
+  int64_t segment_bytes() const { return segment_bytes_; }
+  int64_t FileBytes() const { return segments_.size() * segment_bytes_; }
+  bool IsEmpty() const { return !live_bytes_; }
+  int64_t bytes_read = 0, bytes_written = 0;
+  int64_t most_buffers = 2;
+
+  const RecordLayout& layout() const { return layouts_.back(); }
+  void SetLayout(RecordLayout layout) {
+    Seal();
+    layouts_.push_back(std::move(layout));
+  }
+
+  // Returns the position, and room for the record. It changes nothing if it throws.
+  std::pair<int64_t, char*> Append(int64_t address) {
+    const int64_t bytes = layout().Bytes();
+    if (open_ >= 0 && (segments_[open_].count + 1) * (bytes + 8) > segment_bytes_) Seal();
+    if (open_ < 0) Open();
+    Segment& segment = segments_[open_];
+    char* const start = segment.buffer->data.data();
+    const int64_t offset = segment.count * bytes;
+    std::memcpy(start + segment_bytes_ - 8 * ++segment.count, &address, 8);
+    segment.live_bytes += bytes + 8;
+    live_bytes_ += bytes + 8;
+    return {open_ * segment_bytes_ + offset, start + offset};
+  }
+
+  void Release(int64_t position) {
+    Segment& segment = segments_[position / segment_bytes_];
+    segment.live_bytes -= segment.layout->Bytes() + 8;
+    live_bytes_ -= segment.layout->Bytes() + 8;
+    FreeIfDead(position / segment_bytes_);
+  }
+
+  const RecordLayout* LayoutAt(int64_t position) const { return SegmentAt(position).layout; }
+
+  // Whether what a fetch has for this position is still what the file has.
+  bool IsCurrent(const Fetch& fetch, int64_t position) const {
+    return SegmentAt(position).opened <= fetch.began;
+  }
+
+  // The positions ascend.
+  std::shared_ptr<Fetch> StartFetch(std::vector<int64_t> positions, bool is_urgent) {
+    int64_t stride = 0;
+    for (const int64_t position : positions) stride = std::max(stride, LayoutAt(position)->Bytes());
+    const auto fetch = NewFetch(std::move(positions), stride);
+    char* target = fetch->data.get();
+    for (const int64_t position : fetch->positions) {
+      const Segment& segment = SegmentAt(position);
+      const int64_t bytes = segment.layout->Bytes();
+      if (segment.buffer) {
+        std::memcpy(target, segment.buffer->data.data() + position % segment_bytes_, bytes);
+      } else {
+        fetch->extents.push_back({position, bytes, target});
+      }
+      target += stride;
+    }
+    bytes_read += reader_.Start(fetch, is_urgent);
+    return fetch;
+  }
+
+  void Await(Fetch& fetch) const {
+    if (const int error = fetch.Wait()) Fail("read", error);
+  }
+
+  // Notices the writes that have ended. One that has failed is tried again before it is reported.
+  void CheckWrites(size_t most_pending = SIZE_MAX) {
+    while (!writing_.empty()) {
+      const int64_t number = writing_.front();
+      const auto buffer = segments_[number].buffer;
+      if (writing_.size() <= most_pending && !buffer->IsDone()) return;
+      if (buffer->Wait()) {
+        StartWrite(buffer);
+        if (const int error = buffer->Wait()) Fail("write", error);
+      }
+      writing_.pop_front();
+      spare_.push_back(std::move(segments_[number].buffer));
+      FreeIfDead(number);
+    }
+  }
+
+  // The segments in use beyond one and a half times the live records, and the buffered ones.
+  int64_t ExcessSegments() const {
+    const int64_t used = segments_.size() - free_.size();
+    return used - live_bytes_ * 3 / 2 / segment_bytes_ - writing_.size() - 2;
+  }
+
+  // Starts to read a mostly dead segment. There is one if ExcessSegments exceeds those `taken`.
+  std::shared_ptr<Fetch> StartCleaning(const std::deque<std::shared_ptr<Fetch>>& taken) {
+    int64_t best = -1, least = segment_bytes_ * 7 / 10;
+    for (size_t seen = 0; seen < segments_.size() && (best < 0 || seen < 64); ++seen) {
+      const Segment& segment = segments_[hand_ = (hand_ + 1) % segments_.size()];
+      const int64_t start = hand_ * segment_bytes_;
+      const auto has_it = [&](const auto& fetch) { return fetch->positions[0] == start; };
+      if (segment.buffer || !segment.live_bytes || segment.live_bytes >= least) continue;
+      if (std::none_of(taken.begin(), taken.end(), has_it))
+        best = start, least = segment.live_bytes;
+    }
+    if (best < 0) return nullptr;
+    const auto fetch = NewFetch({best}, segment_bytes_);
+    fetch->extents.push_back({best, segment_bytes_, fetch->data.get()});
+    bytes_read += reader_.Start(fetch, /*is_urgent=*/false);
+    return fetch;
+  }
+
+  // Calls visit(address, position, record) for such a segment's records, while any is live.
+  template <typename Visit>
+  void ForEachRecord(Fetch& fetch, Visit&& visit) {
+    const int64_t start = fetch.positions[0];
+    Await(fetch);
+    const auto is_live = [&] { return IsCurrent(fetch, start) && SegmentAt(start).live_bytes; };
+    for (int64_t i = 0; is_live() && i < SegmentAt(start).count; ++i) {
+      int64_t address;
+      std::memcpy(&address, fetch.data.get() + segment_bytes_ - 8 * (i + 1), 8);
+      const int64_t offset = i * LayoutAt(start)->Bytes();
+      visit(address, start + offset, Record{fetch.data.get() + offset, LayoutAt(start)});
+    }
+  }
+
+  void Clear() {
+    for (const int64_t number : writing_) segments_[number].buffer->Wait();
+    file_->Empty();
+    segments_.clear(), free_.clear(), writing_.clear(), spare_.clear();
+    open_ = -1, live_bytes_ = 0;
+  }
+
+ private:
+  struct Segment {
+    const RecordLayout* layout = nullptr;
+    int64_t count = 0, live_bytes = 0, opened = 0;
+    std::shared_ptr<RunWrite> buffer;  // Until the file has it.
+  };
+
+  const Segment& SegmentAt(int64_t position) const { return segments_[position / segment_bytes_]; }
+
+  std::shared_ptr<Fetch> NewFetch(std::vector<int64_t> positions, int64_t stride) const {
+    const auto fetch = std::make_shared<Fetch>();
+    fetch->file = file_, fetch->stride = stride, fetch->began = openings_;
+    fetch->positions = std::move(positions);
+    fetch->data.reset(new char[fetch->Bytes()]);
+    return fetch;
+  }
+
+  void Open() {
+    CheckWrites(most_buffers - 1);
+    spare_.resize(std::min<size_t>(spare_.size(), most_buffers));
+    if (spare_.empty()) {
+      const auto buffer = std::make_shared<RunWrite>();
+      buffer->file = file_, buffer->length = segment_bytes_;
+      buffer->data.Grow(segment_bytes_);
+      spare_.push_back(buffer);
+    }
+    if (free_.empty()) {
+      segments_.emplace_back();
+      free_.push_back(segments_.size() - 1);
+    }
+    open_ = free_.back();
+    segments_[open_] = {&layout(), 0, 0, ++openings_, std::move(spare_.back())};
+    free_.pop_back(), spare_.pop_back();
+  }
+
+  void Seal() {
+    if (open_ < 0) return;
+    segments_[open_].buffer->offset = open_ * segment_bytes_;
+    StartWrite(segments_[open_].buffer);
+    writing_.push_back(std::exchange(open_, -1));
+    bytes_written += segment_bytes_;
+  }
+
+  void FreeIfDead(int64_t number) {
+    if (!segments_[number].live_bytes && !segments_[number].buffer) free_.push_back(number);
+  }
+
+  [[noreturn]] void Fail(const std::string& action, int error) const {
+    const bool is_full = IsFull(error);
+    throw Failure(owner_ + ", but could not " + action + " them there: " + std::strerror(error) +
+                      (is_full ? ". Free some space, or give kse.Disk a folder on a larger disk."
+                               : ". Give kse.Disk another disk, and restore the last checkpoint."),
+                  is_full);
+  }
+
+  const std::shared_ptr<ScratchFile> file_;
+  const std::string owner_;
+  const int64_t segment_bytes_;
+  Reader& reader_;
+  std::deque<RecordLayout> layouts_;
+  std::deque<Segment> segments_;
+  std::deque<int64_t> writing_;
+  std::vector<int64_t> free_;
+  std::vector<std::shared_ptr<RunWrite>> spare_;
+  int64_t open_ = -1, live_bytes_ = 0, openings_ = 0;
+  size_t hand_ = 0;
+};
+
+}  // namespace kse

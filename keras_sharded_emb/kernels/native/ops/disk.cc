@@ -1,0 +1,200 @@
+// Ops on one table on disk, other than its lookups and updates. kernels/native/disk.py calls them.
+#include "sources.h"
+
+namespace kse {
+
+// `numbers` are the file's descriptor, the width, the Format, a segment's bytes, the number of
+// rows, and then those of an IdForm.
+REGISTER_OP("KseOpenDisk").Input("numbers: int64").Input("owner: string").Input("offset: float")
+    .Input("scale: float").KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
+
+class OpenDiskOp : public Kernel {
+  using Kernel::Kernel;
+  Status Run(tf::OpKernelContext* context) override {
+    Variables variables;
+    tf::Tensor* holder;
+    TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/true));
+    TF_RETURN_IF_ERROR(variables.NextHolder(&holder));
+    const Integers numbers = IntegersOf(context->input(0));
+    const auto format = static_cast<Format>(numbers.at(2));
+    auto form = numbers.begin() + 5;
+    const std::string owner = context->input(1).scalar<tf::tstring>()();
+    Hold(holder, std::shared_ptr<HeldDisk>(new HeldDisk{
+                     {int(numbers[0]), owner, numbers[1], format, numbers[3]}, format,
+                     IdForm::Read(&form), *Data<float>(context->input(2)),
+                     *Data<float>(context->input(3)), numbers[4]}));
+    return absl::OkStatus();
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseOpenDisk").Device(tf::DEVICE_CPU), OpenDiskOp);
+
+class DiskKernel : public Kernel {
+ public:
+  using Kernel::Kernel;
+
+ protected:
+  template <typename Body>
+  static Status Locked(tf::OpKernelContext* context, Body&& body) {
+    Variables variables;
+    DiskAccess disk;
+    TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/false));
+    TF_RETURN_IF_ERROR(disk.Take(&variables));
+    const std::lock_guard<std::mutex> lock(disk.held->table.mutex);
+    return body(disk, disk.held->table);
+  }
+};
+
+REGISTER_OP("KseArrangeDisk").Input("budget: int64").Input("ids: int64").Input("widths: int64")
+    .Input("fills: float").KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
+
+class ArrangeDiskOp : public DiskKernel {
+  using DiskKernel::DiskKernel;
+  Status Run(tf::OpKernelContext* context) override {
+    const Integers ids = IntegersOf(context->input(1)), widths = IntegersOf(context->input(2));
+    std::vector<RecordLayout::Column> slots;
+    for (size_t i = 0; i < ids.size(); ++i) {
+      slots.push_back({ids[i], 4 * widths.at(i), Data<float>(context->input(3))[i]});
+    }
+    return Locked(context, [&](const DiskAccess&, DiskTable& table) {
+      table.Arrange(*Data<int64_t>(context->input(0)), std::move(slots));
+      return absl::OkStatus();
+    });
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseArrangeDisk").Device(tf::DEVICE_CPU), ArrangeDiskOp);
+
+// `columns` has their ids. With none, nothing is read from the disk.
+REGISTER_OP("KseReadDisk").Input("addresses: int64").Input("columns: int64").KSE_VARIABLES
+    .Attr("types: list(type) >= 0").Output("written: bool").Output("values: types")
+    .KSE_UNKNOWN_SHAPES;
+
+class ReadDiskOp : public DiskKernel {
+  using DiskKernel::DiskKernel;
+  Status Run(tf::OpKernelContext* context) override {
+    const int64_t* const addresses = Data<int64_t>(context->input(0));
+    const int64_t count = context->input(0).NumElements();
+    const Integers ids = IntegersOf(context->input(1));
+    Deliveries early;
+    TF_RETURN_IF_ERROR(Locked(context, [&](const DiskAccess&, DiskTable& table) {
+      if (!ids.empty()) early = table.FetchUncached(addresses, count, {});
+      return absl::OkStatus();
+    }));
+    // Without the locks, so that a background save does not hold up the steps.
+    for (const auto& fetch : early.fetches) fetch->Wait();
+    return Locked(context, [&](const DiskAccess& disk, DiskTable& table) {
+      bool* written;
+      TF_RETURN_IF_ERROR(Allocate(context, 0, {count}, &written));
+      for (int64_t i = 0; i < count; ++i) {
+        TF_RETURN_IF_ERROR(Require(addresses[i] < disk.origin.limit, kBeyondTable));
+        written[i] = table.IsWritten(addresses[i]);
+      }
+      const Deliveries found = table.FetchUncached(addresses, ids.empty() ? 0 : count, early);
+      for (const auto& fetch : found.fetches) table.log.Await(*fetch);
+      for (size_t n = 0; n < ids.size(); ++n) {
+        size_t index;
+        char* values;
+        TF_RETURN_IF_ERROR(disk.FindColumn(ids[n], &index));
+        const int64_t bytes = table.columns()[index].bytes;
+        const int64_t width = bytes / tf::DataTypeSize(output_type(1 + n));
+        TF_RETURN_IF_ERROR(Allocate(context, 1 + n, {count, width}, &values));
+        for (int64_t i = 0; i < count; ++i) {
+          table.CopyColumn(addresses[i], found, disk.origin, index, values + i * bytes);
+        }
+      }
+      return absl::OkStatus();
+    });
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseReadDisk").Device(tf::DEVICE_CPU), ReadDiskOp);
+
+REGISTER_OP("KseWriteDisk").Input("addresses: int64").Input("columns: int64")
+    .Attr("types: list(type)").Input("values: types").KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
+
+class WriteDiskOp : public DiskKernel {
+  using DiskKernel::DiskKernel;
+  Status Run(tf::OpKernelContext* context) override {
+    const int64_t count = context->input(0).NumElements();
+    return Locked(context, [&](const DiskAccess& disk, DiskTable& table) {
+      std::vector<std::pair<size_t, const char*>> values;
+      for (const int64_t id : IntegersOf(context->input(1))) {
+        const tf::Tensor& given = context->input(2 + values.size());
+        size_t index;
+        TF_RETURN_IF_ERROR(disk.FindColumn(id, &index));
+        TF_RETURN_IF_ERROR(
+            Require(int64_t(given.TotalBytes()) == count * table.columns()[index].bytes,
+                    "Expected a row for each address."));
+        values.push_back({index, Data<char>(given)});
+      }
+      const int64_t* const addresses = Data<int64_t>(context->input(0));
+      return Require(table.Write(addresses, count, disk.origin, values), kBeyondTable);
+    });
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseWriteDisk").Device(tf::DEVICE_CPU), WriteDiskOp);
+
+REGISTER_OP("KsePrefetchDisk").Input("addresses: int64").KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
+
+class PrefetchDiskOp : public DiskKernel {
+  using DiskKernel::DiskKernel;
+  Status Run(tf::OpKernelContext* context) override {
+    return Locked(context, [&](const DiskAccess&, DiskTable& table) {
+      table.Prefetch(Data<int64_t>(context->input(0)), context->input(0).NumElements());
+      return absl::OkStatus();
+    });
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KsePrefetchDisk").Device(tf::DEVICE_CPU), PrefetchDiskOp);
+
+// `done` is for the ops that must not run if this one fails.
+REGISTER_OP("KseRemoveFromDisk").Input("removed: int64").Input("movers: int64")
+    .Input("holes: int64").KSE_VARIABLES.Output("done: bool").KSE_UNKNOWN_SHAPES;
+
+class RemoveFromDiskOp : public DiskKernel {
+  using DiskKernel::DiskKernel;
+  Status Run(tf::OpKernelContext* context) override {
+    const Integers removed = IntegersOf(context->input(0)), movers = IntegersOf(context->input(1));
+    TF_RETURN_IF_ERROR(Require(context->input(2).NumElements() == int64_t(movers.size()),
+                               "Expected a hole for each row that moves."));
+    bool* done;
+    TF_RETURN_IF_ERROR(Allocate(context, 0, {}, &done));
+    return Locked(context, [&](const DiskAccess& disk, DiskTable& table) {
+      *done = table.Remove(removed, movers, Data<int64_t>(context->input(2)), disk.origin);
+      return Require(*done, kBeyondTable);
+    });
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseRemoveFromDisk").Device(tf::DEVICE_CPU), RemoveFromDiskOp);
+
+REGISTER_OP("KseClearDisk").KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
+
+class ClearDiskOp : public DiskKernel {
+  using DiskKernel::DiskKernel;
+  Status Run(tf::OpKernelContext* context) override {
+    return Locked(context, [&](const DiskAccess&, DiskTable& table) {
+      table.Clear();
+      return absl::OkStatus();
+    });
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseClearDisk").Device(tf::DEVICE_CPU), ClearDiskOp);
+
+// In the order of `DiskCounts`.
+REGISTER_OP("KseDiskCounts").KSE_VARIABLES.Output("counts: int64").KSE_UNKNOWN_SHAPES;
+
+class DiskCountsOp : public DiskKernel {
+  using DiskKernel::DiskKernel;
+  Status Run(tf::OpKernelContext* context) override {
+    return Locked(context, [&](const DiskAccess&, DiskTable& table) {
+      const Integers counts = {table.ids, table.missed_ids, table.rows_read, table.rows_prefetched,
+                               table.log.bytes_read, table.log.bytes_written,
+                               table.log.FileBytes(), table.capacity()};
+      int64_t* output;
+      TF_RETURN_IF_ERROR(Allocate(context, 0, {int64_t(counts.size())}, &output));
+      std::copy(counts.begin(), counts.end(), output);
+      return absl::OkStatus();
+    });
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseDiskCounts").Device(tf::DEVICE_CPU), DiskCountsOp);
+
+}  // namespace kse

@@ -1,0 +1,126 @@
+// The rows that an op works on, whether they are in variables or on disk.
+#pragma once
+
+#include <map>
+
+#include "../core/disk.h"
+#include "variables.h"
+
+namespace kse {
+
+struct HeldDisk {
+  DiskTable table;
+  Format format;
+  IdForm form;
+  float offset, scale;
+  int64_t rows;  // Unless the table has keys.
+};
+
+// A table on disk in an op's `variables`: its holder, and those of its ids.
+struct DiskAccess {
+  std::shared_ptr<HeldDisk> held;
+  RowOrigin origin;
+
+  Status Take(Variables* variables) {
+    tf::Tensor* holder;
+    TF_RETURN_IF_ERROR(variables->NextHolder(&holder));
+    held = HeldBy<HeldDisk>(*holder);
+    TF_RETURN_IF_ERROR(Require(held != nullptr, "A table on disk cannot be copied as a variable."));
+    origin = {{}, {0, held->offset, held->scale}, held->rows};
+    return held->form.Take(variables, &origin.ids, &origin.initial.seed, &origin.limit);
+  }
+
+  Status FindColumn(int64_t id, size_t* index) const {
+    const auto& columns = held->table.columns();
+    for (*index = 0; *index < columns.size() && columns[*index].id != id;) ++*index;
+    return Require(*index < columns.size(),
+                   "A table on disk holds one optimizer's state, and another optimizer has taken "
+                   "it over. Train it with one optimizer, or compile with a new one.");
+  }
+};
+
+// Brings an op's rows into their caches, and keeps them there while it lives.
+class DiskLoads {
+ public:
+  explicit DiskLoads(Load::Purpose purpose) : purpose_(purpose) {}
+  ~DiskLoads() {
+    for (auto& [table, each] : tables_) {
+      if (each.lock) table->Settle();
+    }
+  }
+
+  // Returns where the places of the bags' rows will be.
+  const int64_t* Add(const DiskAccess& disk, const Bags& bags) {
+    Loading& each = tables_[&disk.held->table];
+    each.disk = disk, each.load.purpose = purpose_;
+    int64_t* const places = places_.emplace_back(new int64_t[bags.id_count]).get();
+    each.load.parts.push_back({bags.ids, bags.id_count, places});
+    return places;
+  }
+
+  // All tables' reads are under way before any is waited for.
+  Status Run(const Parallel& parallel) {
+    if (tables_.empty()) return absl::OkStatus();
+    std::vector<std::pair<DiskTable*, Loading*>> all;
+    for (auto& [table, each] : tables_) {
+      each.lock = std::unique_lock<std::mutex>(table->mutex);
+      all.push_back({table, &each});
+    }
+    std::atomic<bool> in_range{true}, has_misses{false};
+    parallel(all.size(), [&](int64_t i) {
+      const auto [table, each] = all[i];
+      if (!table->BeginLoad(&each->load, each->disk.origin)) in_range = false;
+      if (!each->load.misses.empty()) has_misses = true;
+    });
+    TF_RETURN_IF_ERROR(Require(in_range, kBeyondTable));
+    parallel(has_misses ? all.size() : 0, [&](int64_t i) {
+      all[i].first->FinishLoad(&all[i].second->load, all[i].second->disk.origin);
+    });
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Loading {
+    DiskAccess disk;
+    Load load;
+    std::unique_lock<std::mutex> lock;
+  };
+
+  const Load::Purpose purpose_;
+  std::map<DiskTable*, Loading> tables_;  // Locked in this order, so that ops cannot deadlock.
+  std::vector<std::unique_ptr<int64_t[]>> places_;
+};
+
+// A lookup's rows and bags, for each feature. A shard count of 0 stands for a table on disk, whose
+// bags then name places in its cache.
+class Sources {
+ public:
+  Status Open(tf::OpKernelContext* context, const Integers& shard_counts, const Integers& widths) {
+    TF_RETURN_IF_ERROR(ReadBags(context, &bags));
+    TF_RETURN_IF_ERROR(variables_.Lock(context, /*writing=*/false));
+    rows.resize(shard_counts.size());
+    std::vector<std::pair<size_t, DiskTable*>> cached;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      if (shard_counts[i]) {
+        TF_RETURN_IF_ERROR(variables_.NextRows(shard_counts[i], widths.at(i), &rows[i]));
+        continue;
+      }
+      DiskAccess disk;
+      TF_RETURN_IF_ERROR(disk.Take(&variables_));
+      bags.at(i).ids = loads_.Add(disk, bags[i]);
+      cached.push_back({i, &disk.held->table});
+    }
+    TF_RETURN_IF_ERROR(loads_.Run(Threads(context)));
+    for (const auto [i, table] : cached) rows[i] = table->Column(0);
+    return absl::OkStatus();
+  }
+
+  std::vector<Rows> rows;
+  std::vector<Bags> bags;
+
+ private:
+  Variables variables_;
+  DiskLoads loads_{Load::kLookup};
+};
+
+}  // namespace kse

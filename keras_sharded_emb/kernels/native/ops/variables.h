@@ -1,0 +1,184 @@
+// A table's variables inside an op: locking them, growing them, and objects that they own.
+#pragma once
+
+#include "../core/mapping.h"
+#include "support.h"
+#include "tensorflow/core/common_runtime/dma_helper.h"
+#include "tensorflow/core/framework/allocation_description.pb.h"
+#include "tensorflow/core/framework/resource_mgr.h"
+#include "tensorflow/core/framework/resource_var.h"
+
+namespace kse {
+
+class OwnBuffer : public tf::TensorBuffer {
+ public:
+  using tf::TensorBuffer::TensorBuffer;
+  tf::TensorBuffer* root_buffer() override { return this; }
+  void FillAllocationDescription(tf::AllocationDescription* description) const override {
+    description->set_allocator_name("keras_sharded_emb");
+  }
+};
+
+class MappedBuffer : public OwnBuffer {
+ public:
+  explicit MappedBuffer(Mapping&& memory) : OwnBuffer(memory.data()), mapping(std::move(memory)) {}
+  size_t size() const override { return mapping.size(); }
+
+  Mapping mapping;
+};
+
+// A *holder* is an empty variable whose buffer owns a C++ object. So the object has a variable's
+// lifetime, lock and order among ops.
+template <typename Object>
+class ObjectBuffer : public OwnBuffer {
+ public:
+  explicit ObjectBuffer(std::shared_ptr<Object> object)
+      : OwnBuffer(nullptr), object(std::move(object)) {}
+  size_t size() const override { return 0; }
+
+  const std::shared_ptr<Object> object;
+};
+
+template <typename Object>
+std::shared_ptr<Object> HeldBy(const tf::Tensor& holder) {
+  const auto* buffer = dynamic_cast<const ObjectBuffer<Object>*>(tf::DMAHelper::buffer(&holder));
+  return buffer ? buffer->object : nullptr;
+}
+
+template <typename Object>
+Object& Hold(tf::Tensor* holder, std::shared_ptr<Object> object) {
+  tf::core::RefCountPtr<ObjectBuffer<Object>> buffer(new ObjectBuffer<Object>(std::move(object)));
+  *holder = tf::Tensor(tf::DT_UINT8, tf::TensorShape({0}), buffer.get());
+  return *buffer->object;
+}
+
+// Makes the object if there is none, so the variable must be locked for writing.
+template <typename Object>
+Object& HeldOrNew(tf::Tensor* holder) {
+  const auto held = HeldBy<Object>(*holder);
+  return held ? *held : Hold(holder, std::make_shared<Object>());
+}
+
+// After this, GrowRows up to `rows` cannot fail. Nothing else may share the matrix's buffer.
+inline MappedBuffer* MakeRoom(tf::Tensor* matrix, int64_t rows) {
+  const size_t bytes = rows * matrix->dim_size(1) * tf::DataTypeSize(matrix->dtype());
+  auto* mapped = dynamic_cast<MappedBuffer*>(tf::DMAHelper::buffer(matrix));
+  if (mapped && bytes <= mapped->size()) return mapped;
+  Mapping fresh;
+  Mapping& mapping = mapped ? mapped->mapping : fresh;
+  mapping.Reserve(std::max(bytes, matrix->TotalBytes()));
+  if (!mapped && matrix->NumElements()) {
+    std::memcpy(mapping.data(), matrix->data(), matrix->TotalBytes());
+  }
+  tf::core::RefCountPtr<MappedBuffer> buffer(new MappedBuffer(std::move(mapping)));
+  *matrix = tf::Tensor(matrix->dtype(), matrix->shape(), buffer.get());
+  return buffer.get();
+}
+
+// Gives a matrix at least so many rows, in place once it is mapped.
+inline void GrowRows(tf::Tensor* matrix, int64_t rows) {
+  if (rows <= matrix->dim_size(0)) return;
+  MappedBuffer* const buffer = MakeRoom(matrix, rows);
+  *matrix = tf::Tensor(matrix->dtype(), tf::TensorShape({rows, matrix->dim_size(1)}), buffer);
+}
+
+inline Status FormatOf(tf::DataType type, Format* format) {
+  *format = type == tf::DT_HALF ? kFloat16 : type == tf::DT_BFLOAT16 ? kBfloat16 : kFloat32;
+  return Require(*format != kFloat32 || type == tf::DT_FLOAT, "A table's rows are not floats.");
+}
+
+// Holds the locks of an op's `variables` input, taken in address order so that ops cannot deadlock.
+class Variables {
+ public:
+  Status Lock(tf::OpKernelContext* context, bool writing) {
+    tf::OpInputList handles;
+    TF_RETURN_IF_ERROR(context->input_list("variables", &handles));
+    std::vector<tf::Var*> ordered;
+    for (const tf::Tensor& handle : handles) {
+      TF_RETURN_IF_ERROR(Require(handle.NumElements() == 1, "Expected a variable's handle."));
+      variables_.emplace_back();
+      TF_RETURN_IF_ERROR(
+          tf::LookupResource(context, *Data<tf::ResourceHandle>(handle), &variables_.back()));
+      ordered.push_back(variables_.back().get());
+    }
+    std::sort(ordered.begin(), ordered.end());
+    ordered.erase(std::unique(ordered.begin(), ordered.end()), ordered.end());
+    for (tf::Var* variable : ordered) {
+      if (!writing) {
+        readers_.emplace_back(*variable->mu());
+        continue;
+      }
+      writers_.emplace_back(*variable->mu());
+      // TensorFlow's rule for sparse writes: leave earlier readers their buffer, and make later
+      // ones copy. A training step never reads a whole shard, so it never copies one.
+      tf::Tensor* tensor = variable->tensor();
+      if (tensor->NumElements() && !tensor->RefCountIsOne()) {
+        tf::Tensor copy(tensor->dtype(), tensor->shape());
+        if (!copy.IsInitialized()) throw std::bad_alloc();
+        std::memcpy(copy.data(), tensor->data(), tensor->TotalBytes());
+        *tensor = copy;
+      }
+      variable->copy_on_read_mode.store(true);
+    }
+    return absl::OkStatus();
+  }
+
+  // Hands out the variables in the order of the input. DT_INVALID stands for any type.
+  Status Next(tf::DataType type, int rank, tf::Tensor** tensor) {
+    TF_RETURN_IF_ERROR(Require(next_ < variables_.size(), "Too few variables."));
+    *tensor = variables_[next_++]->tensor();
+    return Require(
+        (type == tf::DT_INVALID || (*tensor)->dtype() == type) && (*tensor)->dims() == rank,
+        "A table's variable has the wrong type or rank.");
+  }
+
+  Status NextHolder(tf::Tensor** holder) { return Next(tf::DT_UINT8, 1, holder); }
+
+  Status NextRows(int64_t shard_count, int64_t width, Rows* rows) {
+    rows->width = width;
+    for (int64_t shard = 0; shard < shard_count; ++shard) {
+      tf::Tensor* tensor;
+      TF_RETURN_IF_ERROR(Next(tf::DT_INVALID, 2, &tensor));
+      TF_RETURN_IF_ERROR(FormatOf(tensor->dtype(), &rows->format));
+      TF_RETURN_IF_ERROR(Require(tensor->dim_size(1) == width, "A shard has the wrong width."));
+      const int64_t limit = tensor->dim_size(0) * shard_count + shard;
+      rows->limit = shard ? std::min(rows->limit, limit) : limit;
+      rows->shards.push_back(Data<float>(*tensor));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  std::vector<tf::core::RefCountPtr<tf::Var>> variables_;
+  std::vector<tf::tf_shared_lock> readers_;
+  std::vector<tf::mutex_lock> writers_;
+  size_t next_ = 0;
+};
+
+// A RowIds without its variables, which are the seed and any keys.
+struct IdForm {
+  bool has_keys;
+  RowIds ids;
+
+  // The numbers are `has_keys`, the step, the number of starts, and those.
+  static IdForm Read(Integers::const_iterator* next) {
+    const auto numbers = *next;
+    *next += 3 + numbers[2];
+    return {numbers[0] != 0, {nullptr, Integers(numbers + 3, *next), numbers[1]}};
+  }
+
+  // With keys, `limit` becomes their number.
+  Status Take(Variables* variables, RowIds* found, uint64_t* seed, int64_t* limit) const {
+    tf::Tensor* tensor;
+    TF_RETURN_IF_ERROR(variables->Next(tf::DT_INT64, 0, &tensor));
+    *seed = *Data<uint64_t>(*tensor);
+    *found = ids;
+    if (!has_keys) return absl::OkStatus();
+    TF_RETURN_IF_ERROR(variables->Next(tf::DT_INT64, 2, &tensor));
+    found->keys = Data<int64_t>(*tensor);
+    *limit = tensor->dim_size(0);
+    return absl::OkStatus();
+  }
+};
+
+}  // namespace kse

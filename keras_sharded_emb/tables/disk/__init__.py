@@ -1,0 +1,1 @@
+"""Tables whose rows and optimizer state are in files, behind a cache."""
