@@ -15,6 +15,7 @@ from keras_sharded_emb.dump.initial import InitialRows
 from keras_sharded_emb.dump.manifest import COUNTS_AND_AGES, ROWS, SAME_SLOTS, SCALE
 from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.specs.plan import format_bytes
+from keras_sharded_emb.tables.memory import check_room
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
 
@@ -79,9 +80,12 @@ class TableLoad:
         if own == initial and store.initializer.is_drawn:
             rows = partial(store.initial_rows, seed=initial.seed)
             self.reader, self._starts_alike = self.reader.with_initial_rows(rows), store.is_sparse
+        size = self.reader.num_rows() * self.reader.table.row_bytes / store.job.size
+        if store.table.disk is None and store.input_dim is None:
+            subject = f"Table {self._name}, with the untouched rows that its files leave out,"
+            check_room(size * store.job.local_size, subject, "Make it a fixed table on disk.")
         if store.table.disk is None or self._starts_alike:
             return
-        size = self.reader.num_rows() * self.reader.table.row_bytes / store.job.size
         if size > shutil.disk_usage(store.table.disk.folder).free:
             raise ValueError(
                 f"Table {self._name} was saved without its untouched rows, and now has other "
@@ -95,11 +99,17 @@ class TableLoad:
         # First, because the rows that a dynamic store creates take their age from its clock.
         state = store.get_state()
         known = {k: v for k, v in saved.state.items() if k in state and type(v) is type(state[k])}
+        if store.input_dim is not None and not self._overwritten:
+            # The rows that the checkpoint lacks may follow from it.
+            known.pop("seed", None)
         if self._starts_alike and saved.initial is not None:
             known["seed"] = saved.initial.seed
         if known:
             store.set_state({**state, **known})
         store.clear(self._overwritten)
+        for written in store.held_ids() if self._starts_alike and not self._overwritten else ():
+            covered = written[written < saved.input_dim]
+            store.write(covered, {ROWS: store.initial_rows(covered)})
         names = self._columns + ([SCALE] if SCALE in saved.columns else [])
         if not store.rows_are_weights or saved.input_dim is None:
             for keys, values in self._chunks(names):

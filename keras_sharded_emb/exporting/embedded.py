@@ -7,6 +7,7 @@ from keras_sharded_emb.dump.manifest import ROWS, SCALE
 from keras_sharded_emb.dump.reader import TableReader
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.kernels.portable.bags import pool_bags
+from keras_sharded_emb.tables.memory import check_room
 from keras_sharded_emb.text import quoted
 
 
@@ -19,6 +20,8 @@ class EmbeddedTable:
     def __init__(self, reader: TableReader) -> None:
         self._table = table = reader.table
         size = reader.num_rows() + (table.input_dim is None)
+        subject = f"In a self-contained export, table {quoted(table.name)}"
+        check_room(size * (table.row_bytes - 8), subject, "Drop self_contained.")
         self._columns = {
             name: _variable(name, (size, column.width), np.zeros((), column.dtype))
             for name, column in table.columns.items()

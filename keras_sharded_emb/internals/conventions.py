@@ -29,6 +29,13 @@ def call_count(optimizer: keras.optimizers.Optimizer) -> tf.Tensor:
     return tf.convert_to_tensor(optimizer.variables[0])
 
 
+def count_after(optimizer: keras.optimizers.Optimizer, tensors: list[tf.Tensor]) -> None:
+    """Makes a trace's later uses of that count wait. Keras would add to it at any time."""
+    count = optimizer.variables[0].value
+    with tf.control_dependencies(tensors):
+        tf.raw_ops.AssignAddVariableOp(resource=count.handle, value=tf.zeros((), count.dtype))
+
+
 def is_own_validation(arguments: dict[str, Any]) -> bool:
     """Whether Keras's `fit` is what calls `evaluate`, which it does with a private argument."""
     return any(name.startswith("_") for name in arguments)

@@ -1,5 +1,6 @@
 """Rewrites tables in one pass: other shards, another dtype, another format, no increments."""
 
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,6 +18,7 @@ from keras_sharded_emb.interop import hps, sok
 from keras_sharded_emb.interop.foreign import Chunks
 from keras_sharded_emb.interop.sources import SourceTable, TableFolder
 from keras_sharded_emb.specs.partition import Partition
+from keras_sharded_emb.specs.plan import format_bytes
 from keras_sharded_emb.text import quoted
 
 
@@ -64,6 +66,7 @@ def convert(
     objection = partial(dump_objection, kind=kind) if options.to == "dump" else None
     replacement = Replacement(destination, objection)
     with replacement as staging:
+        _check_room(inputs, staging)
         advance = _verify(source, inputs, progress)
 
         def chunks(item: SourceTable) -> Chunks:
@@ -122,6 +125,19 @@ def _check_destination(source: TableFolder, destination: Path, options: Options)
         raise ValueError(
             f"Converting {destination} in place would lose part of it. Choose a new folder."
         )
+
+
+def _check_room(inputs: dict[str, SourceTable], folder: Path) -> None:
+    """For a sparse table's files, which can be tiny beside all its rows."""
+    free = shutil.disk_usage(folder).free
+    for name, item in inputs.items():
+        if item.held and (size := item.num_rows * item.table.row_bytes) > free:
+            raise ValueError(
+                f"Table {quoted(name)} has {item.held.num_rows:,} written rows, but the result "
+                f"would hold all {item.num_rows:,}. That is {format_bytes(size)}, and the disk has "
+                f"{format_bytes(free)} free. Keep it a fixed table in a dump, or leave it out with "
+                "--table."
+            )
 
 
 def _verify(

@@ -174,16 +174,16 @@ class TableLayer(IdLayer):
         check_keras_files(self.table_stores(), "kse.save(model, path)")
         super().save_own_variables(store)
         for place, table in enumerate(self.table_stores()):
-            if not table.rows_are_weights:
-                keras_files.save_table(table, store, f"table_{place}_")
+            keras_files.save_table(table, store, f"table_{place}_")
 
     def load_own_variables(self, store: Any) -> None:
         check_keras_files(self.table_stores(), "kse.restore(model, path)")
         names = list(store.keys())
+        for place, table in enumerate(self.table_stores()):
+            keras_files.check_kind(table, store, f"table_{place}_")
         super().load_own_variables({x: store[x] for x in names if not x.startswith("table_")})
         for place, table in enumerate(self.table_stores()):
-            if not table.rows_are_weights:
-                keras_files.load_table(table, store, f"table_{place}_")
+            keras_files.load_table(table, store, f"table_{place}_")
 
 
 def check_keras_files(stores: list[Store], alternative: str, weights_only: bool = False) -> None:

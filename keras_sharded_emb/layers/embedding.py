@@ -11,7 +11,7 @@ import tensorflow as tf
 from keras_sharded_emb.layers.base import FeatureCall, TableLayer, output_shape
 from keras_sharded_emb.layers.rows import RowAccess
 from keras_sharded_emb.specs.disk import Disk
-from keras_sharded_emb.specs.layout import row_chunks
+from keras_sharded_emb.specs.layout import ROW_DTYPE, row_chunks
 from keras_sharded_emb.tables.table import Feature, Table, with_objects
 
 NO_LORA = "A step already changes only the rows that it touches, so train the table itself"
@@ -64,7 +64,8 @@ class OneTable(RowAccess, TableLayer):
     def set_weights(self, weights: Any) -> None:
         """Also takes the whole table, as Keras's `Embedding` does; then every rank must call it."""
         whole = [(self.input_dim, self.output_dim)]
-        if list(map(np.shape, weights)) == whole != [shard.shape for shard in self._shards]:
+        is_plain = [(shard.shape, shard.dtype) for shard in self._shards] == [(*whole, ROW_DTYPE)]
+        if list(map(np.shape, weights)) == whole and not is_plain:
             self._fill(weights[0])
         else:
             super().set_weights(weights)

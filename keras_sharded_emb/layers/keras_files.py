@@ -1,4 +1,4 @@
-"""A table that is dynamic or on disk in Keras's own files, which see only its empty anchor."""
+"""What Keras's own files would miss: a table's seed, and rows that are not among the weights."""
 
 import json
 from dataclasses import asdict, replace
@@ -14,38 +14,49 @@ CANDIDATES, INITIAL = "candidates_", "initial"
 
 def save_table(store: Store, arrays: Any, prefix: str) -> None:
     """`arrays` is what Keras gives to `save_own_variables`. It takes each array whole."""
+    for name, value in store.get_state().items():
+        arrays[prefix + name] = np.array([value], np.int64)
+    if store.rows_are_weights:
+        return
     keys = np.concatenate([np.zeros(0, np.int64), *store.held_ids()])
     arrays[prefix + KEYS] = keys
     for column, values in store.read_columns(keys, list(store.columns())).items():
         # HDF5 has no bfloat16.
         held = values.astype(ROW_DTYPE, copy=False) if column == "rows" else values
         arrays[prefix + _name(store, column)] = held
-    for name, value in store.get_state().items():
-        arrays[prefix + name] = np.array([value], np.int64)
     if store.is_sparse:
         arrays[prefix + INITIAL] = _initial(store)
     if store.candidates is not None:
         save_table(store.candidates, arrays, prefix + CANDIDATES)
 
 
-def load_table(store: Store, arrays: Any, prefix: str) -> None:
-    """As with any weight, the optimizer's state is loaded only if the optimizer is built."""
+def check_kind(store: Store, arrays: Any, prefix: str) -> None:
     names = set(arrays.keys())
     initial = np.asarray(arrays[prefix + INITIAL] if prefix + INITIAL in names else [])
     expected = _initial(store) if store.is_sparse else np.zeros(0)
-    if prefix + KEYS not in names or not np.array_equal(initial, expected):
+    if (prefix + KEYS in names) == store.rows_are_weights or not np.array_equal(initial, expected):
+        kind = f"fixed and {'on disk' if store.is_sparse else 'in memory'}"
         raise ValueError(
-            f"{store.label} is {'on disk' if store.is_sparse else 'dynamic'}, but the file has "
-            "another kind of table, or one with other initial rows. Use kse.save and kse.restore."
+            f"{store.label} is {kind if store.input_dim else 'dynamic'}, but the file has another "
+            "kind of table, or one with other initial rows. Use kse.save and kse.restore."
         )
+
+
+def load_table(store: Store, arrays: Any, prefix: str) -> None:
+    """As with any weight, the optimizer's state is loaded only if the optimizer is built."""
+    names = set(arrays.keys())
+    state = {x: int(arrays[prefix + x][0]) for x in store.get_state() if prefix + x in names}
+    if store.rows_are_weights:
+        store.set_state(state)
+        return
     keys = np.asarray(arrays[prefix + KEYS])
     saved = {x: prefix + _name(store, x) for x in store.columns()}
     columns = {column: arrays[name] for column, name in saved.items() if name in names}
     for column, values in columns.items():
         if values.shape != (len(keys), store.columns()[column].width):
             raise ValueError(f"{store.label} does not fit the file's {column}: {values.shape}.")
-    store.set_state({name: int(arrays[prefix + name][0]) for name in store.get_state()})
-    store.clear()
+    store.set_state(state)
+    store.clear(overwritten=["rows"])
     for start, stop in row_chunks(len(keys), store.output_dim):
         store.write(keys[start:stop], {name: x[start:stop] for name, x in columns.items()})
     store.note_total_rows(len(keys))

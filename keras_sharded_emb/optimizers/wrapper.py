@@ -7,7 +7,9 @@ import keras
 import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import current_job
+from keras_sharded_emb.internals.conventions import count_after
 from keras_sharded_emb.internals.members import parts_of_optimizer, slot_owners
+from keras_sharded_emb.kernels.interface import Gradient
 from keras_sharded_emb.layers.variables import store_of
 from keras_sharded_emb.lookup.gradients import terms_of
 from keras_sharded_emb.optimizers import dense_watch, gradients
@@ -217,6 +219,8 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
         self.build(variables)
         dense_variables, dense, tables = self._sort(grads, variables)
         self._check_replicas_once()
+        if tables and not tf.executing_eagerly():
+            count_after(self.core, [x for terms in tables.values() for x in _awaited(terms[0])])
         with tf.name_scope("average_gradients"):
             sizes = counted_rows(tables)
             dense, tables, sums = gradients.average_replicas(
@@ -316,6 +320,11 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
 
         assert self._parts.calls is not None
         when(tf.equal(self._parts.calls.assign_add(1), 2), compare)
+
+
+def _awaited(term: Gradient) -> list[tf.Tensor]:
+    """What shows that a lookup has succeeded. One that fails must not count as a step."""
+    return [each for each in (term.bags.ids, term.values) if tf.is_tensor(each)]
 
 
 def _key(variable: Any) -> int:

@@ -45,7 +45,9 @@ class Disk:
         if isinstance(cache_bytes, bool) or not isinstance(cache_bytes, int | float | np.number):
             raise TypeError(f"Disk has cache_bytes={cache_bytes!r}. Give bytes, such as 4 * 2**30.")
         if not 1 <= float(cache_bytes) < 2**62:
-            raise ValueError(f"Disk has cache_bytes={cache_bytes}. Use a positive number of bytes.")
+            raise ValueError(
+                f"Disk has cache_bytes={cache_bytes}. Use a positive number below 2^62."
+            )
         self.folder: str = os.fsdecode(folder)
         self.cache_bytes: int = int(cache_bytes)
         self._number: int = next(_numbers)

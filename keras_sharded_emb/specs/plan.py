@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from keras_sharded_emb.specs.disk import Claim, Disk, divide_cache, index_bytes
+from keras_sharded_emb.specs.disk import BYTES_PER_ENTRY, Claim, Disk, divide_cache, index_bytes
 from keras_sharded_emb.specs.layout import (
     BYTES_PER_KEY,
     ROW_DTYPE,
@@ -80,8 +80,14 @@ class Placed:
 
     @property
     def disk(self) -> np.ndarray:
-        """Each rank's bytes of rows and state in files, once all are written."""
-        return self.rows * self.demand.record_bytes * (self.demand.disk is not None)
+        """Each rank's bytes of files once all rows are written, with the space of old versions."""
+        return 1.5 * self.rows * self.demand.record_bytes * (self.demand.disk is not None)
+
+    @property
+    def has_growing_index(self) -> bool:
+        """Whether `memory` leaves out the index of a table on disk, since the data decides it."""
+        disk, is_dynamic = self.demand.disk, self.demand.kind == "hash"
+        return disk is not None and not index_bytes(self.rows.max(), is_dynamic, disk.cache_bytes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +149,13 @@ class Plan:
                 first = rank + 1
         who = "1 rank" if self.ranks == 1 else f"{self.ranks:,} ranks"
         heading = f"Estimate for {who} and a global batch of {self.batch_size:,}"
-        return "\n\n".join([heading, aligned(tables), aligned(ranks)])
+        notes = [
+            f"Table {quoted(table.demand.name)} also takes up to "
+            f"{BYTES_PER_KEY + BYTES_PER_ENTRY} B of memory for each id that is used."
+            for table in self.tables
+            if table.has_growing_index
+        ]
+        return "\n\n".join([heading, aligned(tables), aligned(ranks), *notes])
 
 
 def make_plan(

@@ -40,6 +40,14 @@ class RowInitializer:
         """False if each row has its own in the given array."""
         return self.given is None or self.given.ndim == 1
 
+    def extremes(self) -> np.ndarray:
+        """Values among which the rows' lie, before any constraint."""
+        if self.given is not None:
+            return self.given if self.given.dtype == np.float32 else self.given.astype(np.float32)
+        # The quantiles of the least and the greatest draw.
+        reach = {"uniform": (0, 1), "normal": (-5.3, 5.3), "truncated_normal": (-2, 2)}
+        return self.offset + self.scale * np.array(reach[self.distribution], np.float32)
+
     def describe(self, dtype: str, seed: int, fills: dict[str, float]) -> InitialRows:
         """What a reader needs to make the rows. Unless they are drawn, it must never have to."""
         given = self.given.tolist() if self.given is not None and self.is_drawn else [self.offset]

@@ -80,6 +80,14 @@ def check_fit(job: Job, needs: list[Need]) -> None:
     )
 
 
+def check_room(size: float, subject: str, cure: str) -> None:
+    """Raises MemoryError if the host could never hold so many bytes."""
+    if size > (total := _host_memory()[0]):
+        raise MemoryError(
+            f"{subject} takes {format_bytes(size)}, and the host has {format_bytes(total)}. {cure}"
+        )
+
+
 def _cache_bytes(needs: list[Need], rank: int) -> float:
     """The most that tables on disk take, apart from an index that grows with the keys."""
     wanted: dict[Disk, float] = {}

@@ -352,7 +352,7 @@ class Store:
         return {"seed": int(self.seed)} if is_used else {}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """`clear` must follow."""
+        """Rows that were never written change with the seed."""
         if "seed" in state:
             self.seed.assign(int(state["seed"]))
 

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from keras_sharded_emb.specs.disk import Disk
-from keras_sharded_emb.specs.layout import ROW_DTYPE, STORAGE_DTYPES
+from keras_sharded_emb.specs.layout import ROW_DTYPE, STORAGE_DTYPES, first_overflow
 from keras_sharded_emb.specs.plan import PLACEMENTS
 from keras_sharded_emb.tables.initializers import RowInitializer, by_row
 from keras_sharded_emb.tables.optimizer_rules import check_own_optimizer
@@ -116,7 +116,11 @@ class Table:
                 "Use NonNeg, or MaxNorm, UnitNorm or MinMaxNorm (at rate=1) with axis=1."
             )
         self.embeddings_initializer = keras.initializers.get(self.embeddings_initializer)
-        self.row_initializer()
+        if lost := first_overflow(self.row_initializer().extremes(), self.storage_dtype):
+            raise ValueError(
+                f"{self.label} has initial values such as {lost:g}, which would be infinite in "
+                f"{self.storage_dtype}. Use smaller ones, or another storage_dtype."
+            )
         self.embeddings_regularizer = keras.regularizers.get(self.embeddings_regularizer)
         if type(self.embeddings_regularizer) not in (*REGULARIZERS, type(None)):
             raise ValueError(

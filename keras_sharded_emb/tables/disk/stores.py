@@ -87,7 +87,8 @@ class DiskFixedStore(OnDisk):
                 index = kernels.new_index()
                 self._keyed = KeyedRows(index, size, self.seed, keys, None, Uniform(0, 0), [])
             self._open(self._size)
-            self._write_given_rows()
+            for ids in () if self.initializer.is_drawn else self.all_ids(self.partition.rows):
+                self.write(ids, {"rows": self.initial_rows(ids)})
 
     def find(self, keys: tf.Tensor, create: bool = False) -> tf.Tensor:
         """Every key has a row, with `create` or without."""
@@ -138,17 +139,16 @@ class DiskFixedStore(OnDisk):
     def clear(self, overwritten: Sequence[str] = ()) -> None:
         self._before_changing_all()
         self.suspects.clear()
+        if "rows" not in overwritten:
+            for ids in self.held_ids() if self.slot_names else ():
+                slots = {name: self._columns[name] for name in self.slot_names}
+                self.write(ids, {n: np.full((len(ids), x.width), x.fill) for n, x in slots.items()})
+            return
         self._tier.rows.clear()
         if self._keyed is not None:
             self._keyed.size.assign(0)
             replace(self._keyed.keys[0], tf.zeros((0, 1), tf.int64))
             self.kernels.empty_index(self._keyed)
-        if "rows" not in overwritten:
-            self._write_given_rows()
-
-    def _write_given_rows(self) -> None:
-        for ids in () if self.initializer.is_drawn else self.all_ids(self.partition.rows):
-            self.write(ids, {"rows": self.initial_rows(ids)})
 
     def _keys(self) -> Shards | None:
         return None if self._keyed is None else self._keyed.keys

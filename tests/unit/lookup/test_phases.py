@@ -18,7 +18,7 @@ from keras_sharded_emb.tables.addresses import Creation
 from keras_sharded_emb.tables.build import build_stores
 from keras_sharded_emb.tables.updates import StepCounts, apply_gradients
 
-FIRST_STEP = StepCounts(tf.constant(1.0), tf.constant(1))
+FIRST_STEP = StepCounts(tf.constant(1, tf.int64), tf.constant(1.0), tf.constant(1))
 
 ROWS, WIDTH = 101, 3
 

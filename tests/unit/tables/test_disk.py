@@ -16,6 +16,7 @@ from support.reference import close, using_kernels
 from support.steps import descend
 from support.storage import (
     assert_same_bits,
+    bits_of,
     fit,
     skewed,
     small_disk,
@@ -97,18 +98,22 @@ def test_rows_that_are_only_read_take_no_space(tmp_path):
     assert layer.store.disk_counts().file_bytes == 0
 
 
-def test_a_full_disk_ends_the_step_and_nothing_is_lost(tmp_path):
-    disk, memory = two_tables(fixed={"disk": small_disk(tmp_path, 0.02)}), two_tables()
+@pytest.mark.parametrize("part", [0.001, 0.02, 0.03, 0.05])
+def test_a_full_disk_ends_a_step_before_it_changes_anything(tmp_path, part):
+    disk = two_tables("adam", fixed={"disk": small_disk(tmp_path, part)})
+    memory, batches = two_tables("adam"), [skewed(1, seed) for seed in range(60)]
     full = pytest.raises(
         tf.errors.ResourceExhaustedError,
         match=f'"items" keeps its rows in {tmp_path}/scratch.* write.*File too large. Free some',
     )
     with files_limited_to(200_000), full:
-        fit(disk, 200)
+        for batch in batches:
+            disk.train_on_batch(*batch)
     kse.save(disk, tmp_path / "saved")
-    kse.restore(memory, tmp_path / "saved")
-    for model in (disk, memory):
-        fit(model, seed=1)
+    for batch in batches[int(disk.optimizer.iterations) :]:
+        disk.train_on_batch(*batch)
+    for batch in batches:
+        memory.train_on_batch(*batch)
     assert_same_bits(disk, memory)
 
 
@@ -155,7 +160,7 @@ def test_every_reader_makes_the_rows_that_a_save_leaves_out(tmp_path, options):
     close(kse.Predictor(tmp_path / "export").predict(np.arange(50)), expected)
 
 
-def test_a_restore_that_would_write_ten_billion_rows_is_refused(tmp_path):
+def test_what_would_write_ten_billion_rows_is_refused(tmp_path, capsys):
     def build(initializer):
         disk = kse.Disk(tmp_path, 10**6)
         return plain_model(kse.ShardedEmbedding(10**10, 4096, initializer, disk=disk, name="t"))
@@ -163,6 +168,36 @@ def test_a_restore_that_would_write_ten_billion_rows_is_refused(tmp_path):
     kse.save(build("uniform"), tmp_path / "saved")
     with pytest.raises(ValueError, match="other initial rows.*embeddings_initializer"):
         kse.restore(build("zeros"), tmp_path / "saved")
+    with pytest.raises(MemoryError, match="Make it a fixed table on disk"):
+        kse.restore(plain_model(kse.DynamicEmbedding(4096, name="t")), tmp_path / "saved")
+    with pytest.raises(MemoryError, match="Drop self_contained"):
+        kse.export(build("uniform"), tmp_path / "export", self_contained=True)
+    assert main(["convert", str(tmp_path / "saved"), str(tmp_path / "sok"), "--to", "sok"]) == 1
+    assert "would hold all 10,000,000,000" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("saved_as", ["fixed", "on disk", "dynamic"])
+def test_rows_that_a_checkpoint_lacks_keep_their_values(tmp_path, saved_as):
+    def trained(layer, ids):
+        model = kse.distribute(plain_model(layer))
+        model.compile("adagrad", "mse")
+        model.train_on_batch(np.array(ids), np.ones((len(ids), 2)))
+        return model
+
+    disk = kse.Disk(tmp_path, 99) if saved_as == "on disk" else None
+    old = (
+        kse.DynamicEmbedding(2, name="t")
+        if saved_as == "dynamic"
+        else kse.ShardedEmbedding(30, 2, name="t", disk=disk, seed=1)
+    )
+    kse.save(trained(old, [1, 2]), tmp_path / "saved")
+    found = []
+    for disk in (None, kse.Disk(tmp_path, 99)):
+        layer = kse.ShardedEmbedding(40, 2, name="t", disk=disk, seed=1 + (saved_as != "on disk"))
+        model = trained(layer, [2, 3, 35])
+        kse.restore(model, tmp_path / "saved")
+        found.append([layer.store.read(np.arange(40), name) for name in ("rows", "accumulator")])
+    close(*found, 0)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -180,11 +215,20 @@ def test_keras_files_and_load_model_keep_the_tables_and_their_shared_disk(tmp_pa
     fit(model)
     model.save(tmp_path / "model.keras")
     kse.save(model, tmp_path / "saved")
+    trained = []
     for load, name in ((keras.models.load_model, "model.keras"), (kse.load_model, "saved")):
         twin = load(tmp_path / name)
         close(twin(skewed(9, 5)[0]), model(skewed(9, 5)[0]), 0)
         assert twin.get_layer("items").store.table.disk is twin.get_layer("users").store.table.disk
-    assert_same_bits(twin, model)
+        for each in [twin] + [model] * (name == "saved"):
+            fit(each, 3, seed=1)
+        trained.append(bits_of(twin))
+    for bits in trained:
+        assert_same_bits(bits, model)
+    layer = kse.ShardedEmbedding(6000, 24, name="items", **options)
+    plain_model(layers[0]).save_weights(tmp_path / "t.weights.h5")
+    with pytest.raises(ValueError, match="fixed and in memory, but the file"):
+        plain_model(layer).load_weights(tmp_path / "t.weights.h5")
 
 
 def test_a_table_in_control_flow_trains_as_in_memory(tmp_path):
@@ -215,12 +259,13 @@ def test_tables_divide_a_cache_by_need_and_the_plan_says_so(tmp_path, capsys):
     )
     assert small == 100 and 0.7 * 2**20 < large * (32 + 27) < 2**20
     assert layer.plan.memory[0] == pytest.approx(2**20 + 8 * 1_000_100, abs=2)
-    assert "up to 61.0 MiB" in str(layer.plan)
+    assert "up to 91.6 MiB" in str(layer.plan)
 
     command = "plan --ranks 2 --table items 1e10 64 1 --optimizer sgd --storage-dtype bfloat16"
     assert main([*command.split(), "--cache", "2GiB"]) == 0
     printed = capsys.readouterr().out
-    assert "64 bfloat16" in printed and "2.0 GiB" in printed and "up to 596.0 GiB" in printed
+    assert "64 bfloat16" in printed and "2.0 GiB" in printed and "up to 894.1 GiB" in printed
+    assert "up to 64 B of memory for each id" in printed
     lines = []
     two_tables(disk=disk, storage_dtype="float16").summary(print_fn=lambda x, **_: lines.append(x))
     assert "6,000 rows of 24 float16, 281.2 KiB" in lines[-2] and "On disk" in lines[-2]
@@ -239,6 +284,12 @@ def test_what_cannot_work_is_refused(tmp_path):
         "cannot keep its rows in .*file/x: Not a directory": lambda: kse.DynamicEmbedding(
             1, disk=kse.Disk(tmp_path / "file/x", 1)
         ),
+        "such as 100000, which would be infinite": lambda: kse.ShardedEmbedding(
+            1, 1, initializers.Constant(1e5), storage_dtype="float16"
+        ),
+        "100000 would be infinite": lambda: kse.ShardedEmbedding(
+            1, 1, storage_dtype="float16"
+        ).set_weights([np.full((1, 1), 1e5)]),
         "Lower cache_bytes": lambda: kse.DynamicEmbedding(1, disk=kse.Disk(tmp_path, 2 * memory)),
         "disk=kse.Disk": lambda: kse.ShardedEmbedding(10**12, 64),
     }

@@ -25,7 +25,8 @@ struct Load {
     int64_t count;
     int64_t* places;
   };
-  enum Purpose { kLookup, kChange, kOverwrite };
+  // A step that has begun to change weights must finish, so a full disk does not stop kUpdate.
+  enum Purpose { kLookup, kUpdate, kChange, kOverwrite };
 
   Purpose purpose;
   std::vector<Part> parts;
@@ -74,7 +75,7 @@ class DiskTable {
 
   // Finds the cached rows, and asks the disk for the others. False if an address is out of range.
   bool BeginLoad(Load* load, const RowOrigin& origin) {
-    log.CheckWrites();
+    if (load->purpose == Load::kLookup) log.CheckWrites();
     where_.Reserve(origin.limit * sizeof(uint64_t));
     const uint64_t* const where = where_.As<uint64_t>();
     const uint64_t limit = origin.limit;
@@ -118,7 +119,7 @@ class DiskTable {
     for (const auto [address, result] : load->misses) {
       const uint64_t entry = Where(address);
       if (!IsCached(entry)) {
-        const int64_t place = TakePlace();
+        const int64_t place = TakePlace(/*may_fail=*/load->purpose != Load::kUpdate);
         for (size_t i = 0; i < cache_.size() && load->purpose != Load::kOverwrite; ++i) {
           CopyColumn(address, load->deliveries, origin, i, Cell(i, place));
         }
@@ -234,7 +235,7 @@ class DiskTable {
   bool Remove(const std::vector<int64_t>& removed, const std::vector<int64_t>& movers,
               const int64_t* holes, const RowOrigin& origin) {
     std::vector<int64_t> places(movers.size());
-    Load load{Load::kChange, {{movers.data(), int64_t(movers.size()), places.data()}}};
+    Load load{Load::kUpdate, {{movers.data(), int64_t(movers.size()), places.data()}}};
     if (!BeginLoad(&load, origin)) return false;
     FinishLoad(&load, origin);
     for (const int64_t address : removed) {
@@ -300,13 +301,13 @@ class DiskTable {
   }
 
   // A load that needs more places than there are gets them until the table settles.
-  int64_t TakePlace() {
+  int64_t TakePlace(bool may_fail) {
     if (!vacant_.empty()) {
       const int64_t place = vacant_.back();
       vacant_.pop_back();
       return place;
     }
-    if (used_ >= capacity_) {
+    if (used_ >= capacity_ && (may_fail || log.CanAppend())) {
       PrefetchVictims();
       const int64_t place = policy_.Choose(used_, [&](int64_t at) { return TenantOf(at).address; });
       if (place >= 0) return Evict(place), place;

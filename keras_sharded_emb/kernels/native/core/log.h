@@ -71,11 +71,20 @@ class Log {
     layouts_.push_back(std::move(layout));
   }
 
+  // Whether the next Append is sure to succeed. After a failed write it is false until a lookup
+  // has tried that again.
+  bool CanAppend() {
+    try {
+      if (!has_failed_) MakeRoom();
+    } catch (const Failure&) {
+    }
+    return !has_failed_;
+  }
+
   // Returns the position, and room for the record. It changes nothing if it throws.
   std::pair<int64_t, char*> Append(int64_t address) {
     const int64_t bytes = layout().Bytes();
-    if (open_ >= 0 && (segments_[open_].count + 1) * (bytes + 8) > segment_bytes_) Seal();
-    if (open_ < 0) Open();
+    MakeRoom();
     Segment& segment = segments_[open_];
     char* const start = segment.buffer->data.data();
     const int64_t offset = segment.count * bytes;
@@ -131,7 +140,8 @@ class Log {
       if (writing_.size() <= most_pending && !buffer->IsDone()) return;
       if (buffer->Wait()) {
         StartWrite(buffer);
-        if (const int error = buffer->Wait()) Fail("write", error);
+        const int error = buffer->Wait();
+        if ((has_failed_ = error)) Fail("write", error);
       }
       writing_.pop_front();
       spare_.push_back(std::move(segments_[number].buffer));
@@ -181,7 +191,7 @@ class Log {
     for (const int64_t number : writing_) segments_[number].buffer->Wait();
     file_->Empty();
     segments_.clear(), free_.clear(), writing_.clear(), spare_.clear();
-    open_ = -1, live_bytes_ = 0;
+    open_ = -1, live_bytes_ = 0, has_failed_ = false;
   }
 
  private:
@@ -199,6 +209,11 @@ class Log {
     fetch->positions = std::move(positions);
     fetch->data.reset(new char[fetch->Bytes()]);
     return fetch;
+  }
+
+  void MakeRoom() {
+    if (open_ >= 0 && (segments_[open_].count + 1) * (layout().Bytes() + 8) > segment_bytes_) Seal();
+    if (open_ < 0) Open();
   }
 
   void Open() {
@@ -250,6 +265,7 @@ class Log {
   std::vector<std::shared_ptr<RunWrite>> spare_;
   int64_t open_ = -1, live_bytes_ = 0, openings_ = 0;
   size_t hand_ = 0;
+  bool has_failed_ = false;
 };
 
 }  // namespace kse

@@ -202,7 +202,7 @@ class UpdateOp : public GradientKernel {
                                "Expected settings for each table."));
     Variables variables;
     TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/true));
-    DiskLoads loads(Load::kChange);
+    DiskLoads loads(Load::kUpdate);
     std::vector<UpdateJob> jobs(tables.size());
     std::vector<DiskAccess> disks(tables.size());
     std::vector<Integers> slot_ids(tables.size());
