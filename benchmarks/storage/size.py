@@ -41,7 +41,7 @@ def in_all(value: float) -> float:
     return float(sum(current_job().all_gather_object("benchmark", value)))
 
 
-def written_table(folder: Path, gigabytes: float, cache_bytes: int) -> Verdict:
+def written_table(folder: Path, gigabytes: float, cache_bytes: int, saves: bool) -> Verdict:
     """Trains every row once, and then on skewed ids. The processes are idle after a tiny `fit`."""
     rows, batch = int(gigabytes * 1e9) // (WIDTH * 8), BATCH // kse.size()
     random = np.random.default_rng(kse.rank())
@@ -67,6 +67,11 @@ def written_table(folder: Path, gigabytes: float, cache_bytes: int) -> Verdict:
     say(f"A skewed step takes {1e3 * steps[-1]:.0f} ms, with {file_bytes / 1e9:.1f} GB of files.")
     peak = in_all(mebibytes("VmHWM") - idle) * 2**20
     claim = f"Peak of {peak / GIB:.2f} GiB above the idle processes, over the cache"
+    if saves:
+        saving = timed(lambda: kse.save(model, folder / "saved"))
+        restoring = timed(lambda: kse.restore(model, folder / "saved"))
+        highest = in_all(mebibytes("VmHWM") - idle) / 1024
+        say(f"Saved in {saving:.0f} s and restored in {restoring:.0f} s, within {highest:.2f} GiB.")
     return Verdict(claim, peak / cache_bytes, at_most=1.25)
 
 
@@ -97,11 +102,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gigabytes", type=float, default=30, help="of rows and state")
     parser.add_argument("--cache-bytes", type=int, default=2 * GIB, help="over all ranks")
+    parser.add_argument("--save", action="store_true", help="also save and restore the 30 GB")
     parser.add_argument("--folder", type=Path, default=Path())
     options = parser.parse_args()
     kse.init()
     folder = options.folder / "disk-size"
-    verdict = written_table(folder, options.gigabytes, options.cache_bytes)
+    verdict = written_table(folder, options.gigabytes, options.cache_bytes, options.save)
     sparse_table(folder)
     in_all(0)
     if kse.rank() == 0:
