@@ -29,6 +29,7 @@ from keras_sharded_emb.step.metrics import Join, OutputLossWeight, SharedState, 
 from keras_sharded_emb.step.own_steps import checking_gradients
 from keras_sharded_emb.step.sequences import folding_time, sizing_stateful_rnns
 from keras_sharded_emb.step.traces import Trace, Traces, frozen_parts
+from keras_sharded_emb.tables.store import Store
 
 PURPOSES = {"train": "model.fit", "test": "model.evaluate", "predict": "model.predict"}
 UNEQUAL_STEPS = (
@@ -75,12 +76,16 @@ class Step:
         self.has_built_model = False
         self._traces = Traces()
         self._may_open = self._may_defer = job.size > 1
+        self._checked = self._on_disk() if job.size > 1 else []
 
     @property
     def looks_ahead(self) -> bool:
         """Whether some of a step's work can be done while the one before it runs."""
+        return self._job.size > 1 or bool(self._on_disk())
+
+    def _on_disk(self) -> list[Store]:
         stores = filter(None, map(store_of, self._model.weights))
-        return self._job.size > 1 or any(store.is_on_disk for store in stores)
+        return [store for store in stores if store.is_on_disk]
 
     def prefetch(self, ready: Ready | None) -> None:
         if ready is not None and ready.trace.opening is not None:
@@ -102,6 +107,9 @@ class Step:
 
     def make_ready(self, batch: Any) -> Ready | None:
         """None if the batch has no trace yet, or needs none. It involves no other rank."""
+        # This runs in a vote, which raises an error on every rank.
+        for store in self._checked:
+            store.check_disk()
         trace = None if self._model.run_eagerly else self._traces.find(batch)
         if trace is None:
             return None

@@ -170,6 +170,9 @@ class Store:
     def prefetch(self, keys: tf.Tensor) -> None:
         """A coming lookup will ask for these keys, which have not been checked."""
 
+    def check_disk(self) -> None:
+        """Raises if rows could not be written to the table's file."""
+
     def disk_counts(self) -> DiskCounts | None:
         return None
 

@@ -26,10 +26,8 @@ def test_in_one_process(outcome, name):
     assert f"{name} passed" in outcome.output, outcome.output[-5000:]
 
 
-def test_a_full_disk_on_one_rank_ends_the_job_with_its_path(tmp_path):
+def test_a_full_disk_on_one_rank_is_raised_on_both_and_loses_nothing(tmp_path):
     outcome = run_ranks([SCRIPT, tmp_path, "one_ranks_disk_fills"], 2, tmp_path, deadline=120)
-    assert outcome.returncode and not outcome.survivors
-    assert f"keeps its rows in {tmp_path}/scratch" in outcome.logs[1], outcome.output
-    assert "File too large" in outcome.logs[1] and "Rank 0 of 2" in outcome.logs[0]
+    assert outcome.output.count("one_ranks_disk_fills passed") == 2, outcome.output[-5000:]
     assert main(["verify", str(tmp_path / "saved")]) == 0
     assert not list((tmp_path / "scratch").iterdir())

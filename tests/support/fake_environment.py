@@ -51,7 +51,7 @@ class FakeEnvironment:
         venv.create(root, symlinks=True)
         self.python = root / "bin/python"
         self.site = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(root)}))
-        for package in ("keras_sharded_emb", "numpy", "pip", "psutil"):
+        for package in ("keras_sharded_emb", "ml_dtypes", "numpy", "pip", "psutil"):
             real = installed.folder_of(package)
             for path in (real, *real.parent.glob(f"{package}.libs")):
                 (self.site / path.name).symlink_to(path)

@@ -51,6 +51,7 @@ class DiskRows:
         descriptor: Of an empty file, which it keeps open.
         owner: Starts the message of a failure.
         size: The number of addresses, unless `ids` has keys.
+        patience: How many lookups go on after a failed write, so that `check` can report it first.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class DiskRows:
         ids: RowIds,
         initial: Uniform,
         cache_bytes: int,
+        patience: int,
     ) -> None:
         self._ops, self.variables = ops, [holder, *ids.variables]
         self._numbers = itertools.count()
@@ -75,7 +77,9 @@ class DiskRows:
         segment_bytes = 1 << (least - 1).bit_length()
         numbers = [descriptor, rows.width, STORAGE_DTYPES.index(rows.dtype), segment_bytes, size]
         text = owner.encode(errors="backslashreplace")
-        ops.kse_open_disk([*numbers, *ids.numbers], text, *initial, variables=[holder.handle])
+        ops.kse_open_disk(
+            [*numbers, patience, *ids.numbers], text, *initial, variables=[holder.handle]
+        )
 
     def new_column(self, column: Column) -> DiskColumn:
         """The first is the rows. A later one exists while it is among those of `arrange`."""
@@ -111,6 +115,10 @@ class DiskRows:
     def remove(self, removed: tf.Tensor, movers: tf.Tensor, holes: tf.Tensor) -> tf.Tensor:
         """An op that deletes rows, and moves others to the `holes` among their addresses."""
         return self._ops.kse_remove_from_disk(removed, movers, holes, self._handles())
+
+    def check(self) -> None:
+        """Raises the failure of a write in the background, unless it succeeds now."""
+        self._ops.kse_check_disk(self._handles())
 
     def clear(self) -> None:
         self._ops.kse_clear_disk(self._handles())

@@ -32,6 +32,9 @@ class OnDisk(Store):
     def disk_counts(self) -> DiskCounts:
         return self._tier.rows.counts()
 
+    def check_disk(self) -> None:
+        self._tier.rows.check()
+
     def prefetch(self, keys: tf.Tensor) -> None:
         self._tier.rows.prefetch(self._known(keys))
 
@@ -114,7 +117,7 @@ class DiskFixedStore(OnDisk):
     def read_columns(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
         columns = [self.variables[name][0] for name in names]
         written, found = self._tier.rows.read(self._addresses(ids), columns)
-        values = dict(zip(names, map(np.array, found), strict=True))
+        values = {name: rows.numpy() for name, rows in zip(names, found, strict=True)}
         if "rows" in values and (lacking := ~written.numpy()).any():
             values["rows"][lacking] = self.initial_rows(np.asarray(ids)[lacking])
         return values

@@ -21,6 +21,8 @@ from keras_sharded_emb.tables.store import StoreSpec
 from keras_sharded_emb.tables.table import Table
 
 IN_MEMORY = ("tmpfs", "ramfs")
+# In lookups. A vote tells all ranks of a full disk, and the next may be two rounds of steps away.
+PATIENCE = 70
 
 _sharing: "weakref.WeakKeyDictionary[Disk, weakref.WeakSet[DiskTier]]"
 _sharing = weakref.WeakKeyDictionary()
@@ -55,6 +57,7 @@ class DiskTier:
                 ids=ids,
                 initial=initial,
                 cache_bytes=self._disk.cache_bytes,
+                patience=PATIENCE if partition.ranks > 1 else 0,
             )
         _sharing.setdefault(self._disk, weakref.WeakSet()).add(self)
         self._divide()

@@ -17,7 +17,7 @@ import tensorflow as tf
 from support.checkpoint_models import plain_model
 from support.reference import close, kernel_sets
 from support.steps import output_as_loss
-from support.storage import assert_same_bits, counts_of, fit, small_disk, two_tables
+from support.storage import BATCH, assert_same_bits, counts_of, fit, skewed, small_disk, two_tables
 
 import keras_sharded_emb as kse
 from keras_sharded_emb.dump.reader import Dump
@@ -92,9 +92,18 @@ def one_ranks_disk_fills(folder):
     model = two_tables(disk=small_disk(folder, 0.02))
     fit(model, 2)
     kse.save(model, folder / "saved")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if kse.rank() == 1:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-    fit(model, 500)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    with pytest.raises(Exception, match=f"rows in {folder}/scratch.*File too large"):
+        fit(model, 500)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    memory, steps = two_tables(), int(model.optimizer.iterations) - 2
+    fit(memory, 2)
+    memory.fit(*(x[: steps * BATCH] for x in skewed(500)), BATCH, shuffle=False, verbose=0)
+    for each in (model, memory):
+        fit(each, seed=1)
+    assert_same_bits(model, memory)
 
 
 if __name__ == "__main__":

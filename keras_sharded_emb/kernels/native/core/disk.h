@@ -49,6 +49,8 @@ class DiskTable {
 
   std::mutex mutex;
   Log log;
+  // For how many lookups rows stay in memory after a write has failed, before one reports it.
+  int64_t patience = 0;
   // The ids that lookups have had, those among them that missed, and the rows that were read for
   // them: all, and those that had been asked for ahead.
   int64_t ids = 0, missed_ids = 0, rows_read = 0, rows_prefetched = 0;
@@ -75,7 +77,7 @@ class DiskTable {
 
   // Finds the cached rows, and asks the disk for the others. False if an address is out of range.
   bool BeginLoad(Load* load, const RowOrigin& origin) {
-    if (load->purpose == Load::kLookup) log.CheckWrites();
+    if (load->purpose == Load::kLookup) CheckWritesPatiently();
     where_.Reserve(origin.limit * sizeof(uint64_t));
     const uint64_t* const where = where_.As<uint64_t>();
     const uint64_t limit = origin.limit;
@@ -116,10 +118,12 @@ class DiskTable {
   // If it throws, every row is still either in the cache or in the log.
   void FinishLoad(Load* load, const RowOrigin& origin) {
     for (const auto& fetch : load->deliveries.fetches) log.Await(*fetch);
+    const bool may_fail =
+        load->purpose == Load::kLookup ? !patience : load->purpose != Load::kUpdate;
     for (const auto [address, result] : load->misses) {
       const uint64_t entry = Where(address);
       if (!IsCached(entry)) {
-        const int64_t place = TakePlace(/*may_fail=*/load->purpose != Load::kUpdate);
+        const int64_t place = TakePlace(may_fail);
         for (size_t i = 0; i < cache_.size() && load->purpose != Load::kOverwrite; ++i) {
           CopyColumn(address, load->deliveries, origin, i, Cell(i, place));
         }
@@ -295,6 +299,15 @@ class DiskTable {
     }
   }
 
+  void CheckWritesPatiently() {
+    try {
+      log.CheckWrites();
+      failed_lookups_ = 0;
+    } catch (const Failure&) {
+      if (++failed_lookups_ > patience) throw;
+    }
+  }
+
   void FetchTheRest(Deliveries* deliveries) {
     std::vector<int64_t> lacking = deliveries->Lacking();
     if (!lacking.empty()) deliveries->TakeFrom(log.StartFetch(std::move(lacking), true), log);
@@ -399,7 +412,7 @@ class DiskTable {
   Prefetches prefetches_;
   std::deque<std::shared_ptr<Fetch>> cleaning_;
   std::vector<int64_t> vacant_;
-  int64_t capacity_ = 0, used_ = 0, room_ = 0;
+  int64_t capacity_ = 0, used_ = 0, room_ = 0, failed_lookups_ = 0;
 };
 
 }  // namespace kse

@@ -4,7 +4,7 @@
 namespace kse {
 
 // `numbers` are the file's descriptor, the width, the Format, a segment's bytes, the number of
-// rows, and then those of an IdForm.
+// rows, the patience, and then those of an IdForm.
 REGISTER_OP("KseOpenDisk").Input("numbers: int64").Input("owner: string").Input("offset: float")
     .Input("scale: float").KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
 
@@ -17,12 +17,13 @@ class OpenDiskOp : public Kernel {
     TF_RETURN_IF_ERROR(variables.NextHolder(&holder));
     const Integers numbers = IntegersOf(context->input(0));
     const auto format = static_cast<Format>(numbers.at(2));
-    auto form = numbers.begin() + 5;
+    auto form = numbers.begin() + 6;
     const std::string owner = context->input(1).scalar<tf::tstring>()();
     Hold(holder, std::shared_ptr<HeldDisk>(new HeldDisk{
                      {int(numbers[0]), owner, numbers[1], format, numbers[3]}, format,
                      IdForm::Read(&form), *Data<float>(context->input(2)),
-                     *Data<float>(context->input(3)), numbers[4]}));
+                     *Data<float>(context->input(3)), numbers[4]}))
+        .table.patience = numbers[5];
     return absl::OkStatus();
   }
 };
@@ -177,6 +178,19 @@ class ClearDiskOp : public DiskKernel {
   }
 };
 REGISTER_KERNEL_BUILDER(Name("KseClearDisk").Device(tf::DEVICE_CPU), ClearDiskOp);
+
+REGISTER_OP("KseCheckDisk").KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
+
+class CheckDiskOp : public DiskKernel {
+  using DiskKernel::DiskKernel;
+  Status Run(tf::OpKernelContext* context) override {
+    return Locked(context, [&](const DiskAccess&, DiskTable& table) {
+      table.log.CheckWrites();
+      return absl::OkStatus();
+    });
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseCheckDisk").Device(tf::DEVICE_CPU), CheckDiskOp);
 
 // In the order of `DiskCounts`.
 REGISTER_OP("KseDiskCounts").KSE_VARIABLES.Output("counts: int64").KSE_UNKNOWN_SHAPES;
