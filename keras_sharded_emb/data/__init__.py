@@ -1,4 +1,4 @@
-"""Readers that stream each rank's part of a file, or of a glob, into `tf.data`."""
+"""Readers that stream each rank's part of some files into `tf.data`."""
 
 try:
     import pyarrow  # noqa: F401
@@ -10,10 +10,11 @@ except ImportError as error:
 
 from keras_sharded_emb.data.readers import (
     read_criteo,
+    read_csv,
     read_libsvm,
     read_parquet,
     read_ratings,
     read_text,
 )
 
-__all__ = ["read_criteo", "read_libsvm", "read_parquet", "read_ratings", "read_text"]
+__all__ = ["read_criteo", "read_csv", "read_libsvm", "read_parquet", "read_ratings", "read_text"]

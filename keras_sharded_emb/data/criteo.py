@@ -1,6 +1,7 @@
 """Criteo click logs: a label, 13 integers and 26 hashed categories per line."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Generator
 from pathlib import Path
@@ -11,9 +12,9 @@ import pyarrow as pa
 import pyarrow.csv
 
 from keras_sharded_emb.data.cells import HASH_DIGITS, NUMBER, Cells, excerpt
-from keras_sharded_emb.data.fields import EMPTY_ROW, Fields, find_separator
+from keras_sharded_emb.data.fields import EMPTY_ROW, Fields, find_separator, layout_without_title
 from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, lengths, read_lines
-from keras_sharded_emb.data.rows import Block, block_of_lines
+from keras_sharded_emb.data.shares import Block, block_of_lines
 
 INTEGERS = [f"I{number}" for number in range(1, 14)]
 CATEGORIES = [f"C{number}" for number in range(1, 27)]
@@ -45,7 +46,8 @@ def criteo_blocks(
             sample = lines.without_blanks(EMPTY_ROW).head(_SAMPLE_LINES)
             if not sample:
                 continue
-            layout = _find_layout(sample, missing_integer)
+            find = functools.partial(_find_layout, missing_integer=missing_integer)
+            layout = layout_without_title(sample, find)
         # Without a label, a line of bare separators is an example with every field missing.
         blank = EMPTY_ROW if "label" in layout.columns else " "
         yield block_of_lines(lines.after(layout.header_line).without_blanks(blank), layout.parse)
@@ -139,9 +141,14 @@ def _find_layout(sample: Lines, missing_integer: float) -> _CriteoLayout:
 def _columns_from_header(sample: Lines, header: list[str]) -> list[str]:
     known = {name.lower(): name for name in ["label", *_FEATURES]}
     expected = "The columns are label (optional), I1 to I13 and C1 to C26."
-    for field in header:
-        if field.lower() not in known and field.lower() not in _ROW_NAMES:
-            raise sample.error(0, f"the header has an unknown column {excerpt(field)}. {expected}")
+    unknown = [field for field in header if field.lower() not in (*known, *_ROW_NAMES)]
+    # Further columns are skipped, unless one of them may be the label under another name.
+    if unknown and "label" not in map(str.lower, header):
+        raise sample.error(
+            0,
+            f"the header has an unknown column {excerpt(unknown[0])}, and no label. {expected} "
+            "Rename it if it is the label, and else remove it or use read_csv.",
+        )
     columns = [known.get(field.lower(), "") for field in header]
     for name in known.values():
         if columns.count(name) > 1:

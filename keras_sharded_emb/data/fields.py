@@ -1,17 +1,70 @@
-"""Splits delimited lines into fields, by position."""
+"""Splits delimited lines into fields, by position, and finds where their table starts."""
 
+import contextlib
 import csv
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from typing import Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keras_sharded_emb.data.cells import Cells
+from keras_sharded_emb.data.cells import Cells, excerpt
 from keras_sharded_emb.data.lines import Lines, lengths
 
 # What spreadsheets leave in a row without content.
 EMPTY_ROW = ' \t,;"'
+_MOST_TITLE_LINES = 10
+
+
+class LineParser(Protocol):
+    @property
+    def header_line(self) -> int: ...
+
+    def parse(self, lines: Lines) -> pa.RecordBatch: ...
+
+
+_Layout = TypeVar("_Layout", bound=LineParser)
+
+
+def layout_without_title(sample: Lines, find_layout: Callable[[Lines], _Layout]) -> _Layout:
+    """Calls `find_layout`. If the top of the file is unreadable, looks for a title to blame."""
+
+    def readable(lines: Lines) -> _Layout | None:
+        with contextlib.suppress(ValueError):
+            layout = find_layout(lines)
+            if rows := lines.head(2).after(layout.header_line):
+                layout.parse(rows)
+            return layout
+        return None
+
+    if layout := readable(sample):
+        return layout
+    first = sample.text[0].as_py()
+    refuse_sep_line(sample)
+    is_prose = (
+        re.search("[A-Za-z]", first) and len(re.split("::|[\t,;|]", first.strip(EMPTY_ROW))) < 3
+    )
+    for number in sample.numbers[:-1][:_MOST_TITLE_LINES]:
+        below = readable(sample.after(number))
+        if below and (below.header_line or is_prose):
+            raise title_error(sample, int(sample.after(number).numbers[0]))
+    return find_layout(sample)
+
+
+def refuse_sep_line(sample: Lines) -> None:
+    first = sample.text[0].as_py().rstrip("\r\n")
+    if re.match('"?sep=', first, re.IGNORECASE):
+        raise sample.error(
+            0, f"{excerpt(first)} is a sep= line, which only spreadsheets read. Delete it."
+        )
+
+
+def title_error(sample: Lines, table_line: int) -> ValueError:
+    first = excerpt(sample.text[0].as_py().rstrip("\r\n"))
+    cure = f"Delete what is above line {table_line}."
+    return sample.error(0, f"{first} looks like a title above the header or the data. {cure}")
 
 
 def find_separator(sample: Lines, candidates: tuple[str, ...]) -> str:
@@ -24,13 +77,19 @@ class Fields:
 
     def __init__(self, lines: Lines, separator: str) -> None:
         self.lines = lines
+        if separator == " ":
+            lines = Lines(lines.path, pc.ascii_trim_whitespace(lines.text), lines.numbers)
         if len(separator) == 1 and lines.may_contain('"'):
             rows = _split_quoted(lines, separator)
+        elif separator == " ":
+            rows = pc.ascii_split_whitespace(lines.text)
         else:
             rows = pc.split_pattern(lines.text, separator)
         self._text = rows.values
         if lines.may_contain(" "):
             self._text = pc.ascii_trim_whitespace(self._text)
+        if len(separator) > 1 and lines.may_contain('"'):
+            self._text = pc.replace_substring_regex(self._text, '^"(.*)"$', r"\1")
         self._offsets = np.asarray(rows.offsets)
         self.counts = np.diff(self._offsets)
 

@@ -85,9 +85,9 @@ def lengths(text: pa.Array) -> npt.NDArray[np.int32]:
 def read_lines(path: Path, max_line_length: int, *, strict: bool = False) -> Iterator[Lines]:
     """Yields every line, blank ones too. Unless `strict`, bytes that are not UTF-8 become "?"."""
     number, unfinished = 1, ""
-    with _open_text(path) as stream:
+    with open_text(path) as stream:
         while True:
-            with _naming_damage(path, number):
+            with naming_damage(path, number):
                 block = stream.read(BLOCK_LENGTH)
             if not block and not unfinished:
                 return
@@ -96,28 +96,34 @@ def read_lines(path: Path, max_line_length: int, *, strict: bool = False) -> Ite
                 lines = _split(path, finished, number, strict)
                 for index in np.flatnonzero(lengths(lines.text) > max_line_length):
                     if len(lines.text[index].as_py()) > max_line_length:
-                        raise lines.error(int(index), _too_long(max_line_length))
+                        raise lines.error(int(index), too_long(max_line_length))
                 yield lines
                 number += len(lines)
             if len(unfinished) > max_line_length:
-                raise line_error(path, number, _too_long(max_line_length))
+                raise line_error(path, number, too_long(max_line_length))
 
 
 def _split(path: Path, text: str, number: int, strict: bool) -> Lines:
+    encoded = pa.array([to_utf8(path, text, number, strict)], pa.binary())
+    lines = pc.split_pattern(encoded, b"\n").values.view(pa.string())
+    return Lines(path, lines, np.arange(number, number + len(lines)))
+
+
+def to_utf8(path: Path, text: str, number: int, strict: bool) -> bytes:
+    """Checks text that starts on line `number`."""
+
     def error(position: int, cause: str) -> ValueError:
         return line_error(path, number + text.count("\n", 0, position), cause)
 
     if "\0" in text:
         raise error(text.index("\0"), "a NUL byte: the file is damaged, or is not UTF-8 text.")
     try:
-        encoded = text.encode(errors="strict" if strict else "replace")
+        return text.encode(errors="strict" if strict else "replace")
     except UnicodeEncodeError as failure:
         raise error(failure.start, "this is not UTF-8. Convert the file to UTF-8.") from None
-    lines = pc.split_pattern(pa.array([encoded], pa.binary()), b"\n").values.view(pa.string())
-    return Lines(path, lines, np.arange(number, number + len(lines)))
 
 
-def _too_long(limit: int) -> str:
+def too_long(limit: int) -> str:
     return (
         f"the line is longer than {limit:,} characters. "
         "Check the file's line ends, or raise max_line_length."
@@ -125,27 +131,42 @@ def _too_long(limit: int) -> str:
 
 
 @contextlib.contextmanager
-def _open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+def open_text(path: Path, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
     # Extensions mislead, so the first bytes decide.
     with open(path, "rb") as raw:
-        magic = raw.read(8)
+        magic = raw.read(12)
+    _refuse_tfrecord(path, magic)
     opener = next((item for key, item in _DECOMPRESSORS.items() if magic.startswith(key)), open)
     with opener(path, "rb") as stream:
-        with _naming_damage(path, 1):
+        with naming_damage(path, 1):
             start = stream.read(512)
             stream.seek(0)
+        _refuse_tfrecord(path, start)
         if start[257:263] in (b"ustar\0", b"ustar "):
             raise line_error(path, 1, "this is a tar archive. Unpack it, and name its files.")
         for key, cause in _NOT_TEXT.items():
             if start.startswith(key):
                 raise line_error(path, 1, cause)
         wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        with io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", "surrogateescape") as text:
+        encoding = "utf-16" if wide else "utf-8-sig"
+        with io.TextIOWrapper(stream, encoding, "surrogateescape", newline) as text:
             yield text
 
 
+def _refuse_tfrecord(path: Path, start: bytes) -> None:
+    """The format has no magic number, but starts with a length and that length's masked CRC-32C."""
+    crc = 0xFFFFFFFF
+    for byte in start[:8]:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc ^= 0xFFFFFFFF
+    if start[8:12] == (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(4, "little"):
+        raise line_error(path, 1, "this is a TFRecord file. Use tf.data.TFRecordDataset.")
+
+
 @contextlib.contextmanager
-def _naming_damage(path: Path, number: int) -> Iterator[None]:
+def naming_damage(path: Path, number: int) -> Iterator[None]:
     try:
         yield
     except (EOFError, OSError, UnicodeDecodeError, zlib.error, lzma.LZMAError) as failure:

@@ -1,9 +1,11 @@
 """Parquet files, with scalar and list columns."""
 
+import contextlib
 import dataclasses
-from collections.abc import Generator, Mapping, Sequence
+import itertools
+import warnings
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -11,122 +13,245 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from keras_sharded_emb.data.rows import Block
+from keras_sharded_emb.data.arrow_types import RAGGED, ColumnForm, convert, form_of, plain
+from keras_sharded_emb.data.columns import ColumnChoices, type_of_default
+from keras_sharded_emb.data.folders import TableListing
+from keras_sharded_emb.data.shares import Block, Portion, no_rows
 
 BLOCK_ROWS = 8192
 _BUFFER_BYTES = 1 << 16
 
 
-def parquet_blocks(
-    path: Path, *, columns: Sequence[str] | None = None, defaults: Mapping[str, Any] | None = None
-) -> Generator[Block, None, None]:
-    if columns is not None and (isinstance(columns, str) or not columns):
-        raise ValueError(f"columns is {columns!r}, but must be None or a list of column names.")
-    defaults, seen = defaults or {}, 0
+class ParquetFiles:
+    """The files of one table. Their footers give the columns' types, and each rank's rows."""
+
+    def __init__(self, listing: TableListing, choices: ColumnChoices) -> None:
+        self.paths, self._choices = listing.paths, choices
+        self._counts: dict[Path, int] = {}
+        # The first file of each layout stands for all that have it.
+        layouts: dict[pa.Schema, Path] = {}
+        stored: dict[Path, list[str]] = {}
+        for path in self.paths:
+            self._counts[path], schema = _read_footer(path)
+            if self._counts[path]:
+                stored[path] = stored.get(layouts.setdefault(schema, path)) or schema.names
+        if not stored:
+            raise no_rows(self.paths)
+        self._listing = listing.only(stored)
+        self._forms = {name: self._form(name, layouts) for name in self._names(layouts)}
+        # A file that lacks a column is reported before any training starts.
+        for path, names in stored.items():
+            self._constants(path, names)
+
+    def share(self, rank: int, size: int, numbered: bool = True) -> Generator[Portion, None, None]:
+        """A run of rows. Only the row groups that it touches are read."""
+        edges = [0, *itertools.accumulate(self._counts[path] for path in self.paths)]
+        low, high = edges[-1] * rank // size, edges[-1] * (rank + 1) // size
+        for path, (start, end) in zip(self.paths, itertools.pairwise(edges), strict=True):
+            if max(start, low) < min(end, high):
+                # A file that is read whole may have been written anew since the last pass.
+                wanted = None if size == 1 else range(low - start, high - start)
+                yield from self._portions(path, start, wanted)
+
+    def _portions(self, path: Path, start: int, wanted: range | None) -> Iterator[Portion]:
+        seen = 0
+        with _open(path, lambda: seen) as file:
+            footer = file.metadata
+            if wanted is None:
+                wanted = range(footer.num_rows)
+            elif footer.num_rows != self._counts[path]:
+                raise ValueError(f"{path} has changed since it was listed. Call the reader again.")
+            sizes = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+            edges = np.cumsum([0, *sizes])
+            groups = np.flatnonzero((edges[:-1] < wanted.stop) & (edges[1:] > wanted.start))
+            if not len(groups):
+                return
+            seen, schema = int(edges[groups[0]]), file.schema_arrow
+            constants, uuids = self._constants(path, schema.names), _uuid_columns(file)
+            names = [name for name in self._forms if name not in constants]
+            for batch in file.iter_batches(BLOCK_ROWS, groups.tolist(), names, use_threads=False):
+                rows = _StoredRows(path, batch, seen, self._forms, constants, uuids, self._choices)
+                own = np.arange(max(wanted.start - seen, 0), min(wanted.stop - seen, len(batch)))
+                yield Portion(path, Block(len(batch), rows.parse), start + seen, own)
+                seen += len(batch)
+                if seen >= wanted.stop:
+                    return
+
+    def _names(self, layouts: dict[pa.Schema, Path]) -> list[str]:
+        stored = list(dict.fromkeys(name for schema in layouts for name in schema.names))
+        in_folders = [name for name in self._listing.folder_names() if name not in stored]
+        for name in self._choices.names():
+            if name not in stored + in_folders:
+                first = self._listing.paths[0]
+                raise ValueError(
+                    f"{first} has no single column {name!r}. It has {stored + in_folders}."
+                )
+        # Sorted, so that files which order their columns differently still go together.
+        return sorted(self._choices.columns or [*stored, *filter(self._is_wanted, in_folders)])
+
+    def _is_wanted(self, name: str) -> bool:
+        """Files that are named one by one may lie in unrelated folders, and stay readable."""
+        if self._listing.has_whole_folders or name in self._choices.names():
+            return True
+        for path, text in self._listing.folder_text.items():
+            if text.get(name) is None:
+                warnings.warn(
+                    f"The column {name!r} of the folders' names is left out, since {path} has no "
+                    f"value for it. Pass defaults={{{name!r}: ...}} to read it.",
+                    stacklevel=2,
+                )
+                return False
+        return True
+
+    def _form(self, name: str, layouts: dict[pa.Schema, Path]) -> ColumnForm:
+        named = self._choices.types.get(name)
+        form, decided_by = ColumnForm("null"), None
+        for schema, path in layouts.items():
+            if name not in schema.names:
+                continue
+            found = _stored_form(path, schema, name, named)
+            joined = form.joined(found)
+            if joined is None:
+                raise ValueError(
+                    f"{path} has {found} in column {name!r}, but {decided_by} has {form}. Pass "
+                    f"types={{{name!r}: ...}}, or name the other columns in columns=."
+                )
+            form, decided_by = joined, path if joined != form else decided_by
+        if form.kind != "null":
+            return form
+        if name in self._listing.folder_names():
+            return ColumnForm(self._listing.folder_type(name, self._choices))
+        kind = named or type_of_default(self._choices.defaults.get(name)) or "int64"
+        return ColumnForm(kind, form.list_size)
+
+    def _constants(self, path: Path, stored: list[str]) -> dict[str, pa.Array]:
+        """The one value of each column that a file lacks. A list that it lacks is null."""
+        return {
+            name: pa.nulls(1)
+            if form.list_size is not None and name in self._choices.defaults
+            else self._listing.constant(path, name, form.kind, self._choices)
+            for name, form in self._forms.items()
+            if name not in stored
+        }
+
+
+def _stored_form(path: Path, schema: pa.Schema, name: str, named: str | None) -> ColumnForm:
+    if schema.names.count(name) != 1:
+        raise ValueError(f"{path} has no single column {name!r}. It has {schema.names}.")
+    stored = schema.field(name).type
+    form = form_of(stored)
+    if form is None:
+        raise ValueError(
+            f"{path}: column {name!r} has the type {stored}, but only numbers, booleans, strings, "
+            "times and flat lists of them can be read. Name the other columns in columns=."
+        )
+    if form.kind == "decimal" and not named:
+        raise ValueError(
+            f"{path}: column {name!r} has the type {stored}, which no tensor holds exactly. Pass "
+            f"types={{{name!r}: 'float64'}} to round it, or 'string' for its digits."
+        )
+    return form if form == ColumnForm("null") else ColumnForm(named or form.kind, form.list_size)
+
+
+def _read_footer(path: Path) -> tuple[int, pa.Schema]:
+    # Hive leaves files of no bytes for tasks without rows.
+    if not path.stat().st_size:
+        return 0, pa.schema([])
+    with _open(path, lambda: 0) as file:
+        return file.metadata.num_rows, file.schema_arrow.remove_metadata()
+
+
+def _uuid_columns(file: pq.ParquetFile) -> set[str]:
+    """Older releases of pyarrow give other writers' UUIDs as bare bytes."""
+    leaves = [file.schema.column(index) for index in range(len(file.schema))]
+    paths = [leaf.path for leaf in leaves if leaf.logical_type.type == "UUID"]
+    return {path.partition(".list.")[0] for path in paths}
+
+
+@contextlib.contextmanager
+def _open(path: Path, rows_seen: Callable[[], int]) -> Iterator[pq.ParquetFile]:
     with open(path, "rb") as stream:
         try:
-            # By default Arrow loads whole row groups, which may be as large as the file.
-            file = pq.ParquetFile(
-                stream, pre_buffer=False, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
+            # By default Arrow loads whole row groups, which may be as large as the file. It also
+            # reads Spark's INT96 as nanoseconds, which wrap around in the year 2262.
+            yield pq.ParquetFile(
+                stream,
+                pre_buffer=False,
+                buffer_size=_BUFFER_BYTES,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",
             )
-            schema = _output_schema(path, file.schema_arrow, columns, defaults)
-            for batch in file.iter_batches(BLOCK_ROWS, columns=schema.names, use_threads=False):
-                yield Block(len(batch), _Batch(path, batch, seen, schema, defaults).parse)
-                seen += len(batch)
         except (pa.ArrowException, OSError) as failure:
+            stream.seek(0)
+            if stream.read(2) == b"\x1f\x8b":
+                raise ValueError(
+                    f"{path}: the whole file is gzipped, but Parquet is read from its end. Unpack "
+                    "it with gunzip."
+                ) from None
             raise ValueError(
-                f"{path}, from row {seen + 1}: this is not a whole Parquet file ({failure})"
+                f"{path}, from row {rows_seen() + 1}: this is not a whole Parquet file ({failure}) "
+                "Copy it again, or leave it out with a glob."
             ) from None
 
 
-def _output_schema(
-    path: Path, stored: pa.Schema, columns: Sequence[str] | None, defaults: Mapping[str, Any]
-) -> pa.Schema:
-    # Sorted, so that files which order their columns differently still go together.
-    names = sorted(set(columns or stored.names))
-    for name in [*names, *defaults]:
-        if stored.names.count(name) != 1:
-            raise ValueError(f"{path} has no single column {name!r}. It has {stored.names}.")
-    fields = []
-    for name in names:
-        kind = stored.field(name).type
-        element = _scalar_type(kind.value_type if _is_list(kind) else kind)
-        if element is None:
-            raise ValueError(
-                f"{path}: column {name!r} has the type {kind}, but only numbers, booleans, strings "
-                "and flat lists of them can be read. Name the other columns in columns=."
-            )
-        if _is_list(kind):
-            element = pa.list_(element, getattr(kind, "list_size", -1))
-        fields.append((name, element))
-    return pa.schema(fields)
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
-def _scalar_type(kind: pa.DataType) -> pa.DataType | None:
-    if pa.types.is_dictionary(kind):
-        return _scalar_type(kind.value_type)
-    if pa.types.is_integer(kind):
-        return pa.int64()
-    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return pa.binary()
-    if kind == pa.float16():
-        return pa.float32()
-    return kind if kind in (pa.float32(), pa.float64(), pa.bool_()) else None
-
-
 @dataclasses.dataclass(frozen=True)
-class _Batch:
+class _StoredRows:
     path: Path
     stored: pa.RecordBatch
     rows_before: int
-    schema: pa.Schema
-    defaults: Mapping[str, Any]
+    forms: dict[str, ColumnForm]
+    constants: dict[str, pa.Array]
+    uuids: set[str]
+    choices: ColumnChoices
 
     def parse(self, indices: npt.NDArray[np.int64]) -> pa.RecordBatch:
-        columns = [self._column(field, indices) for field in self.schema]
-        return pa.record_batch(columns, schema=self.schema)
+        return pa.record_batch({name: self._column(name, indices) for name in self.forms})
 
-    def _column(self, field: pa.Field, indices: npt.NDArray[np.int64]) -> pa.Array:
-        column = self.stored.column(field.name).take(indices)
-        if not _is_list(field.type):
-            return self._scalars(field.name, column, field.type, indices)
-        # A null list is an empty bag.
-        sizes = np.asarray(pc.list_value_length(column).fill_null(0))
-        rows = np.repeat(indices, sizes)
-        values = self._scalars(field.name, column.flatten(), field.type.value_type, rows)
-        if isinstance(field.type, pa.FixedSizeListType):
-            self._refuse(field.name, column.is_null(), indices, "is null, but has a fixed length.")
-            return pa.FixedSizeListArray.from_arrays(values, field.type.list_size)
-        return pa.ListArray.from_arrays(np.append(0, np.cumsum(sizes)).astype(np.int32), values)
+    def _column(self, name: str, indices: npt.NDArray[np.int64]) -> pa.Array:
+        list_size = self.forms[name].list_size
+        if name in self.constants:
+            column = pa.repeat(self.constants[name][0], len(self.stored))
+        else:
+            column = self._plain(name, self.stored.column(name))
+        if list_size is None:
+            return self._scalars(name, column.take(indices), indices)
+        if column.type == pa.null():
+            column = column.cast(pa.list_(pa.null()))
+        # A null list is an empty bag. Arrow cannot take rows from every type of list.
+        every_size = np.asarray(pc.list_value_length(column).fill_null(0))
+        sizes = every_size[indices]
+        offsets = np.append(0, np.cumsum(sizes))
+        shifts = (np.cumsum(every_size) - every_size)[indices] - offsets[:-1]
+        places = np.arange(offsets[-1]) + np.repeat(shifts, sizes)
+        flat = self._plain(name, column.flatten()).take(places)
+        values = self._scalars(name, flat, np.repeat(indices, sizes))
+        if list_size == RAGGED:
+            return pa.ListArray.from_arrays(offsets.astype(np.int32), values)
+        if (sizes != list_size).any():
+            row = indices[np.argmax(sizes != list_size)]
+            raise self._error(name, row, "is null, but has a fixed length.")
+        return pa.FixedSizeListArray.from_arrays(values, list_size)
 
-    def _scalars(
-        self, name: str, values: pa.Array, kind: pa.DataType, rows: npt.NDArray[np.int64]
-    ) -> pa.Array:
-        if values.type == pa.uint64():
-            too_large = np.asarray(values.fill_null(0)) >= 2**63
-            self._refuse(name, too_large, rows, "does not fit in int64. Store it as int64.")
-        values = values.cast(kind)
-        if values.null_count and name in self.defaults:
-            default = self.defaults[name]
-            try:
-                values = values.fill_null(pa.scalar(default).cast(kind))
-            except pa.ArrowException:
-                self._refuse(
-                    name, values.is_null(), rows, f"is {kind}, unlike the default {default!r}."
-                )
-        if values.null_count:
-            cure = f"has a null. Give its value with defaults={{{name!r}: ...}}."
-            self._refuse(name, values.is_null(), rows, cure)
-        return values
+    def _plain(self, name: str, values: pa.Array) -> pa.Array:
+        if name in self.uuids and values.type == pa.binary(16):
+            values = pa.ExtensionArray.from_storage(pa.uuid(), values)
+        return plain(values)
 
-    def _refuse(
-        self, name: str, bad: npt.ArrayLike, rows: npt.NDArray[np.int64], complaint: str
-    ) -> None:
-        found = rows[np.asarray(bad)]
-        if len(found):
-            row = self.rows_before + found[0] + 1
-            raise ValueError(f"{self.path}, row {row}: column {name!r} {complaint}")
+    def _scalars(self, name: str, values: pa.Array, rows: npt.NDArray[np.int64]) -> pa.Array:
+        kind = self.forms[name].kind
+        values = convert(values, name, kind, lambda at, cause: self._error(name, rows[at], cause))
+        if not values.null_count:
+            return values
+        row = rows[np.argmax(values.is_null())]
+        if self.choices.defaults.get(name) is None:
+            cure = f"Give its value with defaults={{{name!r}: ...}}."
+            raise self._error(name, row, f"has a null. {cure}")
+        default = self.choices.defaults[name]
+        try:
+            return values.fill_null(pa.scalar(default).cast(values.type))
+        except pa.ArrowException:
+            raise self._error(name, row, f"is {kind}, unlike the default {default!r}.") from None
+
+    def _error(self, name: str, index: int, complaint: str) -> ValueError:
+        row = self.rows_before + index + 1
+        return ValueError(f"{self.path}, row {row}: column {name!r} {complaint}")

@@ -1,24 +1,32 @@
 """Ratings: a user, an item and a score per line."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from keras_sharded_emb.data.cells import NUMBER, Cells, excerpt
-from keras_sharded_emb.data.fields import EMPTY_ROW, Fields, find_separator
-from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, read_lines
-from keras_sharded_emb.data.rows import Block, block_of_lines
+from keras_sharded_emb.data.cells import DECIMAL_COMMA, NUMBER, Cells, excerpt
+from keras_sharded_emb.data.fields import EMPTY_ROW, Fields, layout_without_title
+from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, lengths, read_lines
+from keras_sharded_emb.data.shares import Block, block_of_lines
 
 _HEADER_NAMES = {
     "user": re.compile("(user|customer|u)(id)?"),
     "item": re.compile("(item|movie|product|book|imdb|i)(id)?"),
     "rating": re.compile("rating|score|stars"),
 }
+# These count only where a header has none of the names above.
+_RARER_NAMES = {
+    "user": re.compile("reviewer(id)?"),
+    "item": re.compile("isbn|asin|parentasin"),
+    "rating": re.compile("bookrating|overall"),
+}
+_TYPE_SUFFIX = re.compile(r":\w+$")
+_SEPARATORS = ("\t", "::", ";", ",", "|")
 _SAMPLE_LINES = 100
 _HIGHEST_USUAL_RATING = 100
 _LOWEST_TIMESTAMP = 1e8
@@ -29,15 +37,20 @@ def ratings_blocks(
     path: Path,
     *,
     columns: Sequence[str | int] | None = None,
+    text_ids: bool | str = False,
     max_line_length: int = MAX_LINE_LENGTH,
 ) -> Generator[Block, None, None]:
     if columns is not None and (isinstance(columns, str) or len(columns) != 3):
         raise ValueError(f"columns is {columns!r}. {_CURE}")
-    layout = None
-    for block in read_lines(path, max_line_length):
+    if text_ids not in (False, True, "user", "item"):
+        raise ValueError(f'text_ids is {text_ids!r}, but must be True, False, "user" or "item".')
+    as_text = tuple(role for role in ("user", "item") if text_ids in (True, role))
+    find, layout = functools.partial(_find_layout, columns=columns, as_text=as_text), None
+    # A "?" in place of what is not UTF-8 would merge text ids.
+    for block in read_lines(path, max_line_length, strict=bool(as_text)):
         lines = block.without_blanks(EMPTY_ROW)
         if lines:
-            layout = layout or _find_layout(lines.head(_SAMPLE_LINES), columns)
+            layout = layout or layout_without_title(lines.head(_SAMPLE_LINES), find)
             yield block_of_lines(lines.after(layout.header_line), layout.parse)
 
 
@@ -47,6 +60,7 @@ class _RatingsLayout:
     width: int
     positions: list[int]
     header_line: int
+    as_text: tuple[str, ...]
 
     def parse(self, lines: Lines) -> pa.RecordBatch:
         fields = Fields(lines, self.separator)
@@ -62,18 +76,35 @@ class _RatingsLayout:
             for role, position in zip(_HEADER_NAMES, self.positions, strict=True)
         )
         if self.separator != "," and lines.may_contain(","):
-            # "3,5" has a decimal comma. "3,500" could be thousands, so it stays an error.
-            text = pc.replace_substring_regex(ratings.text, r"^(-?\d+),(\d\d?)$", r"\1.\2")
-            ratings = Cells(text, ratings.error)
+            ratings = ratings.with_decimal_points()
         scores = ratings.floats()
         ratings.require(scores < _LOWEST_TIMESTAMP, f"which looks like a timestamp. {_CURE}")
         return pa.record_batch(
-            {"user": users.integers(), "item": items.integers(), "rating": scores}
+            {"user": self._ids("user", users), "item": self._ids("item", items), "rating": scores}
         )
 
+    def _ids(self, role: str, cells: Cells) -> pa.Array:
+        cells.require(lengths(cells.text) > 0, "but a rating needs both ids.")
+        if role in self.as_text:
+            return cells.text
+        cure = f'To read ids as text, pass text_ids="{role}", or text_ids=True for both columns.'
+        return pa.array(cells.advising(cure).integers())
 
-def _find_layout(sample: Lines, columns: Sequence[str | int] | None) -> _RatingsLayout:
-    separator = find_separator(sample, ("\t", "::", ";", ",", "|"))
+
+def _find_separator(sample: Lines, has_text_ids: bool) -> str:
+    """The commonest of those that make three fields of the first line, and else spaces."""
+    lines = sample.text.to_pylist()
+    possible = [separator for separator in _SEPARATORS if lines[0].count(separator) >= 2]
+    # Text ids may hold any number of commas, but hardly a tab or "::".
+    if has_text_ids and possible and possible[0] in ("\t", "::"):
+        return possible[0]
+    return max(possible, key="".join(lines).count, default=" ")
+
+
+def _find_layout(
+    sample: Lines, columns: Sequence[str | int] | None, as_text: tuple[str, ...]
+) -> _RatingsLayout:
+    separator = _find_separator(sample, bool(as_text))
     rows = Fields(sample, separator).to_lists()
     first = rows[0]
     # Separators at the end of the first line do not make columns.
@@ -82,9 +113,9 @@ def _find_layout(sample: Lines, columns: Sequence[str | int] | None) -> _Ratings
         raise sample.error(
             0,
             f"{excerpt(sample.text[0].as_py())} is neither a header nor a user, an item and a "
-            'rating separated by commas, tabs, semicolons or "::".',
+            'rating separated by commas, tabs, semicolons, spaces or "::".',
         )
-    has_header = not any(re.fullmatch(NUMBER, field) for field in first)
+    has_header = not any(re.fullmatch(f"{NUMBER}|{DECIMAL_COMMA}", field) for field in first)
     if columns is not None:
         positions = [_position(sample, first[:width], column) for column in columns]
     elif has_header:
@@ -92,21 +123,32 @@ def _find_layout(sample: Lines, columns: Sequence[str | int] | None) -> _Ratings
     else:
         _refuse_unclear_columns(sample, rows, width)
         positions = [0, 1, 2]
-    return _RatingsLayout(separator, width, positions, int(sample.numbers[0]) if has_header else 0)
+    header_line = int(sample.numbers[0]) if has_header else 0
+    return _RatingsLayout(separator, width, positions, header_line, as_text)
 
 
 def _position(sample: Lines, first: list[str], column: str | int) -> int:
-    if isinstance(column, str) and first.count(column) == 1:
-        return first.index(column)
+    for names in (first, _untyped(first)):
+        if isinstance(column, str) and names.count(column) == 1:
+            return names.index(column)
     if isinstance(column, int) and 0 <= column < len(first):
         return column
     shown = excerpt(", ".join(first))
     raise sample.error(0, f"there is no single column {column!r} among {shown}. {_CURE}")
 
 
+def _untyped(header: list[str]) -> list[str]:
+    """RecBole writes `user_id:token`."""
+    return [_TYPE_SUFFIX.sub("", field) for field in header]
+
+
 def _position_of_role(sample: Lines, header: list[str], role: str) -> int:
-    names = [re.sub("[^a-z0-9]", "", field.lower()) for field in header]
-    found = [index for index, name in enumerate(names) if _HEADER_NAMES[role].fullmatch(name)]
+    def find(fields: list[str], pattern: re.Pattern[str]) -> list[int]:
+        names = [re.sub("[^a-z0-9]", "", field.lower()) for field in fields]
+        return [index for index, name in enumerate(names) if pattern.fullmatch(name)]
+
+    usual, untyped = _HEADER_NAMES[role], _untyped(header)
+    found = find(header, usual) or find(untyped, usual) or find(untyped, _RARER_NAMES[role])
     if len(found) != 1:
         shown = excerpt(", ".join(header))
         raise sample.error(

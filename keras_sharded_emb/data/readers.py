@@ -8,13 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from keras_sharded_emb.data.columns import choose_columns
 from keras_sharded_emb.data.criteo import criteo_blocks
-from keras_sharded_emb.data.files import Files
+from keras_sharded_emb.data.csv_tables import csv_files
+from keras_sharded_emb.data.files import Files, find_files
+from keras_sharded_emb.data.folders import find_table
 from keras_sharded_emb.data.libsvm import libsvm_blocks
 from keras_sharded_emb.data.lines import MAX_LINE_LENGTH
-from keras_sharded_emb.data.parquet import parquet_blocks
+from keras_sharded_emb.data.parquet import ParquetFiles
 from keras_sharded_emb.data.ratings import ratings_blocks
-from keras_sharded_emb.data.rows import FileReader, Rows, Selection
+from keras_sharded_emb.data.records import CsvDialect
+from keras_sharded_emb.data.rows import Rows, Selection
+from keras_sharded_emb.data.shares import FileSet, TextFiles
 from keras_sharded_emb.data.text import text_blocks
 
 if TYPE_CHECKING:
@@ -44,7 +49,8 @@ def read_criteo(
             `split` is `"all"` (the default), `"test"` for data rows 5, 10, ... or `"train"` for
             the others, and `test_every` replaces the 5. `shuffle` is how many rows to shuffle at a
             time, anew in each epoch, from `seed`. `rank` and `size` default to the job's;
-            `rank=0, size=1` gives every row.
+            `rank=0, size=1` gives every row. `shard_by` is `"rows"` (the default) to deal the rows
+            in turn, or `"files"` to give each rank its own files or Parquet row groups.
 
     Returns:
         A dataset of dicts: `"integers"`, float32 `(batch, 13)`; `"categories"`, int64
@@ -54,7 +60,7 @@ def read_criteo(
     read_file = functools.partial(
         criteo_blocks, missing_integer=missing_integer, max_line_length=max_line_length
     )
-    return _dataset(files, read_file, batch_size, selection)
+    return _dataset(TextFiles(find_files(files), read_file), batch_size, selection)
 
 
 def read_ratings(
@@ -62,6 +68,7 @@ def read_ratings(
     batch_size: int,
     *,
     columns: Sequence[str | int] | None = None,
+    text_ids: bool | str = False,
     owner_of: Callable[[Any], Any] | None = None,
     max_line_length: int = MAX_LINE_LENGTH,
     **selection: Any,
@@ -72,15 +79,20 @@ def read_ratings(
         files, batch_size, max_line_length, **selection: As for `read_criteo`.
         columns: The user's, item's and rating's columns, as header names or positions from 0.
             By default the header tells, or they are the first three.
+        text_ids: `True` gives both ids as strings, so that `007` and `7` differ. `"user"` or
+            `"item"` gives that one alone.
         owner_of: Maps user ids to ranks, as `layer.owner_of` does. Each row then goes to the rank
-            that owns its user.
+            that owns its user. It is called with a NumPy array of int64, or of `str` objects.
 
     Returns:
-        A dataset of dicts: `"user"` and `"item"`, int64, and `"rating"`, float32, all `(batch,)`.
+        A dataset of dicts: `"user"` and `"item"`, int64 or strings, and `"rating"`, float32, all
+        `(batch,)`.
     """
-    read_file = functools.partial(ratings_blocks, columns=columns, max_line_length=max_line_length)
+    read_file = functools.partial(
+        ratings_blocks, columns=columns, text_ids=text_ids, max_line_length=max_line_length
+    )
     owners = None if owner_of is None else lambda rows: owner_of(np.asarray(rows["user"]))
-    return _dataset(files, read_file, batch_size, selection, owners)
+    return _dataset(TextFiles(find_files(files), read_file), batch_size, selection, owners)
 
 
 def read_libsvm(
@@ -108,7 +120,52 @@ def read_libsvm(
     read_file = functools.partial(
         libsvm_blocks, binary=binary, first_id=first_id, max_line_length=max_line_length
     )
-    return _dataset(files, read_file, batch_size, selection)
+    return _dataset(TextFiles(find_files(files), read_file), batch_size, selection)
+
+
+def read_csv(
+    files: Files,
+    batch_size: int,
+    *,
+    columns: Sequence[str] | None = None,
+    types: Mapping[str, str | type] | None = None,
+    separators: Mapping[str, str] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    missing: Sequence[str] = (),
+    delimiter: str | None = None,
+    quotes: bool = True,
+    max_line_length: int = MAX_LINE_LENGTH,
+    **selection: Any,
+) -> tf.data.Dataset:
+    """Reads this rank's part of tables with a header line. No other rank needs to call it.
+
+    ```python
+    movies = read_csv("movies.csv", 256, types={"movieId": "string"}, separators={"genres": "|"})
+    ```
+
+    Args:
+        files: As for `read_parquet`.
+        batch_size, max_line_length, **selection: As for `read_criteo`.
+        columns: The columns to read; all of them by default.
+        types: By column, `"int64"`, `"float32"`, `"float64"`, `"bool"`, `"string"` or
+            `"timestamp"`. The first 1,000 rows decide for the other columns, and a later value
+            that does not fit is an error.
+        separators: By column, what stands between the values of a cell that holds several.
+        defaults: By column, the value of an empty cell. Without one, only strings and lists may
+            be empty.
+        missing: Words that stand for an empty cell, such as `["NA", "NULL"]`.
+        delimiter: The character between fields. By default the header shows whether it is a
+            comma, a tab, a semicolon or `|`.
+        quotes: `False` makes `"` a character like any other, as in many tab-separated files.
+
+    Returns:
+        A dataset of dicts, by column: `(batch,)`, or ragged `(batch, None)` with a separator.
+    """
+    choices = choose_columns(columns, types, defaults)
+    dialect = CsvDialect(delimiter, quotes, missing, max_line_length)
+    return _dataset(
+        csv_files(find_table(files), choices, separators, dialect), batch_size, selection
+    )
 
 
 def read_parquet(
@@ -116,23 +173,29 @@ def read_parquet(
     batch_size: int,
     *,
     columns: Sequence[str] | None = None,
+    types: Mapping[str, str | type] | None = None,
     defaults: Mapping[str, Any] | None = None,
     **selection: Any,
 ) -> tf.data.Dataset:
     """Reads this rank's part of Parquet files. No other rank needs to call it.
 
     Args:
-        files, batch_size, **selection: As for `read_criteo`.
+        files: A file, a folder as Spark writes it, a glob or a list of them. Folders such as
+            `label=0` give columns.
+        batch_size, **selection: As for `read_criteo`.
         columns: The columns to read; all of them by default.
+        types: As for `read_csv`. A stored column is converted. A folder's column is by default
+            int64 if all its values are plain integers, and else a string.
         defaults: The value of a null, by column. A null without one is an error, except that a
             null list is empty.
 
     Returns:
         A dataset of dicts, by column: `(batch,)` for a scalar, ragged `(batch, None)` for a list
-        and `(batch, n)` for a list of fixed length. Integers are int64.
+        and `(batch, n)` for a list of fixed length. Integers are int64. So are timestamps and
+        dates, in microseconds since 1970.
     """
-    read_file = functools.partial(parquet_blocks, columns=columns, defaults=defaults)
-    return _dataset(files, read_file, batch_size, selection)
+    choices = choose_columns(columns, types, defaults)
+    return _dataset(ParquetFiles(find_table(files), choices), batch_size, selection)
 
 
 def read_text(
@@ -153,12 +216,11 @@ def read_text(
         A dataset of dicts: `"words"`, ragged strings `(batch, None)`, split at white space.
     """
     read_file = functools.partial(text_blocks, max_words=max_words, max_line_length=max_line_length)
-    return _dataset(files, read_file, batch_size, selection)
+    return _dataset(TextFiles(find_files(files), read_file), batch_size, selection)
 
 
 def _dataset(
-    files: Files,
-    read_file: FileReader,
+    files: FileSet,
     batch_size: int,
     selection: dict[str, Any],
     owners: Callable[[Any], Any] | None = None,
@@ -170,7 +232,7 @@ def _dataset(
         selection = {**selection, "rank": job.rank(), "size": job.size()}
     elif "rank" not in selection or "size" not in selection:
         raise ValueError("Pass both rank and size, or neither to use the job's.")
-    rows = Rows(files, read_file, Selection(batch_size, **selection), owners)
+    rows = Rows(files, Selection(batch_size, **selection), owners)
 
     from keras_sharded_emb.data.dataset import to_dataset
 

@@ -4,30 +4,15 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from keras_sharded_emb.data.files import Files, find_files
-from keras_sharded_emb.data.lines import Lines
+from keras_sharded_emb.data.shares import Block, FileSet, no_rows
 
 SPLITS = ("all", "train", "test")
-
-
-class Block(NamedTuple):
-    """Consecutive data rows. They are counted first, so that a rank parses only its own."""
-
-    num_rows: int
-    parse: Callable[[npt.NDArray[np.int64]], pa.RecordBatch]
-
-
-FileReader = Callable[[Path], Generator[Block, None, None]]
-
-
-def block_of_lines(lines: Lines, parse: Callable[[Lines], pa.RecordBatch]) -> Block:
-    return Block(len(lines), lambda indices: parse(lines.take(indices)))
+SHARD_BY = ("rows", "files")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +26,13 @@ class Selection:
     seed: int = 0
     rank: int = 0
     size: int = 1
+    shard_by: str = "rows"
 
     def __post_init__(self) -> None:
         if self.split not in SPLITS:
             raise ValueError(f"split is {self.split!r}, but must be one of {SPLITS}.")
+        if self.shard_by not in SHARD_BY:
+            raise ValueError(f"shard_by is {self.shard_by!r}, but must be one of {SHARD_BY}.")
         least = {"batch_size": 1, "test_every": 2, "shuffle": 0, "seed": 0, "rank": 0, "size": 1}
         for name, bound in least.items():
             value = getattr(self, name)
@@ -53,18 +41,19 @@ class Selection:
         if self.rank >= self.size:
             raise ValueError(f"rank is {self.rank}, but must be less than size ({self.size}).")
 
-    def in_split(self, first: int, count: int) -> npt.NDArray[np.int64]:
-        """Which of `count` rows belong to the split, when `first` rows came before them."""
+    def in_split(self, first: int, indices: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+        """Those of a block's rows that belong to the split, when `first` rows came before it."""
         if self.split == "all":
-            return np.arange(count)
-        is_test = np.arange(first + 1, first + count + 1) % self.test_every == 0
-        return np.flatnonzero(is_test == (self.split == "test"))
+            return indices
+        is_test = (first + 1 + indices) % self.test_every == 0
+        return indices[is_test == (self.split == "test")]
 
 
 class Rows:
     """One rank's batches, as Arrow data. Each iteration reads the files once.
 
-    Rows go to the ranks in turn, unless `owners` gives the rank of each parsed row.
+    Rows go to the ranks in turn, unless each rank has its share of the files, or `owners` gives the
+    rank of each parsed row.
 
     Attributes:
         passes: The iterations so far. Each is shuffled in its own way.
@@ -72,13 +61,16 @@ class Rows:
 
     def __init__(
         self,
-        files: Files,
-        read_file: FileReader,
+        files: FileSet,
         selection: Selection,
         owners: Callable[[pa.RecordBatch], npt.ArrayLike] | None = None,
     ) -> None:
-        self._paths = find_files(files)
-        self._read_file = read_file
+        if owners is not None and selection.shard_by == "files":
+            raise ValueError(
+                "owner_of needs every rank to read every file, to find its users, but "
+                'shard_by="files" gives each rank a part of them. Pass one or the other.'
+            )
+        self._files = files
         self._selection = selection
         self._owners = owners
         self.passes, self._seek = 0, (0, False)
@@ -122,34 +114,43 @@ class Rows:
 
     def _first_schema(self) -> tuple[Path, pa.Schema]:
         # Parsing the first block now reports a wrong file before any training starts.
-        for path in self._paths:
-            with contextlib.closing(self._read_file(path)) as blocks:
-                for block in blocks:
-                    if block.num_rows:
-                        return path, block.parse(np.arange(block.num_rows)).schema
-        others = f", nor have the {len(self._paths) - 1} other files" if self._paths[1:] else ""
-        raise ValueError(f"{self._paths[0]} has no data rows{others}.")
+        with contextlib.closing(self._files.share(0, 1)) as portions:
+            for path, block, _, indices in portions:
+                if block.num_rows:
+                    return path, block.parse(indices).schema
+        raise no_rows(self._files.paths)
 
     def _own_rows(self, skip: int) -> Generator[pa.RecordBatch, None, int]:
         """This rank's rows after the first `skip`. Returns how many it has in all."""
-        selection = self._selection
-        seen = dealt = own = 0
-        for path in self._paths:
-            for block in self._read_file(path):
-                indices = selection.in_split(seen, block.num_rows)
-                turn = (selection.rank - dealt) % selection.size
-                seen, dealt = seen + block.num_rows, dealt + len(indices)
-                if self._owners is None:
-                    indices = indices[turn :: selection.size]
-                    unparsed = min(max(skip - own, 0), len(indices))
-                    indices, own = indices[unparsed:], own + unparsed
-                if len(indices):
-                    rows = block.parse(indices)
-                    self._check_schema(path, rows.schema)
-                    rows = self._owned(rows)
-                    yield rows[max(skip - own, 0) :]
-                    own += len(rows)
+        own = 0
+        for path, block, indices in self._dealt():
+            if self._owners is None and not block.cuts_rows:
+                unparsed = min(max(skip - own, 0), len(indices))
+                indices, own = indices[unparsed:], own + unparsed
+            if len(indices):
+                rows = block.parse(indices)
+                self._check_schema(path, rows.schema)
+                rows = self._owned(rows)
+                yield rows[max(skip - own, 0) :]
+                own += len(rows)
         return own
+
+    def _dealt(self) -> Iterator[tuple[Path, Block, npt.NDArray[np.int64]]]:
+        """Each block that this rank reads, and which of its rows it has to parse."""
+        selection = self._selection
+        if selection.shard_by == "files":
+            # The test rows are the same however the ranks share them, or they would leak.
+            numbered = selection.split != "all"
+            portions = self._files.share(selection.rank, selection.size, numbered)
+            for path, block, first, indices in portions:
+                yield path, block, selection.in_split(first, indices)
+            return
+        dealt = 0
+        for path, block, first, every_row in self._files.share(0, 1):
+            indices = selection.in_split(first, every_row)
+            turn = (selection.rank - dealt) % selection.size
+            dealt += len(indices)
+            yield path, block, indices[turn :: selection.size] if self._owners is None else indices
 
     def _owned(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         if self._owners is None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, read_lines
-from keras_sharded_emb.data.rows import Block, block_of_lines
+from keras_sharded_emb.data.shares import Block, block_of_lines
 
 
 def text_blocks(
@@ -21,7 +21,8 @@ def text_blocks(
     parse = functools.partial(_parse, max_words=max_words)
     for lines in read_lines(path, max_line_length, strict=True):
         trimmed = Lines(path, pc.utf8_trim_whitespace(lines.text), lines.numbers)
-        yield block_of_lines(trimmed.without_blanks(), parse)
+        block = block_of_lines(trimmed.without_blanks(), parse)
+        yield block._replace(cuts_rows=max_words is not None)
 
 
 def _parse(lines: Lines, max_words: int | None) -> pa.RecordBatch:

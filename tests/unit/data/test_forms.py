@@ -10,18 +10,22 @@ import tarfile
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from support.paths import REAL_DATA
 
+from keras_sharded_emb import data
 from keras_sharded_emb.data import lines
 from keras_sharded_emb.data.criteo import criteo_blocks
 from keras_sharded_emb.data.libsvm import libsvm_blocks
 from keras_sharded_emb.data.ratings import ratings_blocks
 from keras_sharded_emb.data.rows import Rows, Selection
+from keras_sharded_emb.data.shares import TextFiles
 from keras_sharded_emb.data.text import text_blocks
 
 
 def examples_in(path, read_file, **arguments):
-    rows = Rows(path, functools.partial(read_file, **arguments), Selection(batch_size=1000))
+    files = TextFiles([path], functools.partial(read_file, **arguments))
+    rows = Rows(files, Selection(batch_size=1000))
     return [example for batch in rows for example in batch.to_pylist()]
 
 
@@ -166,6 +170,8 @@ CRITEO_FORMS = {
     "index and id": table([["", "Id", *HEADER], *WITH_INDEX], ","),
     "index and id without header": table(WITH_INDEX),
     "label last": table([row[1:] + row[:1] for row in [HEADER, *CLICKS]]),
+    "further column": table([["Id", *HEADER, "day"], *([*row, "Mon"] for row in WITH_ID)], ","),
+    "further column first": table([["weight", *HEADER], *WITH_ID]),
     "points": table(map(with_points, CLICKS)),
     "cut off": cut_off(table(CLICKS)),
     "cut off with header": cut_off(table([["Id", *HEADER], *WITH_ID], ",")),
@@ -259,14 +265,14 @@ TIMED = [[*row, "1260759144"] for row in RATINGS]
 TIMED_HEADER = ["userId", "movieId", "rating", "timestamp"]
 
 
-@pytest.mark.parametrize("separator", [",", "\t", ";", "::", ", "])
+@pytest.mark.parametrize("separator", [",", "\t", ";", "::", ", ", " ", "   "])
 @pytest.mark.parametrize(
     "rows",
     [
         RATINGS,
         TIMED,
         [TIMED_HEADER, *TIMED],
-        [["User", "Item", "Score"], *RATINGS],
+        [["user_id:token", "item_id:token", "Score:float"], *RATINGS],
         [row[::-1] for row in [TIMED_HEADER, *TIMED]],
         [["", *TIMED_HEADER], *[["0", *row] for row in TIMED]],
         [[user, "00" + item, rating] for user, item, rating in RATINGS],
@@ -276,7 +282,58 @@ TIMED_HEADER = ["userId", "movieId", "rating", "timestamp"]
     ids=["bare", "time", "header", "words", "reversed", "index", "zeros", "points", "trailing"],
 )
 def test_ratings_forms(read, rows, separator):
+    if separator.isspace() and separator != "\t":
+        rows = [[field or "n" for field in row[:1]] + row[1:] for row in rows]
     assert read(ratings_blocks, table(rows, separator)) == RATING_EXAMPLES
+
+
+TEXT_RATINGS = [["007", "034545104X", "3.5"], ["7", "0155061224", "4"], ["A1B2", "é", "0.5"]]
+
+
+@pytest.mark.parametrize("separator", [",", "\t", ";", "::", " "])
+@pytest.mark.parametrize("header", [[], [["User-ID", "ISBN", "Book-Rating"]]])
+@pytest.mark.parametrize("quote", ["{}", '"{}"'])
+def test_ratings_with_text_ids(read, header, separator, quote):
+    text = table([map(quote.format, row) for row in [*header, *TEXT_RATINGS]], separator)
+    expected = [{"user": u, "item": i, "rating": float(r)} for u, i, r in TEXT_RATINGS]
+    assert read(ratings_blocks, text, text_ids=True) == expected
+
+
+def test_one_id_may_be_text(read):
+    expected = [{"user": 7, "item": "007", "rating": 1}]
+    assert read(ratings_blocks, "007,007,1\n", text_ids="item") == expected
+    with refused(1, 'pass text_ids="user"'):
+        read(ratings_blocks, "A7,007,1\n", text_ids="item")
+    with refused(2, "not UTF-8"):
+        read(ratings_blocks, "a,b,1\né,b,1\n".encode("latin-1"), text_ids=True)
+
+
+@pytest.mark.parametrize(
+    ("top", "cause"),
+    [
+        ("sep=,\n", "'sep=,' is a sep= line"),
+        ("Clicks of day 3\n\n", "'Clicks of day 3' looks like a title"),
+        ("Report,,,\nExported,2024-03-31,,\n", "Delete what is above line 3"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("read_file", "rows"),
+    [(criteo_blocks, [HEADER, *CLICKS]), (ratings_blocks, [TIMED_HEADER, *TIMED])],
+    ids=["criteo", "ratings"],
+)
+def test_what_is_above_the_header_is_named(read, read_file, rows, top, cause):
+    with refused(1, cause):
+        read(read_file, top + table(rows, ","))
+
+
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+@pytest.mark.parametrize("reader", ["criteo", "ratings", "libsvm", "text", "csv"])
+def test_a_tfrecord_file_is_named(tmp_path, reader, compression):
+    path = tmp_path / "misleading.csv.gz"
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        writer.write(b"1,2,3\n")
+    with refused(1, "this is a TFRecord file"):
+        getattr(data, f"read_{reader}")(path, 4, rank=0, size=1)
 
 
 def test_ratings_from_a_spreadsheet(read):
@@ -309,7 +366,8 @@ def test_ratings_columns_can_be_named(read, columns):
         ("1,2,1260759144,4000\n", 1, "looks like a timestamp"),
         ("0,1,2,3.5\n1,1,3,4\n", 1, "do not look like user, item, rating"),
         ("who,what,mark\n1,2,3\n", 1, "does not say which column is the user"),
-        ("Ratings\n1,2,3\n", 1, "'Ratings' is neither a header nor"),
+        ("Ratings\n1,2,3\n", 1, "'Ratings' looks like a title"),
+        ("1,2\n1,2\n", 1, "'1,2' is neither a header nor"),
     ],
 )
 def test_bad_ratings_are_named(read, text, line, cause):
@@ -396,3 +454,11 @@ def test_real_files(name, read_file, separator, header_lines, to_example):
     rows = (REAL_DATA / name).read_text().splitlines()[header_lines:]
     expected = [to_example(row.split(separator)) for row in rows]
     assert examples_in(REAL_DATA / name, read_file) == expected
+
+
+@pytest.mark.skipif(not REAL_DATA.is_dir(), reason=f"the real data is not at {REAL_DATA}")
+def test_real_ratings_with_text_ids():
+    path = REAL_DATA / "movietweetings" / "ratings_100K.dat"
+    (batch,) = data.read_ratings(path, 200_000, text_ids=True, rank=0, size=1)
+    expected = [tuple(line.split(b"::")[:2]) for line in path.read_bytes().splitlines()]
+    assert list(zip(batch["user"].numpy(), batch["item"].numpy(), strict=True)) == expected

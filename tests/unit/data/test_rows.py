@@ -15,10 +15,17 @@ from support.paths import ROOT
 
 from keras_sharded_emb import data
 from keras_sharded_emb.data import lines, parquet
+from keras_sharded_emb.data.columns import choose_columns
 from keras_sharded_emb.data.criteo import criteo_blocks
-from keras_sharded_emb.data.parquet import parquet_blocks
+from keras_sharded_emb.data.csv_tables import csv_files
+from keras_sharded_emb.data.files import find_files
+from keras_sharded_emb.data.folders import find_table
+from keras_sharded_emb.data.parquet import ParquetFiles
 from keras_sharded_emb.data.ratings import ratings_blocks
+from keras_sharded_emb.data.records import CsvDialect
 from keras_sharded_emb.data.rows import Rows, Selection
+from keras_sharded_emb.data.shares import TextFiles
+from keras_sharded_emb.data.text import text_blocks
 
 
 def write_ratings(path, users):
@@ -35,29 +42,41 @@ def users_in(rows):
     return [user for batch in rows for user in batch["user"].to_pylist()]
 
 
-def parquet_examples(path, **arguments):
-    rows = Rows(path, functools.partial(parquet_blocks, **arguments), Selection(2))
-    return [example for batch in rows for example in batch.to_pylist()]
+def text_files(files, read_file=ratings_blocks):
+    return TextFiles(find_files(files), read_file)
+
+
+def parquet_files(files):
+    return ParquetFiles(find_table(files), choose_columns(None, None, None))
+
+
+def write_parts(folder, kind, counts):
+    """Files of these many rows, whose users count from 1."""
+    numbers = np.arange(1, sum(counts) + 1)
+    for index, users in enumerate(np.split(numbers, np.cumsum(counts)[:-1])):
+        if kind == "parquet":
+            write_parquet(folder / f"part-{index}", user=users)
+        else:
+            write_ratings(folder / f"part-{index}", users)
+    if kind == "csv":
+        return csv_files(find_table(folder), choose_columns(None, None, None), None, CsvDialect())
+    return parquet_files(folder) if kind == "parquet" else text_files(folder / "part-*")
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(
     counts=st.lists(st.integers(0, 30), min_size=1, max_size=3).filter(any),
-    as_text=st.booleans(),
+    kind=st.sampled_from(["ratings", "csv", "parquet"]),
     size=st.integers(1, 4),
     batch_size=st.integers(1, 9),
     split=st.sampled_from(["all", "train", "test"]),
     shuffle=st.sampled_from([0, 4, 1000]),
 )
 def test_each_row_goes_to_one_rank(
-    tmp_path_factory, counts, as_text, size, batch_size, split, shuffle
+    tmp_path_factory, counts, kind, size, batch_size, split, shuffle
 ):
-    folder, numbers = tmp_path_factory.mktemp("parts"), np.arange(1, sum(counts) + 1)
-    for index, users in enumerate(np.split(numbers, np.cumsum(counts)[:-1])):
-        if as_text:
-            write_ratings(folder / f"part-{index}", users)
-        else:
-            write_parquet(folder / f"part-{index}", user=users)
+    files = write_parts(tmp_path_factory.mktemp("parts"), kind, counts)
+    numbers = range(1, sum(counts) + 1)
     wanted = [n for n in numbers if split == "all" or (n % 5 == 0) == (split == "test")]
 
     with pytest.MonkeyPatch.context() as patch:
@@ -65,19 +84,82 @@ def test_each_row_goes_to_one_rank(
         patch.setattr(parquet, "BLOCK_ROWS", 6)
         for rank in range(size):
             selection = Selection(batch_size, split, shuffle=shuffle, rank=rank, size=size)
-            read_file = ratings_blocks if as_text else parquet_blocks
-            batches = list(Rows(folder / "part-*", read_file, selection))
+            batches = list(Rows(files, selection))
             users = users_in(batches)
             assert (sorted(users) if shuffle else users) == wanted[rank::size]
             assert all(len(batch) == batch_size for batch in batches[:-1])
             assert all(0 < len(batch) <= batch_size for batch in batches[-1:])
 
 
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
+@given(
+    counts=st.lists(st.integers(0, 30), min_size=1, max_size=6).filter(any),
+    kind=st.sampled_from(["ratings", "csv", "parquet"]),
+    size=st.integers(1, 7),
+    split=st.sampled_from(["all", "train", "test"]),
+    shuffle=st.sampled_from([0, 4, 1000]),
+    skip=st.integers(0, 5),
+)
+def test_ranks_with_their_own_files_read_each_row_once_and_resume(
+    tmp_path_factory, counts, kind, size, split, shuffle, skip
+):
+    files, found = write_parts(tmp_path_factory.mktemp("parts"), kind, counts), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lines, "BLOCK_LENGTH", 700 if kind == "csv" else 100)
+        patch.setattr(parquet, "BLOCK_ROWS", 6)
+        for rank in range(size):
+            selection = Selection(3, split, shuffle=shuffle, rank=rank, size=size, shard_by="files")
+            rows = Rows(files, selection)
+            users = users_in(rows)
+            found += users
+            rows.passes = 0
+            rows.seek(skip, is_repeated=False)
+            assert users_in(rows) == users[3 * skip :]
+    numbers = range(1, sum(counts) + 1)
+    assert sorted(found) == [
+        n for n in numbers if split == "all" or (n % 5 == 0) == (split == "test")
+    ]
+
+
+@pytest.mark.parametrize("kind", ["ratings", "csv", "parquet"])
+def test_a_rank_opens_only_its_own_files(tmp_path, kind):
+    files = write_parts(tmp_path, kind, [100] * 4)
+    rows = Rows(files, Selection(8, rank=1, size=2, shard_by="files"))
+    for name in ("part-0", "part-1"):
+        (tmp_path / name).unlink()
+    # Text is shared by its bytes, and the first file has shorter numbers.
+    users = users_in(rows)
+    assert set(range(301, 401)) < set(users) <= set(range(201, 401))
+
+
+def test_a_rank_decodes_only_its_own_row_groups(tmp_path):
+    files = write_parts(tmp_path, "parquet", [70])
+    blocks = [portion.block for portion in files.share(3, 5)]
+    assert users_in(block.parse(np.arange(block.num_rows)) for block in blocks) == [*range(43, 57)]
+
+
+@pytest.mark.parametrize("kind", ["ratings", "parquet"])
+@pytest.mark.parametrize("counts", [[600], [500, 10, 90]])
+def test_uneven_files_give_even_shares(tmp_path, kind, counts):
+    files = write_parts(tmp_path, kind, counts)
+    for rank in range(4):
+        rows = Rows(files, Selection(50, rank=rank, size=4, shard_by="files"))
+        assert 135 <= len(users_in(rows)) <= 165
+
+
+def test_resuming_counts_the_pieces_of_cut_lines(tmp_path):
+    (tmp_path / "text").write_text("a b c\nd e\nf\n")
+    files = text_files(tmp_path / "text", functools.partial(text_blocks, max_words=1))
+    rows = Rows(files, Selection(2))
+    rows.seek(1, is_repeated=False)
+    assert [batch["words"].to_pylist() for batch in rows] == [[["c"], ["d"]], [["e"], ["f"]]]
+
+
 def test_shuffling_is_seeded_and_new_in_each_epoch(tmp_path):
     path = write_ratings(tmp_path / "ratings", range(100))
 
     def two_epochs(seed):
-        rows = Rows(path, ratings_blocks, Selection(8, shuffle=50, seed=seed))
+        rows = Rows(text_files(path), Selection(8, shuffle=50, seed=seed))
         return users_in(rows), users_in(rows)
 
     first, second = two_epochs(0)
@@ -89,7 +171,7 @@ def test_shuffling_is_seeded_and_new_in_each_epoch(tmp_path):
 def test_reading_is_lazy(tmp_path):
     path = tmp_path / "ratings"
     path.write_text("1,2,3\n" * 400_000 + "broken\n")
-    batches = iter(Rows(path, ratings_blocks, Selection(1000)))
+    batches = iter(Rows(text_files(path), Selection(1000)))
     assert len(next(batches)) == 1000
     with pytest.raises(ValueError, match="line 400001"):
         list(batches)
@@ -98,7 +180,7 @@ def test_reading_is_lazy(tmp_path):
 def test_a_name_that_looks_like_a_glob(tmp_path):
     first = write_ratings(tmp_path / "day[1].csv", [1])
     second = write_ratings(tmp_path / "day1.csv", [2])
-    assert users_in(Rows([second, str(first)], ratings_blocks, Selection(5))) == [2, 1]
+    assert users_in(Rows(text_files([second, str(first)]), Selection(5))) == [2, 1]
 
 
 def test_files_that_cannot_be_read_are_refused_at_once(tmp_path):
@@ -123,6 +205,9 @@ def test_files_that_cannot_be_read_are_refused_at_once(tmp_path):
         ({"split": "valid"}, "split is 'valid'"),
         ({"shuffle": True}, "shuffle is True"),
         ({"rank": 2, "size": 2}, "less than size"),
+        ({"shard_by": "groups"}, "shard_by is 'groups'"),
+        ({"shard_by": "files", "owner_of": abs}, "Pass one or the other"),
+        ({"text_ids": "both"}, "text_ids is 'both'"),
         ({"columns": "abc"}, "columns is 'abc'"),
     ],
 )
@@ -137,54 +222,7 @@ def test_labelled_and_unlabelled_files_do_not_mix(tmp_path):
     (tmp_path / "a").write_text("\t".join(["1", *fields]))
     (tmp_path / "b").write_text("\t".join(fields))
     with pytest.raises(ValueError, match=r"b has the columns integers.*a has label"):
-        list(Rows(tmp_path / "*", criteo_blocks, Selection(4)))
-
-
-def test_parquet_types(tmp_path):
-    path = write_parquet(
-        tmp_path / "table",
-        small=pa.array([1, 2, 3], pa.uint8()),
-        bags=pa.array([[2**62, -1], None, []], pa.large_list(pa.int64())),
-        pairs=pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.float32(), 2)),
-        names=pa.array(["a", "é", "a"]).dictionary_encode(),
-        score=[0.1, None, 2.0],
-        flag=[True, False, True],
-    )
-    examples = parquet_examples(path, defaults={"score": -1})
-    assert {name: [example[name] for example in examples] for name in examples[0]} == {
-        "small": [1, 2, 3],
-        "bags": [[2**62, -1], [], []],
-        "pairs": [[1, 2], [3, 4], [5, 6]],
-        "names": [b"a", "é".encode(), b"a"],
-        "score": [0.1, -1, 2],
-        "flag": [True, False, True],
-    }
-    assert parquet_examples(path, columns=["small"]) == [{"small": n} for n in (1, 2, 3)]
-
-
-@pytest.mark.parametrize(
-    ("column", "arguments", "message"),
-    [
-        ([1] * 8 + [None], {}, "row 9: column 'x' has a null"),
-        ([[1, 2], [], [3, None]], {}, "row 3: column 'x' has a null"),
-        (pa.array([1, 2**63], pa.uint64()), {}, "row 2: column 'x' does not fit in int64"),
-        ([[[1]]], {}, "column 'x' has the type list"),
-        ([1], {"columns": ["y"]}, "no single column 'y'"),
-        ([1], {"defaults": {"y": 0}}, "no single column 'y'"),
-        ([1, None], {"defaults": {"x": 0.5}}, "row 2: column 'x' .* 0.5"),
-    ],
-)
-def test_bad_parquet_columns_are_named(tmp_path, monkeypatch, column, arguments, message):
-    monkeypatch.setattr(parquet, "BLOCK_ROWS", 4)
-    with pytest.raises(ValueError, match=f"table.*{message}"):
-        parquet_examples(write_parquet(tmp_path / "table", x=column), **arguments)
-
-
-def test_a_cut_parquet_file_is_named(tmp_path):
-    path = write_parquet(tmp_path / "table", x=[1, 2, 3])
-    path.write_bytes(path.read_bytes()[:-5])
-    with pytest.raises(ValueError, match="table.*not a whole Parquet file"):
-        parquet_examples(path)
+        list(Rows(text_files(tmp_path / "*", criteo_blocks), Selection(4)))
 
 
 def run_python(code):
@@ -253,3 +291,13 @@ def test_ratings_go_to_the_owner_of_their_user(tmp_path):
     assert shares == [[[1, 2, 3], [4, 6]], [[7, 8, 9]], []]
     with pytest.raises(Exception, match="one rank from 0 to 2"):
         users(0, lambda ids: ids)
+
+
+def test_ratings_with_text_ids(tmp_path):
+    path = write_ratings(tmp_path / "ratings", ["007", "7", "é1"])
+
+    def owner_of(ids):
+        return [len(each) % 2 for each in ids]
+
+    dataset = data.read_ratings(path, 3, text_ids=True, owner_of=owner_of, rank=1, size=2)
+    assert batches_of(dataset) == [{"user": [b"007", b"7"], "item": [b"7"] * 2, "rating": [1, 1]}]
