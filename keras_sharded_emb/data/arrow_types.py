@@ -50,7 +50,8 @@ class ColumnForm:
             kinds = {"float64"}
         if len(kinds) > 1 or (self.list_size is None) != (other.list_size is None):
             return None
-        return ColumnForm(*kinds, self.list_size if self.list_size == other.list_size else RAGGED)
+        list_size = self.list_size if self.list_size == other.list_size else RAGGED
+        return ColumnForm(kinds.pop(), list_size)
 
 
 def form_of(stored: pa.DataType) -> ColumnForm | None:

@@ -54,7 +54,7 @@ def layout_without_title(sample: Lines, find_layout: Callable[[Lines], _Layout])
 
 
 def refuse_sep_line(sample: Lines) -> None:
-    first = sample.text[0].as_py().rstrip("\r\n")
+    first = sample.text[0].as_py()
     if re.match('"?sep=', first, re.IGNORECASE):
         raise sample.error(
             0, f"{excerpt(first)} is a sep= line, which only spreadsheets read. Delete it."
@@ -62,7 +62,7 @@ def refuse_sep_line(sample: Lines) -> None:
 
 
 def title_error(sample: Lines, table_line: int) -> ValueError:
-    first = excerpt(sample.text[0].as_py().rstrip("\r\n"))
+    first = excerpt(sample.text[0].as_py().rstrip(" \t,;"))
     cure = f"Delete what is above line {table_line}."
     return sample.error(0, f"{first} looks like a title above the header or the data. {cure}")
 
