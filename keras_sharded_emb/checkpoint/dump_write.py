@@ -17,7 +17,7 @@ from keras_sharded_emb.dump.encoding import total_error
 from keras_sharded_emb.dump.files import naming
 from keras_sharded_emb.dump.manifest import File, Manifest, Piece, StoredTable, new_id
 from keras_sharded_emb.dump.writer import DumpWriter, carry_over, write_manifest
-from keras_sharded_emb.tables.snapshot import Snapshot
+from keras_sharded_emb.tables.saving.snapshot import Snapshot
 
 
 class DumpWrite:

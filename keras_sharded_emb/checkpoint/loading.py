@@ -2,7 +2,6 @@
 
 import shutil
 import warnings
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from keras_sharded_emb.dump.initial import InitialRows
 from keras_sharded_emb.dump.manifest import COUNTS_AND_AGES, ROWS, SAME_SLOTS, SCALE
 from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.specs.plan import format_bytes
+from keras_sharded_emb.specs.texts import TEXT
 from keras_sharded_emb.tables.memory import check_room
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
@@ -57,7 +57,7 @@ class TableLoad:
             self.optimizer_mismatch = (
                 f"Table {self._name} was saved with {saved_as}, but now has {live_as}."
             )
-        self._columns = [key for key in shared if same or key in (ROWS, *COUNTS_AND_AGES)]
+        self._columns = [key for key in shared if same or key in (ROWS, TEXT, *COUNTS_AND_AGES)]
         self._overwritten = self._columns if saved.input_dim == live.input_dim else []
         # Whether the rows that a sparse table's files lack can be left to the store.
         self._starts_alike = False
@@ -112,7 +112,7 @@ class TableLoad:
             store.write(covered, {ROWS: store.initial_rows(covered)})
         names = self._columns + ([SCALE] if SCALE in saved.columns else [])
         if not store.rows_are_weights or saved.input_dim is None:
-            for keys, values in self._chunks(names):
+            for keys, values in self.reader.chunks(names, store.owns, self._starts_alike):
                 if len(keys):
                     rows = {ROWS: decode(values)} if ROWS in values else {}
                     store.write(keys, {name: values[name] for name in self._columns} | rows)
@@ -122,9 +122,6 @@ class TableLoad:
             ids = range(held.start, min(held.stop, saved.input_dim), held.step)
             for name in self._columns:
                 store.write_segment(index, name, len(ids), partial(self._fill, ids, name))
-
-    def _chunks(self, names: list[str]) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
-        return self.reader.chunks(names, self._store.owns, only_held=self._starts_alike)
 
     def _fill(self, ids: range, name: str, start: int, target: np.ndarray) -> None:
         ids, saved = ids[start : start + len(target)], self.reader.table.columns
@@ -137,6 +134,13 @@ class TableLoad:
 
     def _check_rows(self) -> None:
         store, saved = self._store, self.reader.table
+        if saved.has_texts != store.has_texts:
+            kinds = "int64", "string"
+            raise ValueError(
+                f"Table {self._name} has {kinds[store.has_texts]} keys, but was saved with "
+                f"{kinds[saved.has_texts]} keys. Use that key_dtype, or leave it out with "
+                "tables=[...]. To change the keys' type, go through local_rows and write_rows."
+            )
         if saved.output_dim != store.output_dim:
             raise ValueError(
                 f"Table {self._name} has width {store.output_dim}, but was saved with width "

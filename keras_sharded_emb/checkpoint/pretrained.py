@@ -1,7 +1,9 @@
-"""Moves rows between a table and a .npy file or a stock Keras embedding."""
+"""Moves rows between a table and files of vectors, an array or a stock Keras embedding."""
 
+import collections
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import keras
@@ -9,43 +11,43 @@ import numpy as np
 
 from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.dump.arrays import as_array, spans
-from keras_sharded_emb.dump.manifest import ROWS
+from keras_sharded_emb.interop import vectors
+from keras_sharded_emb.interop.vectors import Vectors
 from keras_sharded_emb.specs.layout import ROW_DTYPE
+from keras_sharded_emb.specs.texts import shown
+from keras_sharded_emb.tables import by_key
 from keras_sharded_emb.tables.census import count_rows
 from keras_sharded_emb.tables.store import Store
 
 RowSource: TypeAlias = str | os.PathLike[str] | keras.layers.Embedding | np.ndarray
+Read = Callable[[int, int], np.ndarray]
 
 
-def load_rows(table: Any, source: RowSource, *, ids: Any = None) -> None:
+def load_rows(
+    table: Any, source: RowSource, *, ids: Any = None, columns: Sequence[str] | None = None
+) -> None:
     """Fills a table with pretrained rows, a chunk at a time. Every rank must call it.
+
+    The whole source is checked before a row changes. Rows that it lacks stay as they are.
 
     Args:
         table: A `ShardedEmbedding`, a `DynamicEmbedding`, or `collection.tables[name]`.
-        source: The path of a .npy file, a built `keras.layers.Embedding`, or an array, of
-            shape `(rows, output_dim)`.
-        ids: The id of each row of `source`. By default they are 0, 1, 2, …, and a fixed table
+        source: Rows with their keys: the path of what `convert --to parquet` or `--to npy` wrote,
+            or of any Parquet file or folder. Or rows alone, of shape `(rows, output_dim)`: the
+            path of a .npy file, a built `keras.layers.Embedding`, or an array.
+        ids: For rows alone, the id of each. By default they are 0, 1, 2, …, and a fixed table
             must have as many rows as `source`.
+        columns: For Parquet, the names of the keys and of the vectors, if they are not
+            `("key", "vector")`.
     """
     job = current_job()
     with job.fail_on_all_ranks("kse.load_rows"):
         store = _store_of(table)
-        shape, read = _open(source)
-        if len(shape) != 2 or shape[1] != store.output_dim:
-            raise ValueError(
-                f"The table needs rows of shape (n, {store.output_dim}), but the source has "
-                f"shape {shape}."
-            )
-        targets = _targets(store, shape[0], ids)
-        chunks = list(spans(shape[0], 8 * (store.output_dim + 1)))
-        for start, stop in chunks if store.table.storage_dtype != ROW_DTYPE else ():
-            store.check_range(read(start, stop))
+        chunks = _open(store, source, ids, columns)
+        _check(store, chunks)
     with job.fail_on_all_ranks("kse.load_rows"):
-        for start, stop in chunks:
-            chunk = as_array(targets[start:stop])
-            owned = store.owns(chunk)
-            if owned.any():
-                store.write(chunk[owned], {ROWS: read(start, stop)[owned].astype(ROW_DTYPE)})
+        for keys, rows in chunks():
+            by_key.write(store, by_key.as_keys(store, keys), rows)
     count_rows(job, "kse.load_rows", [store])
 
 
@@ -64,7 +66,7 @@ def to_keras_embedding(table: Any, *, ids: Any = None, **kwargs: Any) -> keras.l
         store = _store_of(table)
         if ids is None and store.input_dim is None:
             raise ValueError("A dynamic table's rows have no order. Pass ids=[...] to give one.")
-        wanted = range(store.input_dim or 0) if ids is None else _integers(ids)
+        wanted = range(store.input_dim or 0) if ids is None else _listed(store, ids)
     rows = np.empty((len(wanted), store.output_dim), ROW_DTYPE)
     for start, stop in spans(len(wanted), 8 * (store.output_dim + 1)):
         rows[start:stop] = table.read_rows(as_array(wanted[start:stop]))
@@ -83,7 +85,33 @@ def _store_of(table: Any) -> Store:
     return table.store
 
 
-def _open(source: RowSource) -> tuple[tuple[int, ...], Callable[[int, int], np.ndarray]]:
+def _open(
+    store: Store, source: RowSource, ids: Any, columns: Sequence[str] | None
+) -> Callable[[], Vectors]:
+    """Returns a function that starts a pass over the keys and rows."""
+    path, width = None, store.output_dim
+    if isinstance(source, str | os.PathLike):
+        source = path = vectors.find_file(Path(source), store.table.name)
+    if path is not None and vectors.is_parquet(path):
+        names = vectors.COLUMNS if columns is None else columns
+        if ids is not None or isinstance(names, str) or len(set(names)) != 2:
+            raise ValueError(
+                f"{path} is Parquet, which holds its own keys. Give no ids, and for columns the "
+                'names of the keys and of the vectors, as in ("key", "vector").'
+            )
+        return lambda: vectors.read_parquet(path, names, width)
+    if columns is not None:
+        raise ValueError("columns is for Parquet files, and the source is none. Use ids.")
+    shape, read = _open_rows(source)
+    if len(shape) != 2 or shape[1] != width:
+        raise ValueError(
+            f"The table needs rows of shape (n, {width}), but the source has shape {shape}."
+        )
+    read_keys = _open_keys(store, shape[0], ids, path and vectors.keys_beside(path))
+    return lambda: ((read_keys(*span), read(*span)) for span in spans(shape[0], 8 * (width + 8)))
+
+
+def _open_rows(source: RowSource) -> tuple[tuple[int, ...], Read]:
     if isinstance(source, keras.layers.Embedding):
         if not source.built:
             raise ValueError(f"Embedding {source.name!r} has no rows yet. Build it first.")
@@ -93,20 +121,14 @@ def _open(source: RowSource) -> tuple[tuple[int, ...], Callable[[int, int], np.n
     if isinstance(source, np.ndarray):
         _check_floats(source.dtype.name, "The array")
         return source.shape, lambda start, stop: source[start:stop]
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, Path):
         raise TypeError(
-            "source must be the path of a .npy file, a keras.layers.Embedding or an array, but "
-            f"is {type(source).__name__}."
+            "source must be the path of a .npy file or of Parquet, a keras.layers.Embedding or an "
+            f"array, but is {type(source).__name__}."
         )
-    try:
-        mapped = np.lib.format.open_memmap(source, "r")
-    except (ValueError, EOFError) as error:
-        raise ValueError(
-            f"{source} is not a whole .npy file of numbers ({error}). Write it with numpy.save."
-        ) from None
+    mapped, read = vectors.open_npy(source)
     _check_floats(mapped.dtype.name, str(source))
-    # A new map for each chunk, since pages that stay mapped count as this process's memory.
-    return mapped.shape, lambda start, stop: np.lib.format.open_memmap(source, "r")[start:stop]
+    return mapped.shape, read
 
 
 def _check_floats(dtype: str, what: str) -> None:
@@ -114,24 +136,61 @@ def _check_floats(dtype: str, what: str) -> None:
         raise TypeError(f"{what} holds {dtype}, but rows are floats. Convert or dequantize it.")
 
 
-def _targets(store: Store, count: int, ids: Any) -> range | np.ndarray:
-    if ids is None:
-        if store.input_dim not in (None, count):
+def _open_keys(store: Store, count: int, ids: Any, file: Path | None) -> Read:
+    if ids is not None:
+        if len(keys := _listed(store, ids)) != count:
+            raise ValueError(f"ids must be {count:,} distinct ids, one for each row of the source.")
+        return lambda start, stop: keys[start:stop]
+    if file is not None:
+        mapped, read = vectors.open_npy(file)
+        if mapped.shape != (count,):
+            raise ValueError(f"{file} has shape {mapped.shape}, but there are {count:,} rows.")
+        return read
+    if store.has_texts or store.input_dim not in (None, count):
+        has = "string keys" if store.has_texts else f"{store.input_dim:,} rows"
+        raise ValueError(
+            f"The table has {has}, but the source has {count:,} rows without keys. Pass ids=[...] "
+            "to say which rows those are."
+        )
+    return np.arange
+
+
+def _listed(store: Store, ids: Any) -> np.ndarray:
+    # A uint64 id keeps its bits.
+    is_unsigned = getattr(ids, "dtype", None) == np.uint64 and not store.has_texts
+    keys = by_key.as_keys(store, np.asarray(ids).astype(np.int64) if is_unsigned else ids)
+    if keys.ndim != 1:
+        raise TypeError(f"ids must be a list, but has the shape {keys.shape}.")
+    return keys
+
+
+def _check(store: Store, chunks: Callable[[], Vectors]) -> None:
+    """Each rank looks for repeats among its own keys, and holds 8 bytes for each."""
+    own, last, is_ascending = [], np.zeros(0, np.int64), not store.has_texts
+    for given, rows in chunks():
+        keys = by_key.as_keys(store, given)
+        store.check_range(rows)
+        is_ascending = is_ascending and bool(_ascends(np.concatenate([last, keys])))
+        last = np.concatenate([last, keys])[-1:] if is_ascending else last
+    if is_ascending:
+        return
+    for given, _ in chunks():
+        keys = by_key.as_keys(store, given)
+        own.append(by_key.numbers(store, keys[by_key.owners(store, keys) == store.job.rank]))
+    numbers = np.concatenate([np.zeros(0, np.int64), *own])
+    numbers.sort()
+    # Two strings may share a number, so the keys themselves decide.
+    suspects, seen = numbers[1:][numbers[1:] == numbers[:-1]][:1024], collections.Counter[Any]()
+    for given, _ in chunks() if len(suspects) else ():
+        keys = by_key.as_keys(store, given)
+        seen.update(keys[np.isin(by_key.numbers(store, keys), suspects)])
+    for key, count in seen.items():
+        if count > 1:
             raise ValueError(
-                f"The table has {store.input_dim:,} rows, but the source has {count:,}. Pass "
-                "ids=[...] to say which rows those are."
+                f"The source has {count} rows for the key {shown(key)}. Give distinct ids, one for "
+                "each row."
             )
-        return range(count)
-    ids = _integers(ids)
-    if len(ids) != count or len(np.unique(ids)) != count:
-        raise ValueError(f"ids must be {count:,} distinct ids, one for each row of the source.")
-    for place in store.out_of_range(ids):
-        raise ValueError(f"The table has {store.input_dim:,} rows, but ids holds {ids[place]}.")
-    return ids
 
 
-def _integers(ids: Any) -> np.ndarray:
-    array = np.asarray(ids)
-    if array.ndim != 1 or array.dtype.kind not in "iu":
-        raise TypeError(f"ids must be a list of integers, but is {array.dtype} {array.shape}.")
-    return array.astype(np.int64)
+def _ascends(keys: np.ndarray) -> np.bool_:
+    return np.all(keys[1:] > keys[:-1])

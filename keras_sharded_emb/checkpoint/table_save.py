@@ -10,7 +10,8 @@ from keras_sharded_emb.dump.encoding import Encoder
 from keras_sharded_emb.dump.manifest import ROWS, Piece, StoredColumn, StoredTable
 from keras_sharded_emb.dump.reader import TableReader
 from keras_sharded_emb.dump.writer import Chunk, DumpWriter
-from keras_sharded_emb.tables.snapshot import Snapshot
+from keras_sharded_emb.specs.texts import TEXT
+from keras_sharded_emb.tables.saving.snapshot import Snapshot
 from keras_sharded_emb.tables.store import Store
 
 MAX_INCREMENTS = 32
@@ -21,11 +22,14 @@ class TableSave:
 
     def __init__(self, name: str, store: Store, rows_only: bool, dtype: str | None) -> None:
         self.store = store
-        held = {key: x for key, x in store.columns().items() if key == ROWS or not rows_only}
-        self.names = list(held)
+        columns = {
+            key: StoredColumn(column.dtype, column.width)
+            for key, column in store.columns().items()
+            if key in (ROWS, TEXT) or not rows_only
+        }
+        self.names = list(columns)
         # Chunks are sized by what is read, which is more than an int8 table writes.
-        self._row_bytes = 8 + sum(column.row_bytes for column in held.values())
-        columns = {key: StoredColumn(column.dtype, column.width) for key, column in held.items()}
+        self._row_bytes = 8 + sum(column.row_bytes for column in columns.values())
         self.encoder = Encoder(name, columns, dtype)
         optimizer, state = (None, {}) if rows_only else (store.optimizer_name, store.get_state())
         initial = store.describe_initial_rows(self.names) if store.is_sparse else None
@@ -90,6 +94,9 @@ def _changed(chunk: Chunk, earlier: TableReader) -> Chunk:
     else:
         before, differs = earlier.read_columns(ids, list(values))
     for name, column in values.items():
+        if name == TEXT:
+            differs |= column[:, 0] != before[name][:, 0]
+            continue
         # By bits, so that NaN equals itself and -0.0 differs from 0.0.
         bits = f"u{before[name].itemsize}"
         unequal = np.asarray(column, before[name].dtype).view(bits) != before[name].view(bits)

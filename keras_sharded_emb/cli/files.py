@@ -22,6 +22,8 @@ FORMAT_NAMES = {
     "tables": "dump of tables",
     "sok": "SOK dump",
     "hps": "HPS tables",
+    "parquet": "keys and vectors as Parquet",
+    "npy": "keys and vectors as NumPy arrays",
 }
 
 
@@ -49,7 +51,7 @@ def add_commands(subparsers: Any) -> None:
             "--shards", type=_positive, metavar="N", required=parser is reshard, help="per table"
         )
         parser.add_argument("--partition", choices=("mod", "div"), help="for fixed tables")
-    convert.add_argument("--to", choices=("dump", "sok", "hps"), default="dump")
+    convert.add_argument("--to", choices=("dump", "parquet", "npy", "sok", "hps"), default="dump")
     convert.add_argument("--dtype", choices=("float32", "float16", "int8"), help="of the rows")
     convert.add_argument("--rows-only", action="store_true", help="leave optimizer state out")
     convert.add_argument(
@@ -133,12 +135,10 @@ def _convert(arguments: argparse.Namespace) -> Report:
         renames=dict(given.get("rename", ())),
         **{key: given[key] for key in given.keys() & Options.__dataclass_fields__.keys()},
     )
-    rows_only = options.rows_only or target == "hps"
-    source = open_source(arguments.source, root=arguments.root, rows_only=rows_only)
+    source = open_source(arguments.source, root=arguments.root, rows_only=options.drops_state)
     with _progress_bar("Writing") as start:
-        notes = convert(source, arguments.destination, options, start)
-    written = open_source(arguments.destination).summary()
-    return {**written, "source_bytes": source.summary()["bytes"], "notes": notes}
+        written = convert(source, arguments.destination, options, start)
+    return {**written.summary(), "source_bytes": source.summary()["bytes"]}
 
 
 def _describe(report: Report) -> list[str]:
@@ -153,12 +153,13 @@ def _describe(report: Report) -> list[str]:
     errors = []
     for table in report["tables"]:
         name = quoted(table["name"])
+        kind = "dynamic" if table["dynamic"] else "fixed"
         state = ", ".join(key for key in table["columns"] if key not in ("rows", "scale"))
         optimizer = quoted(table["optimizer"])[1:-1] + ": " if table["optimizer"] and state else ""
         rows.append(
             (
                 name,
-                "dynamic" if table["dynamic"] else "fixed",
+                kind + ", string keys" * (table["key_dtype"] == "string"),
                 f"{table['rows']:,}",
                 str(table["width"]),
                 table["columns"]["rows"],

@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_sharded_emb.dump.errors import DumpError
 from keras_sharded_emb.dump.files import open_regular
+from keras_sharded_emb.specs.texts import cut_texts
 
 CHUNK_BYTES = 8 << 20
 # Mapped pages count as the process's memory, so streaming never maps more than this at once.
@@ -120,3 +121,14 @@ class MappedArray:
 
     def searchsorted(self, keys: np.ndarray) -> np.ndarray:
         return self._rows.searchsorted(keys)
+
+
+def take_texts(data: FileArray | MappedArray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The strings between these places in an array of bytes, in bounded memory."""
+    texts, windows = np.empty(len(starts), object), starts // WINDOW_BYTES
+    for window in np.unique(windows):
+        chosen = np.flatnonzero(windows == window)
+        first, last = int(starts[chosen].min()), int(ends[chosen].max())
+        bounds = starts[chosen] - first, ends[chosen] - first
+        texts[chosen] = cut_texts(data.window(first, last), *bounds)
+    return texts

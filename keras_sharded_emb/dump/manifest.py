@@ -1,5 +1,6 @@
 """What a dump holds, as data. docs/format.md specifies it; `parsing` reads it back."""
 
+import itertools
 import json
 import math
 import secrets
@@ -15,11 +16,12 @@ from msgspec import Meta
 from keras_sharded_emb.dump.arrays import FileArray
 from keras_sharded_emb.dump.initial import InitialRows
 from keras_sharded_emb.specs.layout import STORAGE_DTYPES
+from keras_sharded_emb.specs.texts import CHUNK_BYTES_PER_TEXT, STRING, TEXT
 
 FORMAT = "keras_sharded_emb.dump"
-# Version 2 adds `layers`, and version 3 sparse tables and bfloat16. A dump is written in the first
-# version that can hold it.
-VERSION = 3
+# Version 2 adds `layers`, version 3 sparse tables and bfloat16, and version 4 string keys. A dump
+# is written in the first version that can hold it.
+VERSION = 4
 BFLOAT16 = STORAGE_DTYPES[-1]
 MANIFEST_NAME = "manifest.json"
 HEADER_BYTES = 256
@@ -35,7 +37,8 @@ MAX_WIDTH = 1 << 20
 MAX_ROWS = 1 << 56
 Count = Annotated[int, Meta(ge=0, le=MAX_ROWS)]
 Positive = Annotated[int, Meta(ge=1, le=MAX_ROWS)]
-Dtype = Annotated[str, Meta(pattern=r"^(float(16|32|64)|bfloat16|u?int(8|16|32|64)|bool)\Z")]
+NUMBER_TYPES = "float(16|32|64)|bfloat16|u?int(8|16|32|64)|bool"
+Dtype = Annotated[str, Meta(pattern=rf"^({NUMBER_TYPES})\Z")]
 ColumnName = Annotated[str, Meta(pattern=r"^\w{1,64}\Z")]
 
 
@@ -77,17 +80,28 @@ class File:
 
 @dataclass(frozen=True)
 class StoredColumn:
-    """One value per row: the row itself, an optimizer slot, a count or an age."""
+    """One value per row: the row itself, an optimizer slot, a count, an age or a string key."""
 
-    dtype: Dtype
+    dtype: Annotated[str, Meta(pattern=rf"^({NUMBER_TYPES}|{STRING})\Z")]
     width: Annotated[int, Meta(ge=1, le=MAX_WIDTH)]
+
+    @property
+    def file_dtype(self) -> str:
+        """The file of a column of strings has the place where each ends in `Piece.texts`."""
+        return "int64" if self.dtype == STRING else self.dtype
+
+    @property
+    def row_bytes(self) -> int:
+        """For sizing chunks."""
+        size = CHUNK_BYTES_PER_TEXT if self.dtype == STRING else np.dtype(self.dtype).itemsize
+        return self.width * size
 
 
 @dataclass(frozen=True)
 class Piece:
     """Some rows of a table, either ids `start`, `start + step`, … or the ascending `keys`.
 
-    A piece without columns lists keys that were deleted.
+    A piece without columns lists keys that were deleted. `texts` has the bytes of string keys.
     """
 
     size: Positive
@@ -95,13 +109,14 @@ class Piece:
     keys: File | None = None
     start: Count = 0
     step: Positive = 1
+    texts: File | None = None
 
     @property
     def ids(self) -> range:
         return range(self.start, self.start + self.size * self.step, self.step)
 
     def files(self) -> list[File]:
-        return [*([self.keys] if self.keys else []), *self.columns.values()]
+        return list(filter(None, (self.keys, *self.columns.values(), self.texts)))
 
 
 @dataclass(frozen=True)
@@ -126,18 +141,27 @@ class StoredTable:
         return self.input_dim is None or self.initial is not None
 
     @property
+    def has_texts(self) -> bool:
+        return TEXT in self.columns
+
+    @property
+    def vector_columns(self) -> list[str]:
+        """Those that give the rows, without their state: what serving needs."""
+        return [name for name in self.columns if name in (ROWS, SCALE, TEXT)]
+
+    @property
     def output_dim(self) -> int:
         return self.columns[ROWS].width
 
     @property
     def slots(self) -> list[str]:
         """The columns that hold optimizer state."""
-        return [name for name in self.columns if name not in (ROWS, SCALE, *COUNTS_AND_AGES)]
+        return [name for name in self.columns if name not in (ROWS, SCALE, TEXT, *COUNTS_AND_AGES)]
 
     @property
     def row_bytes(self) -> int:
         """The bytes of one row in all columns, with its id."""
-        return 8 + sum(c.width * np.dtype(c.dtype).itemsize for c in self.columns.values())
+        return 8 + sum(column.row_bytes for column in self.columns.values())
 
     def files(self) -> list[File]:
         pieces = [piece for group in (self.pieces, *self.increments) for piece in group]
@@ -212,18 +236,24 @@ class Manifest:
     def version(self) -> int:
         tables = self.tables.values()
         kinds = [x.dtype for x in self.arrays.values()] + [x.columns[ROWS].dtype for x in tables]
+        if any(table.has_texts for table in tables):
+            return 4
         if BFLOAT16 in kinds or any(table.initial for table in tables):
             return 3
         return 2 if self.layers else 1
 
     def to_json(self) -> str:
-        document = {"format": FORMAT, "version": self.version, **asdict(self)}
-        if self.version < 2:
+        version = self.version
+        document = {"format": FORMAT, "version": version, **asdict(self)}
+        if version < 2:
             del document["layers"], document["owners"]
         for section in ("tables", "candidates"):
             document[section] = list(document[section].values())
-            for table in document[section] if self.version < 3 else ():
-                del table["initial"]
+            for table in document[section] if version < 4 else ():
+                if version < 3:
+                    del table["initial"]
+                for piece in itertools.chain(table["pieces"], *table["increments"]):
+                    del piece["texts"]
         # Through JSON once, so that the checksum sees what a reader will.
         document = json.loads(json.dumps(document, allow_nan=False))
         return json.dumps({**document, "checksum": checksum(document)}) + "\n"

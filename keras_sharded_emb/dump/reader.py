@@ -17,6 +17,7 @@ from keras_sharded_emb.dump.arrays import (
     as_array,
     as_records,
     spans,
+    take_texts,
 )
 from keras_sharded_emb.dump.encoding import decode, encode
 from keras_sharded_emb.dump.errors import DumpError
@@ -24,7 +25,9 @@ from keras_sharded_emb.dump.files import HeldPath, allow_open_files
 from keras_sharded_emb.dump.folders import find_dump
 from keras_sharded_emb.dump.manifest import ROWS, SCALE, File, Piece, StoredTable
 from keras_sharded_emb.dump.parsing import read_manifest
-from keras_sharded_emb.dump.verification import check_file
+from keras_sharded_emb.dump.verification import CURE, check_file
+from keras_sharded_emb.specs.layout import numpy_dtype
+from keras_sharded_emb.specs.texts import IDS_PER_HASH, MAX_KEY_BYTES, TEXT
 from keras_sharded_emb.text import quoted
 
 Select = Callable[[np.ndarray], np.ndarray]
@@ -121,6 +124,15 @@ class TableReader:
         else:
             values = self.read_columns(ids.reshape(-1), names)[0]
         return decode(values).reshape(*ids.shape, self.output_dim)
+
+    def read_texts(self, texts: np.ndarray, homes: np.ndarray) -> np.ndarray:
+        """`read` for flat string keys. `specs.texts` says what their homes are."""
+        places, pending = np.full(len(texts), ABSENT), np.arange(len(texts))
+        for offset in range(IDS_PER_HASH):
+            found = self.locate(homes[pending] + offset)
+            is_key = (found != ABSENT) & (self.gather(found, [TEXT])[TEXT][:, 0] == texts[pending])
+            places[pending[is_key]], pending = found[is_key], pending[~is_key]
+        return decode(self.gather(places, [x for x in (ROWS, SCALE) if x in self.table.columns]))
 
     def read_columns(
         self, ids: np.ndarray, names: Sequence[str]
@@ -240,9 +252,23 @@ class TableReader:
             chosen = np.flatnonzero(owners == index)
             positions = places[chosen] - self._offsets[index]
             for name in names:
+                if name == TEXT:
+                    values[name][chosen, 0] = self._texts(self._pieces[index], positions)
+                    continue
                 rows = self._array(self._pieces[index].columns[name]).take(positions)
                 as_records(values[name])[chosen] = as_records(rows)
         return values
+
+    def _texts(self, piece: Piece, positions: np.ndarray) -> np.ndarray:
+        column, data = self._array(piece.columns[TEXT]), self._array(piece.texts)
+        ends, starts = (column.take(np.maximum(x, 0))[:, 0] for x in (positions, positions - 1))
+        starts[positions == 0] = 0
+        lengths = ends - starts
+        if not (
+            (starts >= 0) & (ends <= len(data)) & (lengths >= 0) & (lengths <= MAX_KEY_BYTES)
+        ).all():
+            raise DumpError(f"{piece.columns[TEXT].name} has places outside its keys. {CURE}")
+        return take_texts(data, starts, ends)
 
     def _overlaps(self, ids: range) -> list[tuple[Piece, slice, range]]:
         pieces = () if self.table.has_keys else self.table.pieces
@@ -299,7 +325,7 @@ class TableReader:
 
     def _allocate(self, count: int, name: str, zeros: bool = False) -> np.ndarray:
         column = self.table.columns[name]
-        return (np.zeros if zeros else np.empty)((count, column.width), column.dtype)
+        return (np.zeros if zeros else np.empty)((count, column.width), numpy_dtype(column.dtype))
 
 
 def _overlap(ids: range, piece: Piece) -> tuple[slice, range] | None:

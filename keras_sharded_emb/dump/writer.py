@@ -15,6 +15,7 @@ from keras_sharded_emb.dump import manifest as spec
 from keras_sharded_emb.dump.checksums import crc32
 from keras_sharded_emb.dump.manifest import File, Manifest, Piece, StoredColumn, little_endian
 from keras_sharded_emb.dump.parsing import MAX_JSON_BYTES, parse_manifest
+from keras_sharded_emb.specs.texts import TEXT, join_texts
 
 Chunk = tuple[range | np.ndarray, dict[str, np.ndarray]]
 
@@ -97,6 +98,7 @@ class PieceStream:
         self._writer, self._columns, self._ids = writer, columns, ids
         self._streams: dict[str, _ArrayStream] = {}
         self._keys: _ArrayStream | None = None
+        self._texts: _ArrayStream | None = None
         self._last_key: int | None = None
         self._size = 0
 
@@ -105,7 +107,9 @@ class PieceStream:
             return
         if not self._size:
             for name, column in self._columns.items():
-                self._streams[name] = _ArrayStream(self._writer, column.dtype)
+                self._streams[name] = _ArrayStream(self._writer, column.file_dtype)
+            if TEXT in self._columns:
+                self._texts = _ArrayStream(self._writer, "uint8")
             if self._ids is None:
                 self._keys = _ArrayStream(self._writer, "int64")
         if self._keys is not None:
@@ -118,7 +122,12 @@ class PieceStream:
         for name, stream in self._streams.items():
             if values[name].shape != (len(ids), self._columns[name].width):
                 raise ValueError(f"Column {name} has shape {values[name].shape} in a chunk.")
-            stream.append(values[name])
+            if name == TEXT and self._texts is not None:
+                data, ends = join_texts(values[name])
+                stream.append(ends + self._texts.written)
+                self._texts.append(data)
+            else:
+                stream.append(values[name])
         self._size += len(ids)
 
     def finish(self) -> list[Piece]:
@@ -129,8 +138,9 @@ class PieceStream:
             for name, stream in self._streams.items()
         }
         keys = None if self._keys is None else self._keys.finish((self._size,))
+        texts = None if self._texts is None else self._texts.finish((self._texts.written,))
         ids = self._ids or range(0)
-        return [Piece(self._size, files, keys, ids.start, ids.step)]
+        return [Piece(self._size, files, keys, ids.start, ids.step, texts)]
 
 
 class _ArrayStream:
@@ -138,19 +148,19 @@ class _ArrayStream:
         self._writer, self._dtype = writer, dtype
         self._name, self._descriptor = writer.create()
         self._checksums: list[int] = []
-        self._written = 0
+        self.written = 0
 
     def append(self, values: np.ndarray) -> None:
         flat = np.ascontiguousarray(values, little_endian(self._dtype)).reshape(-1)
         data = flat.view(np.uint8).data
-        self._writer.write(self._descriptor, data, spec.HEADER_BYTES + self._written)
+        self._writer.write(self._descriptor, data, spec.HEADER_BYTES + self.written)
         while len(data):
-            filled = self._written % spec.BLOCK_BYTES
+            filled = self.written % spec.BLOCK_BYTES
             if not filled:
                 self._checksums.append(0)
             part, data = data[: spec.BLOCK_BYTES - filled], data[spec.BLOCK_BYTES - filled :]
             self._checksums[-1] = crc32(part, self._checksums[-1])
-            self._written += len(part)
+            self.written += len(part)
 
     def finish(self, shape: tuple[int, ...]) -> File:
         file = File(self._name, self._dtype, shape, tuple(self._checksums))

@@ -1,5 +1,7 @@
 """Tables as variables inside a self-contained export."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -7,6 +9,8 @@ from keras_sharded_emb.dump.manifest import ROWS, SCALE
 from keras_sharded_emb.dump.reader import TableReader
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.kernels.portable.bags import pool_bags
+from keras_sharded_emb.kernels.portable.texts import homes_of
+from keras_sharded_emb.specs.texts import IDS_PER_HASH, TEXT
 from keras_sharded_emb.tables.memory import check_room
 from keras_sharded_emb.text import quoted
 
@@ -15,6 +19,7 @@ class EmbeddedTable:
     """A dump's table, whole and in its stored type.
 
     A dynamic table has its keys in ascending order, then one row of zeros for all unknown keys.
+    String keys are there as their ids, with the strings in a column.
     """
 
     def __init__(self, reader: TableReader) -> None:
@@ -23,7 +28,7 @@ class EmbeddedTable:
         subject = f"In a self-contained export, table {quoted(table.name)}"
         check_room(size * (table.row_bytes - 8), subject, "Drop self_contained.")
         self._columns = {
-            name: _variable(name, (size, column.width), np.zeros((), column.dtype))
+            name: _variable(name, (size, column.width), tf.zeros((), column.dtype))
             for name, column in table.columns.items()
         }
         if table.input_dim is None:
@@ -40,7 +45,10 @@ class EmbeddedTable:
         return tf.ensure_shape(pool_bags(self._gather, bags), (None, self._table.output_dim))
 
     def _gather(self, ids: tf.Tensor) -> tf.Tensor:
-        places = self._find(ids) if self._table.input_dim is None else self._checked(ids)
+        if self._table.has_texts:
+            places = self._find_texts(ids)
+        else:
+            places = self._find(ids) if self._table.input_dim is None else self._checked(ids)
         rows = tf.cast(self._columns[ROWS].sparse_read(places), tf.float32)
         return rows * self._columns[SCALE].sparse_read(places) if SCALE in self._columns else rows
 
@@ -50,6 +58,14 @@ class EmbeddedTable:
         places = tf.searchsorted(keys, ids, out_type=tf.int64)
         unknown = tf.constant(keys.shape[0] - 1, tf.int64)
         return tf.where(tf.equal(tf.gather(keys, places), ids), places, unknown)
+
+    def _find_texts(self, texts: tf.Tensor) -> tf.Tensor:
+        places, homes = tf.constant(self._keys.shape[0] - 1, tf.int64), homes_of(texts)
+        # The row for unknown keys has an empty string, which must not hide the key "".
+        for found in (self._find(homes + offset) for offset in range(IDS_PER_HASH)):
+            is_key = tf.equal(self._columns[TEXT].sparse_read(found)[:, 0], texts)
+            places = tf.where(is_key, tf.minimum(found, places), places)
+        return places
 
     def _checked(self, ids: tf.Tensor) -> tf.Tensor:
         limit, least, most = self._table.input_dim, tf.reduce_min(ids), tf.reduce_max(ids)
@@ -70,6 +86,6 @@ def _write(variable: tf.Variable, start: int, rows: np.ndarray) -> None:
     )
 
 
-def _variable(name: str, shape: tuple[int, ...], fill: np.ndarray) -> tf.Variable:
+def _variable(name: str, shape: tuple[int, ...], fill: Any) -> tf.Variable:
     with tf.device("/CPU:0"):
         return tf.Variable(lambda: tf.fill(tf.constant(shape, tf.int64), fill), False, name=name)

@@ -66,9 +66,10 @@ def split_signatures(
 
 
 def _request(bags: Bags) -> list[tf.Tensor]:
+    splits = bags.splits
     return [
         bags.ids,
-        tf.ones_like(bags.ids) if bags.splits is None else bags.splits[1:] - bags.splits[:-1],
+        tf.ones_like(bags.ids, tf.int64) if splits is None else splits[1:] - splits[:-1],
         tf.ones_like(bags.ids, tf.float32) if bags.weights is None else bags.weights,
     ]
 

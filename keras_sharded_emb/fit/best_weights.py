@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from keras_sharded_emb.layers.discovery import named_stores, replicated_weights
+from keras_sharded_emb.specs.texts import TEXT, join_texts, split_texts
 from keras_sharded_emb.tables.store import Store
 
 
@@ -23,8 +24,9 @@ class BestWeights:
             columns = list(store.columns()) if store.input_dim is None else ["rows"]
             for ids in store.held_ids():
                 np.save(self._file, ids)
-                for values in store.read_columns(ids, columns).values():
-                    np.save(self._file, values.view(np.uint8))
+                for name, values in store.read_columns(ids, columns).items():
+                    for part in join_texts(values) if name == TEXT else [values.view(np.uint8)]:
+                        np.save(self._file, part)
                 self._chunks.append((store, columns))
 
     def __del__(self) -> None:
@@ -42,7 +44,11 @@ class BestWeights:
         self._file.seek(0)
         for store, columns in self._chunks:
             ids, held = np.load(self._file), store.columns()
-            store.write(ids, {x: np.load(self._file).view(held[x].dtype) for x in columns})
+            store.write(ids, {name: self._load(name, held[name].dtype) for name in columns})
+
+    def _load(self, name: str, dtype: str) -> np.ndarray:
+        data = np.load(self._file)
+        return split_texts(data, np.load(self._file)) if name == TEXT else data.view(dtype)
 
 
 class EarlyStoppingView:

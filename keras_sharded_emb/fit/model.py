@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.fit.callbacks import callback_list, check_callbacks
+from keras_sharded_emb.fit.columns import ColumnMatcher
 from keras_sharded_emb.fit.feed import Feed
 from keras_sharded_emb.fit.float_ids import refuse_float_ids
 from keras_sharded_emb.fit.runner import plain, runner_of
@@ -114,11 +115,12 @@ class CollectiveModel(keras.Model):
         epochs = min(epochs, keras.config.max_epochs() or epochs)
         with runner.job.fail_on_all_ranks("model.fit"):
             _require_compiled(self, "fit")
+            match = ColumnMatcher(self)
             if validation_split and validation_data is None:
-                data, validation_data = split_off(data, validation_split)
+                data, validation_data = split_off(match(data), validation_split)
             runner.shuffle_seed = int(np.random.randint(2**31)) if shuffle else 0
             seed = (lambda: runner.shuffle_seed) if shuffle else None
-            source = open_batches(data, batch_size, steps, seed)
+            source = open_batches(data, batch_size, steps, match, seed)
             source.rewind()
             shared_callbacks = check_callbacks(self, callbacks)
         arguments = {
@@ -315,7 +317,7 @@ def _start(
 ) -> tuple[Feed, keras.callbacks.CallbackList]:
     runner = runner_of(model)
     with runner.job.fail_on_all_ranks(PURPOSES[kind]):
-        source = open_batches(data, batch_size, steps)
+        source = open_batches(data, batch_size, steps, ColumnMatcher(model))
         if kind == "test":
             source.rewind()
     feed = runner.open_feed(kind, data[0], source, {"steps": steps}, None)
@@ -330,7 +332,7 @@ def _one_step(model: CollectiveModel, kind: str, batch: Any, class_weight: Any =
     if kind != "predict":
         _require_compiled(model, f"{kind}_on_batch")
         model.reset_metrics()
-    runner, source = runner_of(model), BatchSource(lambda *_: iter([batch]))
+    runner, source = runner_of(model), BatchSource(lambda *_: map(ColumnMatcher(model), [batch]))
     feed = Feed(runner.job, f"model.{kind}_on_batch", source, class_weight, 1)
     feed.open(0)
     turns = feed.next_round(1, Wishes(), runner.step_of(kind).make_ready).turns

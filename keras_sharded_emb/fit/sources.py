@@ -56,9 +56,14 @@ def open_batches(
     data: tuple[Any, Any, Any],
     batch_size: int | None,
     steps: int | None,
+    match: Callable[[Any], Any],
     seed: Callable[[], int] | None = None,
 ) -> BatchSource:
-    """`seed` shuffles. It is asked at each pass, since a resumed job brings back its own."""
+    """`match` turns the frames in the data, or in each batch, into arrays.
+
+    `seed` shuffles. It is asked at each pass, since a resumed job brings back its own.
+    """
+    data = match(data)
     x = data[0]
 
     def order(count: int, epoch: int) -> np.ndarray:
@@ -76,13 +81,13 @@ def open_batches(
     if isinstance(x, tf.data.Dataset):
         return _from_pipeline(x)
     if isinstance(x, keras.utils.PyDataset):
-        read = functools.partial(_read, x, order, steps)
+        read = functools.partial(_read, x, order, steps, match)
         return BatchSource(read, x.num_batches, x, may_read_ahead=x.workers > 1, can_seek=True)
     if hasattr(x, "__iter__") and not isinstance(x, (str, list, tuple, dict)):
-        return BatchSource(lambda *_: iter(x), remembers=True)
+        return BatchSource(lambda *_: map(match, x), remembers=True)
     raise ValueError(
-        f"x is a {type(x).__name__}. Give NumPy arrays or tensors, a tf.data.Dataset, a "
-        "keras.utils.PyDataset or a generator of batches."
+        f"x is a {type(x).__name__}. Give NumPy arrays or tensors, a DataFrame or an Arrow table, "
+        "a tf.data.Dataset, a keras.utils.PyDataset or a generator of batches."
     )
 
 
@@ -182,20 +187,24 @@ def _read(
     dataset: keras.utils.PyDataset,
     order: Callable[[int, int], np.ndarray],
     steps: int | None,
+    match: Callable[[Any], Any],
     epoch: int,
     skip: int,
 ) -> Iterator[Any]:
+    def item(index: int) -> Any:
+        return match(dataset[index])
+
     count = dataset.num_batches
     indices = itertools.count(skip) if count is None else order(count, epoch)[skip:].tolist()
     if dataset.workers <= 1:
-        yield from map(dataset.__getitem__, indices)
+        yield from map(item, indices)
         return
     # Always threads: a forked process would inherit Horovod's connections. These are daemons, so
     # a stalled one does not hold up a preempted process.
     with multiprocessing.pool.ThreadPool(dataset.workers) as pool:
         ahead: collections.deque[Any] = collections.deque()
         for asked, index in enumerate(indices, skip + 1):
-            ahead.append(pool.apply_async(dataset.__getitem__, (index,)))
+            ahead.append(pool.apply_async(item, (index,)))
             # The next epoch's batches wait for the hooks that may change them.
             is_last = steps is not None and asked % steps == 0
             while len(ahead) > (0 if is_last else dataset.max_queue_size):

@@ -20,7 +20,7 @@ from keras_sharded_emb.fit.resume.epoch_hooks import random_state, set_random_st
 from keras_sharded_emb.fit.resume.metrics import ResumedMetrics, metric_values
 from keras_sharded_emb.fit.runner import Runner
 from keras_sharded_emb.layers.discovery import named_stores
-from keras_sharded_emb.tables.spoilage import find_spoiled_row
+from keras_sharded_emb.tables.saving.spoilage import find_spoiled_row
 
 Logs = dict[str, Any]
 # The parts of an epoch. Between epochs there is none.

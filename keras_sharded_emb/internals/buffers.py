@@ -26,7 +26,9 @@ _one_view_at_a_time = threading.Lock()
 
 
 def array_view(tensor: tf.Tensor) -> np.ndarray:
-    """A tensor's own memory, read-only. Python's buffers have no bfloat16."""
+    """A tensor's own memory, read-only. Python's buffers have no bfloat16, and no strings."""
+    if tensor.dtype == tf.string:
+        return np.asarray(tensor.numpy())
     if tensor.dtype != tf.bfloat16:
         return np.asarray(memoryview(tensor))
     return np.asarray(memoryview(tf.bitcast(tensor, tf.int16))).view(tensor.dtype.as_numpy_dtype)

@@ -11,14 +11,16 @@ import numpy as np
 from keras_sharded_emb.dump.encoding import Encoder, total_error
 from keras_sharded_emb.dump.files import allow_open_files
 from keras_sharded_emb.dump.folders import Replacement, dump_objection
-from keras_sharded_emb.dump.manifest import ROWS, SCALE, Manifest, StoredTable, new_id
+from keras_sharded_emb.dump.manifest import ROWS, Manifest, StoredColumn, StoredTable, new_id
 from keras_sharded_emb.dump.verification import Progress, verify
 from keras_sharded_emb.dump.writer import DumpWriter, PieceStream, write_manifest
-from keras_sharded_emb.interop import hps, sok
+from keras_sharded_emb.interop import hps, sok, vectors
 from keras_sharded_emb.interop.foreign import Chunks
-from keras_sharded_emb.interop.sources import SourceTable, TableFolder
+from keras_sharded_emb.interop.sources import SourceTable, TableFolder, open_source
+from keras_sharded_emb.specs.layout import ROW_DTYPE
 from keras_sharded_emb.specs.partition import Partition
 from keras_sharded_emb.specs.plan import format_bytes
+from keras_sharded_emb.specs.texts import TEXT
 from keras_sharded_emb.text import quoted
 
 
@@ -37,31 +39,31 @@ class Options:
     model: str = "model"
     ids_per_sample: int = 1
 
+    @property
+    def drops_state(self) -> bool:
+        return self.rows_only or self.to not in ("dump", "sok")
+
 
 def convert(
     source: TableFolder,
     destination: Path,
     options: Options,
     progress: Callable[[int], Progress] = lambda _: lambda _: None,
-) -> list[str]:
-    """Writes `destination` atomically, and returns notes for the user.
+) -> TableFolder:
+    """Writes `destination` atomically. Returns what it holds, with notes for the user.
 
     Args:
         progress: Given the bytes of work, returns a function to call as they are done.
     """
     chosen = _choose(source, options)
-    rows_only = options.rows_only or options.to == "hps"
+    rows_only = options.drops_state
     whole = not (rows_only or options.tables or options.dtype)
     kind = "checkpoint" if source.format == "checkpoint" and whole else "tables"
     inputs = {name: _narrow(item, name, rows_only, options) for name, item in chosen.items()}
     tables = [item.table for item in inputs.values()]
+    if options.to in ("sok", "hps"):
+        _check_for_nvidia(inputs, options.to.upper())
     notes = source.notes + (sok.check_tables(tables) if options.to == "sok" else [])
-    for name, item in inputs.items():
-        if options.to != "dump" and not item.num_rows:
-            raise ValueError(
-                f"Table {quoted(name)} is empty, which {options.to.upper()} files cannot be. "
-                "Choose the others with --table."
-            )
     _check_destination(source, destination, options)
     objection = partial(dump_objection, kind=kind) if options.to == "dump" else None
     replacement = Replacement(destination, objection)
@@ -79,13 +81,30 @@ def convert(
         elif options.to == "sok":
             for item in inputs.values():
                 sok.write_table(staging, item.table, chunks(item))
+        elif options.to in vectors.SUFFIXES:
+            written, remarks = _write_vectors(staging, inputs, chunks, options.to)
+            return TableFolder(destination, options.to, written, None, notes + remarks)
         else:
             for name, folder in hps.folder_names(tables).items():
                 hps.write_table(staging / folder, inputs[name].table, chunks(inputs[name]))
             hps.write_configuration(
                 staging, replacement.path, tables, options.model, options.ids_per_sample
             )
-    return notes
+    return replace(open_source(destination), notes=notes)
+
+
+def _check_for_nvidia(inputs: dict[str, SourceTable], files: str) -> None:
+    for name, item in inputs.items():
+        if item.table.has_texts:
+            raise ValueError(
+                f"Table {quoted(name)} has string keys, and {files} files hold only integers. Use "
+                "--to parquet or --to npy, or choose the others with --table."
+            )
+        if not item.num_rows:
+            raise ValueError(
+                f"Table {quoted(name)} is empty, which {files} files cannot be. Choose the others "
+                "with --table."
+            )
 
 
 def _choose(source: TableFolder, options: Options) -> dict[str, SourceTable]:
@@ -109,7 +128,7 @@ def _narrow(item: SourceTable, name: str, rows_only: bool, options: Options) -> 
     if options.dynamic:
         table = replace(table, input_dim=None, initial=None)
     if rows_only:
-        columns = {key: column for key, column in table.columns.items() if key in (ROWS, SCALE)}
+        columns = {key: table.columns[key] for key in table.vector_columns}
         table = replace(table, columns=columns, optimizer=None, state={})
     return replace(item, table=table)
 
@@ -156,6 +175,34 @@ def _verify(
     return advance
 
 
+def _write_vectors(
+    folder: Path, inputs: dict[str, SourceTable], chunks: Callable[[SourceTable], Chunks], to: str
+) -> tuple[dict[str, SourceTable], list[str]]:
+    """Returns the tables as they now are, and notes."""
+    written, files, notes = {}, {}, []
+    # Readers of a Parquet folder skip a file whose name starts with an underscore.
+    stems = hps.folder_names([item.table for item in inputs.values()], leading="table")
+    for name, stem in stems.items():
+        item, names = inputs[name], vectors.file_names(stem, to)
+        table, paths = item.table, [folder / each for each in names]
+        survey = vectors.TextSurvey.of(item.chunks([TEXT], folder) if table.has_texts else ())
+        if to == "npy":
+            vectors.write_npy(paths, table, item.num_rows, chunks(item), survey)
+        else:
+            vectors.write_parquet(paths[0], table, chunks(item), survey)
+        files[name] = names[0]
+        notes.append(f"Table {quoted(name)} is in {' and '.join(names)}.")
+        if to == "parquet" and not survey.is_utf8:
+            notes.append(f"Some keys of table {quoted(name)} are not UTF-8, so all are binary.")
+        columns = {TEXT: table.columns[TEXT]} if table.has_texts else {}
+        columns[ROWS] = StoredColumn(ROW_DTYPE, table.output_dim)
+        table = replace(table, columns=columns, pieces=(), increments=())
+        size = sum(path.stat().st_size for path in paths)
+        written[name] = replace(item, table=table, num_bytes=size, held=None)
+    vectors.write_index(folder, files)
+    return written, notes
+
+
 def _write_dump(
     folder: Path,
     kind: str,
@@ -188,14 +235,14 @@ def _write_table(
     writer: DumpWriter, table: StoredTable, chunks: Chunks, options: Options
 ) -> StoredTable:
     shards = options.shards or max(len(table.pieces), 1)
-    if table.input_dim is None or table.initial is not None:
-        partition = Partition("hash", 0, shards, shards)
+    if table.input_dim is None or table.has_keys:
+        partition = Partition("hash", 0, shards, shards, has_texts=table.has_texts)
     else:
         runs = len(table.pieces) > 1 and table.pieces[0].step == 1
         kind = options.partition or ("div" if runs else "mod")
         partition = Partition(kind, table.input_dim, shards, shards)
     encoder = Encoder(table.name, table.columns, options.dtype)
-    allow_open_files(shards * (len(encoder.columns) + 1))
+    allow_open_files(shards * (len(encoder.columns) + 2))
     streams: dict[int, PieceStream] = {}
     for ids, stored in chunks:
         values, owners = encoder(stored), partition.owner(ids)

@@ -45,11 +45,15 @@ def read_tables(path: Path, root: Path | None = None) -> tuple[list[ForeignTable
     return tables, []
 
 
-def folder_names(tables: list[StoredTable]) -> dict[str, str]:
-    """A folder for each table, which survives file systems that fold case or accents."""
+def folder_names(tables: list[StoredTable], leading: str = "") -> dict[str, str]:
+    """A name for each table, which survives file systems that fold case or accents.
+
+    `leading` goes before one that would start with an underscore.
+    """
     names: dict[str, str] = {}
     for table in tables:
         name = file_stem(table.name.encode("ascii", "replace").decode())
+        name = leading * name.startswith("_") + name
         taken = name.lower() in (other.lower() for other in names.values())
         names[table.name] = f"{name}-{len(names)}" if taken else name
     return names

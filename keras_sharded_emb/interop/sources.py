@@ -14,8 +14,9 @@ from keras_sharded_emb.dump.manifest import HEADER_BYTES, MANIFEST_NAME, StoredT
 from keras_sharded_emb.dump.parsing import read_manifest
 from keras_sharded_emb.dump.reader import Dump, TableReader
 from keras_sharded_emb.dump.verification import Progress, find_problems
-from keras_sharded_emb.interop import hps, sok
+from keras_sharded_emb.interop import hps, sok, vectors
 from keras_sharded_emb.interop.foreign import Chunks, ForeignTable
+from keras_sharded_emb.specs.texts import STRING, TEXT
 from keras_sharded_emb.text import quoted
 
 EXPORT_NOTE = "The SavedModel's files are there. Only TensorFlow can check their contents."
@@ -53,10 +54,11 @@ class SourceTable:
         return {
             "name": table.name,
             "dynamic": table.input_dim is None,
+            "key_dtype": STRING if table.has_texts else "int64",
             "rows": self.num_rows,
             "written_rows": (self.held or self).num_rows,
             "width": table.output_dim,
-            "columns": {name: column.dtype for name, column in table.columns.items()},
+            "columns": {name: x.dtype for name, x in table.columns.items() if name != TEXT},
             "optimizer": table.optimizer,
             "shards": len(table.pieces) or None,
             "increments": len(table.increments),
@@ -67,7 +69,7 @@ class SourceTable:
 
 @dataclass(frozen=True)
 class TableFolder:
-    """`format` is "checkpoint", "tables", "sok" or "hps"; the first two have a `dump`."""
+    """`format` is "checkpoint" or "tables", which have a `dump`, or else one that `--to` takes."""
 
     path: Path
     format: str
@@ -157,6 +159,8 @@ def _read_foreign(
             f"The export {path} has no {SHARDS} folder. A self-contained one keeps its tables "
             "inside the SavedModel: use a checkpoint or a default export."
         )
+    if (path / vectors.INDEX_NAME).is_file():
+        raise ValueError(f"{path} has keys and vectors alone. Read it with kse.load_rows.")
     if path.name == MANIFEST_NAME:
         raise ValueError(f"{path} is a manifest. Give its folder instead.")
     tables, notes = hps.read_tables(path, root)

@@ -1,5 +1,6 @@
 """What a kernel set does. Each method takes all the features or tables of a step at once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -18,7 +19,7 @@ class Bags(NamedTuple):
     """Bags of ids or addresses, flat.
 
     Attributes:
-        ids: int64 `(n,)`.
+        ids: int64 `(n,)`, or string keys that an owner has yet to find.
         splits: int64 `(bags + 1,)`, or None when every bag has one id.
         weights: float32 `(n,)`, or None when all are 1.
         gaps: Whether some addresses may be -1, which stands for a row of zeros.
@@ -184,6 +185,7 @@ class KeyedRows:
         keys: int64 `(rows, 1)`, the key at each address.
         rows: None for a table that only counts, or is on disk.
         others: The other columns, with their fills. A key is added only if all have room for it.
+        texts: string `(rows, 1)`, for a table with string keys. Its `keys` are their ids.
     """
 
     index: Any
@@ -193,6 +195,30 @@ class KeyedRows:
     rows: Shards | None
     initial: Uniform
     others: list[tuple[Shards, float]]
+    texts: Shards | None = None
+
+
+class Wanted(NamedTuple):
+    """Keys to find. With `texts`, a new row is also given its string key."""
+
+    keys: tf.Tensor
+    texts: tf.Tensor | None = None
+
+    def chosen(self, select: Callable[[tf.Tensor], tf.Tensor]) -> "Wanted":
+        return Wanted(select(self.keys), None if self.texts is None else select(self.texts))
+
+    def where(self, mask: tf.Tensor) -> "Wanted":
+        return self.chosen(lambda values: tf.boolean_mask(values, mask))
+
+    def counted(self) -> tuple["Wanted", tf.Tensor, tf.Tensor]:
+        """As `tf.unique_with_counts`."""
+        keys, positions, counts = tf.unique_with_counts(self.keys, tf.int64)
+        if self.texts is None:
+            return Wanted(keys), positions, counts
+        firsts = tf.math.unsorted_segment_min(
+            tf.range(tf.size(positions)), positions, tf.size(keys)
+        )
+        return Wanted(keys, tf.gather(self.texts, firsts)), positions, counts
 
 
 class Ranking(NamedTuple):
@@ -221,6 +247,18 @@ class Kernels(Protocol):
 
     def read_requests(self, arrived: Messages, forms: list[RequestForm]) -> Requests:
         """Reads the messages of `route` that have reached this rank."""
+
+    def write_texts(
+        self, texts: tf.Tensor, homes: tf.Tensor, partition: Partition, sender: int
+    ) -> tuple[tf.Tensor, Messages]:
+        """A *ticket* for each string key, and for each owner a message with its distinct ones.
+
+        A message has their number, their lengths and their bytes, with zeros to fill a word. The
+        `n`-th in the message for `owner` has the ticket `(n * ranks + sender) * ranks + owner`.
+        """
+
+    def read_texts(self, arrived: Messages, keys: tf.Tensor, ranks: int) -> tf.Tensor:
+        """The string for each of `keys`, which are tickets divided by `ranks`."""
 
     def pool_packed(self, tables: list[Shards], features: list[Bags], served: Pieces) -> Packed:
         """`pool`, with the sums ready to travel."""
@@ -272,14 +310,23 @@ class Kernels(Protocol):
     def new_shard(self, ids: range, column: Column, seed: int, initial: Uniform) -> tf.Variable:
         """A variable with the initial rows of `ids`, made without a second copy."""
 
-    def reserve(self, shards: Shards, size: tf.Tensor, fill: float) -> None:
+    def reserve(self, shards: Shards, size: tf.Tensor, fill: Any) -> None:
         """Grows a dynamic table's column to at least `size` addresses."""
 
     def new_index(self) -> Any:
         """An empty `KeyedRows.index`."""
 
+    def identify(
+        self, table: KeyedRows, texts: tf.Tensor, homes: tf.Tensor, create: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The ids of string keys. It changes nothing.
+
+        An unknown key gets -1 or, with `create`, an id that no other key has. The second result
+        is empty, or has one key for which there is none left.
+        """
+
     def find_rows(
-        self, tables: list[KeyedRows], keys: list[tf.Tensor], create: bool
+        self, tables: list[KeyedRows], wanted: list[Wanted], create: bool
     ) -> list[tf.Tensor]:
         """The keys' addresses. An unknown key gets -1 or, with `create`, a new row."""
 

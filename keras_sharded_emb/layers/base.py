@@ -17,6 +17,7 @@ from keras_sharded_emb.lookup.engine import look_up
 from keras_sharded_emb.lookup.interception import Lookup
 from keras_sharded_emb.lookup.penalty import Penalty
 from keras_sharded_emb.specs.layout import ROW_DTYPE
+from keras_sharded_emb.specs.texts import as_bytes
 from keras_sharded_emb.tables.build import build_stores
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.tables.table import Feature
@@ -29,7 +30,7 @@ WIRE_DTYPES = (None, "float16", "bfloat16")
 class Presence(keras.Operation):
     """The mask of an unpooled feature, as a node that a functional model can use."""
 
-    def __init__(self, padding_id: int | None, name: str | None = None) -> None:
+    def __init__(self, padding_id: inputs.Padding, name: str | None = None) -> None:
         super().__init__(name=name)
         self.padding_id = padding_id
 
@@ -71,11 +72,13 @@ class IdLayer(keras.Layer):
     def build(self, *shapes: Any, **named_shapes: Any) -> None:
         """Nothing is left to build: the rows exist from construction on."""
 
-    def _spec(self, ids: Any, width: int, pooled: bool, owner: str) -> keras.KerasTensor:
-        inputs.check_id_type(ids.dtype, owner)
+    def _spec(
+        self, ids: Any, width: int, pooled: bool, owner: str, wants_texts: bool
+    ) -> keras.KerasTensor:
+        inputs.check_id_type(ids.dtype, owner, wants_texts)
         return keras.KerasTensor(output_shape(ids.shape, width, pooled), self.compute_dtype)
 
-    def _mask(self, ids: Any, padding_id: int | None, previous: Any) -> Any:
+    def _mask(self, ids: Any, padding_id: inputs.Padding, previous: Any) -> Any:
         if isinstance(ids, keras.KerasTensor):
             partial = ids.sparse or getattr(ids, "ragged", False)
         else:
@@ -115,7 +118,7 @@ class TableLayer(IdLayer):
             owner = store.label if name is None else f"Feature {quoted(name)}"
             pooled, native = feature.combiner is not None, store.kernels.name == "native"
             bags, reshape = inputs.flatten(
-                own_ids, own_weights, pooled, feature.padding_id, owner, native
+                own_ids, own_weights, pooled, feature.padding_id, owner, native, store.has_texts
             )
             lookups.append(Lookup(name, store, bags, feature.combiner))
             reshapes.append(reshape)
@@ -226,4 +229,10 @@ def _keras_name(name: str | None) -> str | None:
 def _lists_to_arrays(argument: Any) -> Any:
     if isinstance(argument, dict):
         return {name: _lists_to_arrays(value) for name, value in argument.items()}
-    return np.asarray(argument) if isinstance(argument, (list, tuple)) else argument
+    if not isinstance(argument, list | tuple | np.ndarray):
+        return argument
+    array = np.asarray(argument)
+    if array.dtype.kind not in "SUT" and not isinstance(next(array.flat, None), str | bytes):
+        return array
+    # Keras takes no array of strings, and NumPy's own type drops the NULs at their ends.
+    return tf.constant(as_bytes(argument, "A lookup"), tf.string)

@@ -45,8 +45,8 @@ class EmbeddingCollection(TableLayer):
         **kwargs: Keras's `name`, `trainable` and `dtype`.
 
     Attributes:
-        tables: For each table's name, `shards`, `read_rows`, `write_rows`, `owner_of` and
-            `num_rows`.
+        tables: For each table's name, the row methods of a layer with one table, such as
+            `read_rows`.
         plan: Where the tables live. Print it for each rank's memory and traffic.
 
     Shapes:
@@ -90,7 +90,9 @@ class EmbeddingCollection(TableLayer):
     ) -> dict[str, keras.KerasTensor]:
         self._names(ids, weights)
         return {
-            name: self._spec(ids[name], *self._form(name), f"Feature {quoted(name)}")
+            name: self._spec(
+                ids[name], *self._form(name), f"Feature {quoted(name)}", self._store(name).has_texts
+            )
             for name in ids
         }
 
@@ -134,10 +136,12 @@ class EmbeddingCollection(TableLayer):
     def _feature_calls(self, ids: Any, weights: Any) -> list[FeatureCall]:
         calls = []
         for name in self._names(ids, weights):
-            feature = self.features[name]
-            store = self.tables[feature.table.name].store
+            feature, store = self.features[name], self._store(name)
             calls.append(FeatureCall(name, feature, store, ids[name], (weights or {}).get(name)))
         return calls
+
+    def _store(self, name: str) -> Store:
+        return self.tables[self.features[name].table.name].store
 
     def _form(self, name: str) -> tuple[int, bool]:
         return self.features[name].table.output_dim, self.features[name].combiner is not None

@@ -12,6 +12,7 @@ from keras_sharded_emb.layers.base import FeatureCall, TableLayer, output_shape
 from keras_sharded_emb.layers.rows import RowAccess
 from keras_sharded_emb.specs.disk import Disk
 from keras_sharded_emb.specs.layout import ROW_DTYPE, row_chunks
+from keras_sharded_emb.specs.texts import STRING
 from keras_sharded_emb.tables.table import Feature, Table, with_objects
 
 NO_LORA = "A step already changes only the rows that it touches, so train the table itself"
@@ -33,6 +34,8 @@ class OneTable(RowAccess, TableLayer):
         given: dict[str, Any] = {"input_dim": None, **table_arguments}
         table = Table(kwargs.get("name"), placement="rows", **given)
         _drop_stock_arguments(table.label, kwargs)
+        if mask_zero and table.key_dtype == STRING:
+            raise ValueError(f'{table.label} has string keys and mask_zero. Use padding_id="".')
         if mask_zero and padding_id not in (None, 0):
             raise ValueError(f"{table.label} has mask_zero and padding_id={padding_id}. Drop one.")
         # As in Keras, a masked id still gives row 0, unless it is left out of a bag.
@@ -99,7 +102,8 @@ class OneTable(RowAccess, TableLayer):
     def compute_output_spec(
         self, ids: Any, weights: Any = None, training: Any = None
     ) -> keras.KerasTensor:
-        return self._spec(ids, self.output_dim, self.combiner is not None, self.store.label)
+        pooled, store = self.combiner is not None, self.store
+        return self._spec(ids, self.output_dim, pooled, store.label, store.has_texts)
 
     def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
         return output_shape(ids_shape, self.output_dim, self.combiner is not None)
@@ -196,6 +200,10 @@ class ShardedEmbedding(OneTable):
         disk: Disk | None = None,
         **kwargs: Any,
     ) -> None:
+        if "key_dtype" in kwargs:
+            raise ValueError(
+                "A ShardedEmbedding has ids from 0. For key_dtype, use DynamicEmbedding."
+            )
         if input_dim is None:
             raise ValueError("input_dim is None. Give a number of rows, or use DynamicEmbedding.")
         if isinstance(weights, list | tuple) and len(weights) == 1 and np.ndim(weights[0]) == 2:
@@ -213,7 +221,7 @@ class ShardedEmbedding(OneTable):
 
 @keras.saving.register_keras_serializable("keras_sharded_emb")
 class DynamicEmbedding(OneTable):
-    """`ShardedEmbedding` for any int64 key, holding only the rows that training has seen.
+    """`ShardedEmbedding` for any int64 or string key, holding only the rows that training has seen.
 
     Outside training an unknown key gives zeros, and still counts in a mean. Every rank must make
     the layer, and every rank must call it on data.
@@ -225,7 +233,7 @@ class DynamicEmbedding(OneTable):
     Args:
         output_dim: The width of a row.
         combiner: As for `ShardedEmbedding`.
-        padding_id: A key to skip.
+        padding_id: A key to skip, such as -1, or `""` for strings.
         embeddings_initializer: As for `Table`.
         embeddings_regularizer: As for `Table`.
         optimizer: The table's own. By default it follows the compiled one.
@@ -240,6 +248,7 @@ class DynamicEmbedding(OneTable):
         mask_zero: As for `ShardedEmbedding`.
         storage_dtype: As for `Table`.
         disk: As for `Table`.
+        key_dtype: `"int64"` or `"string"`; see `Table`.
         **kwargs: Keras's `name` (any text), `trainable` and `dtype`.
 
     Shapes:
@@ -251,7 +260,7 @@ class DynamicEmbedding(OneTable):
         output_dim: int,
         *,
         combiner: str | None = None,
-        padding_id: int | None = None,
+        padding_id: int | str | None = None,
         embeddings_initializer: Any = "uniform",
         embeddings_regularizer: Any = None,
         optimizer: Any = None,
@@ -266,6 +275,7 @@ class DynamicEmbedding(OneTable):
         mask_zero: bool = False,
         storage_dtype: str = "float32",
         disk: Disk | None = None,
+        key_dtype: str = "int64",
         **kwargs: Any,
     ) -> None:
         if kwargs.pop("weights", None) is not None:

@@ -12,35 +12,46 @@ import tensorflow as tf
 from keras_sharded_emb.internals.graphs import custom_gradient
 from keras_sharded_emb.kernels.interface import Bags, Gradient
 from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of
+from keras_sharded_emb.kernels.portable.texts import homes_of
 from keras_sharded_emb.layers.base import IdLayer, output_shape
 from keras_sharded_emb.layers.collection import CollectionTable
 from keras_sharded_emb.layers.embedding import OneTable
 from keras_sharded_emb.lookup.inputs import flatten
 from keras_sharded_emb.lookup.interception import Lookup, interceptor
+from keras_sharded_emb.specs.texts import as_bytes, as_str, join_texts, shown
+from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.tables.table import COMBINERS
 from keras_sharded_emb.text import quoted
 
 
 class Memberships:
-    """The sorted group ids and their members, in variables so that no graph holds a copy."""
+    """The group ids and their members, in variables so that no graph holds a copy.
+
+    The ids are in the order of their `_numbers`.
+    """
 
     def __init__(self, ids: np.ndarray, splits: np.ndarray, members: np.ndarray) -> None:
+        self.has_texts = ids.dtype == object
         with tf.init_scope():
             self.ids, self.splits, self.members = (
-                tf.Variable(array, trainable=False) for array in (ids, splits, members)
+                tf.Variable(array, False, dtype=tf.as_dtype(array.dtype))
+                for array in (ids, splits, members)
             )
-        self.checksum = zlib.crc32(np.concatenate([ids, splits, members]).tobytes())
-        self._first, self._last = int(ids[0]), int(ids[-1])
+            self._numbers = tf.Variable(homes_of(ids), False) if self.has_texts else self.ids
+            self._first, self._last = int(self._numbers[0]), int(self._numbers[-1])
+        parts = [join_texts(x) if x.dtype == object else [x] for x in (ids, splits, members)]
+        self.checksum = zlib.crc32(b"".join(x.tobytes() for part in parts for x in part))
         self._consecutive = self._last - self._first == len(ids) - 1
 
     def bags(self, groups: tf.Tensor, owner: str) -> Bags:
-        known = self.ids.read_value()
+        known, numbers = self._numbers.read_value(), homes_of(groups) if self.has_texts else groups
         if self._consecutive:
-            places = tf.clip_by_value(groups, self._first, self._last) - self._first
+            places = tf.clip_by_value(numbers, self._first, self._last) - self._first
         else:
-            places = tf.minimum(tf.searchsorted(known, groups), tf.size(known) - 1)
-        unknown = tf.boolean_mask(groups, tf.not_equal(tf.gather(known, places), groups))[:1]
-        named = tf.strings.reduce_join(tf.strings.as_string(unknown))
+            places = tf.minimum(tf.searchsorted(known, numbers), tf.size(known) - 1)
+        found = tf.gather(self.ids.read_value(), places)
+        unknown = tf.boolean_mask(groups, tf.not_equal(found, groups))[:1]
+        named = tf.strings.reduce_join(unknown if self.has_texts else tf.strings.as_string(unknown))
         message = tf.strings.join([f"{owner} has no group ", named, ". Add it to `groups`."])
         with tf.control_dependencies([tf.debugging.Assert(tf.size(unknown) == 0, [message])]):
             starts, ends = (self.splits.sparse_read(places + step) for step in (0, 1))
@@ -65,8 +76,8 @@ class GroupEmbedding(IdLayer):
 
     Args:
         embedding: A `ShardedEmbedding`, a `DynamicEmbedding` or `collection.tables[name]`.
-        groups: A dict from int64 group ids to lists of members, or a list of lists or a ragged
-            tensor, whose groups count from 0. Groups may overlap or be empty.
+        groups: A dict from int64 or string group ids to lists of members, or a list of lists or a
+            ragged tensor, whose groups count from 0. Groups may overlap or be empty.
         combiner: `"sum"`, `"mean"` or `"sqrtn"`.
         **kwargs: Keras's `name` and `dtype`.
 
@@ -90,9 +101,9 @@ class GroupEmbedding(IdLayer):
         self.combiner = combiner
         self.store = embedding.store
         self.embedding: Any = embedding if isinstance(embedding, OneTable) else embedding.collection
-        ids, splits, members = _sorted_groups(groups)
+        ids, splits, members = _sorted_groups(groups, self.store)
         if len(bad := self.store.out_of_range(members)):
-            group = ids[np.searchsorted(splits, bad[0], "right") - 1]
+            group = shown(ids[np.searchsorted(splits, bad[0], "right") - 1])
             raise ValueError(
                 f"{self.store.label} has {self.store.input_dim:,} rows, but group {group} has the "
                 f"member {members[bad[0]]}. Raise input_dim, or mend the group."
@@ -111,7 +122,9 @@ class GroupEmbedding(IdLayer):
 
     def call(self, ids: Any, training: Any = None) -> tf.Tensor:
         """The class has the shapes. Only in training does a dynamic table create rows."""
-        flat, reshape = flatten(ids, None, False, None, self._label)
+        flat, reshape = flatten(
+            ids, None, False, None, self._label, False, self._memberships.has_texts
+        )
         if self.store.counts_keys and interceptor.get() is None:
             # Admission and eviction count every occurrence, however the ranks share the batch.
             groups, positions = flat.ids, tf.range(tf.size(flat.ids, tf.int64))
@@ -124,7 +137,9 @@ class GroupEmbedding(IdLayer):
         return tf.cast(reshape(self._repeat(pooled, Bags(positions))), self.compute_dtype)
 
     def compute_output_spec(self, ids: Any, training: Any = None) -> keras.KerasTensor:
-        return self._spec(ids, self.store.output_dim, False, self._label)
+        return self._spec(
+            ids, self.store.output_dim, False, self._label, self._memberships.has_texts
+        )
 
     def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
         return output_shape(ids_shape, self.store.output_dim, False)
@@ -134,7 +149,7 @@ class GroupEmbedding(IdLayer):
 
     def get_config(self) -> dict[str, Any]:
         memberships = self._memberships
-        members = np.split(memberships.members.numpy(), memberships.splits.numpy()[1:-1])
+        members = np.split(_plain(memberships.members), memberships.splits.numpy()[1:-1])
         # Keras marks a layer as shared when it meets it again, too late for an earlier copy.
         keras.saving.serialize_keras_object(self.embedding)
         return {
@@ -142,7 +157,7 @@ class GroupEmbedding(IdLayer):
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
             "embedding": keras.saving.serialize_keras_object(self.embedding),
             "table": None if isinstance(self.embedding, OneTable) else self.store.table.name,
-            "group_ids": memberships.ids.numpy().tolist(),
+            "group_ids": _plain(memberships.ids).tolist(),
             "members": [group.tolist() for group in members],
             "combiner": self.combiner,
         }
@@ -172,26 +187,47 @@ class GroupEmbedding(IdLayer):
         return gather(pooled)
 
 
-def _sorted_groups(groups: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The group ids in order, the splits between their members, and the members."""
+def _sorted_groups(groups: Any, store: Store) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The group ids in the order of `Memberships`, the splits between their members, and those."""
     if isinstance(groups, tf.RaggedTensor):
         ids, lengths = np.arange(groups.nrows()), groups.row_lengths().numpy()
-        members = np.asarray(groups.values)
+        members: Any = np.asarray(groups.values)
     else:
         try:
-            items = (
-                sorted(groups.items()) if isinstance(groups, Mapping) else list(enumerate(groups))
-            )
-            ids, lengths = np.array([key for key, _ in items]), [len(group) for _, group in items]
-            members = np.array(list(itertools.chain.from_iterable(group for _, group in items)))
+            items = list(groups.items() if isinstance(groups, Mapping) else enumerate(groups))
+            ids, order = _in_order([key for key, _ in items])
+            lists = [items[place][1] for place in order]
+            if any(isinstance(group, str | bytes) for group in lists):
+                raise TypeError("A group is a string.")
+            lengths, members = list(map(len, lists)), list(itertools.chain.from_iterable(lists))
+            members = members if store.has_texts else np.array(members)
         except (TypeError, ValueError) as error:
             raise TypeError(
                 "groups must be a dict of lists, a list of lists or a ragged tensor."
             ) from error
     if not len(ids):
         raise ValueError("groups is empty. Give at least one group.")
-    for what, array in (("group ids", ids), ("members", members)):
-        if array.size and (array.ndim != 1 or array.dtype.kind not in "iu" or array.max() >= 2**63):
-            raise TypeError(f"The {what} are {array.dtype} of shape {array.shape}. Use int64 ids.")
-    splits = np.concatenate([[0], np.cumsum(lengths)])
-    return ids.astype(np.int64), splits.astype(np.int64), members.astype(np.int64)
+    splits = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+    members = as_bytes(members, store.label) if store.has_texts else _integers("members", members)
+    return ids if ids.dtype == object else _integers("group ids", ids), splits, members
+
+
+def _in_order(keys: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    if not any(isinstance(key, str | bytes) for key in keys):
+        order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
+        return np.array(keys)[order], order
+    with tf.init_scope():
+        ids = as_bytes(keys, "A GroupEmbedding")
+        order = np.argsort(homes_of(ids).numpy())
+    return ids[order], order
+
+
+def _integers(what: str, array: np.ndarray) -> np.ndarray:
+    if array.size and (array.ndim != 1 or array.dtype.kind not in "iu" or array.max() >= 2**63):
+        raise TypeError(f"The {what} are {array.dtype} of shape {array.shape}. Use int64 ids.")
+    return array.astype(np.int64)
+
+
+def _plain(variable: tf.Variable) -> np.ndarray:
+    """As JSON can hold them."""
+    return as_str(variable.numpy()) if variable.dtype == tf.string else variable.numpy()

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from keras_sharded_emb.specs.layout import ROW_DTYPE, row_chunks
+from keras_sharded_emb.specs.texts import TEXT, join_texts, split_texts
 from keras_sharded_emb.tables.store import KEYS, Store
 
-CANDIDATES, INITIAL = "candidates_", "initial"
+CANDIDATES, INITIAL, TEXT_ENDS = "candidates_", "initial", "key_text_ends"
 
 
 def save_table(store: Store, arrays: Any, prefix: str) -> None:
@@ -21,6 +22,9 @@ def save_table(store: Store, arrays: Any, prefix: str) -> None:
     keys = np.concatenate([np.zeros(0, np.int64), *store.held_ids()])
     arrays[prefix + KEYS] = keys
     for column, values in store.read_columns(keys, list(store.columns())).items():
+        if column == TEXT:
+            arrays[prefix + TEXT], arrays[prefix + TEXT_ENDS] = join_texts(values)
+            continue
         # HDF5 has no bfloat16.
         held = values.astype(ROW_DTYPE, copy=False) if column == "rows" else values
         arrays[prefix + _name(store, column)] = held
@@ -34,11 +38,16 @@ def check_kind(store: Store, arrays: Any, prefix: str) -> None:
     names = set(arrays.keys())
     initial = np.asarray(arrays[prefix + INITIAL] if prefix + INITIAL in names else [])
     expected = _initial(store) if store.is_sparse else np.zeros(0)
-    if (prefix + KEYS in names) == store.rows_are_weights or not np.array_equal(initial, expected):
+    has_same_keys = [prefix + x in names for x in (KEYS, TEXT)] == [
+        not store.rows_are_weights,
+        store.has_texts,
+    ]
+    if not (has_same_keys and np.array_equal(initial, expected)):
         kind = f"fixed and {'on disk' if store.is_sparse else 'in memory'}"
+        kind = kind if store.input_dim else f"dynamic with {store.table.key_dtype} keys"
         raise ValueError(
-            f"{store.label} is {kind if store.input_dim else 'dynamic'}, but the file has another "
-            "kind of table, or one with other initial rows. Use kse.save and kse.restore."
+            f"{store.label} is {kind}, but the file has another kind of table, or one with other "
+            "initial rows. Use kse.save and kse.restore."
         )
 
 
@@ -52,6 +61,8 @@ def load_table(store: Store, arrays: Any, prefix: str) -> None:
     keys = np.asarray(arrays[prefix + KEYS])
     saved = {x: prefix + _name(store, x) for x in store.columns()}
     columns = {column: arrays[name] for column, name in saved.items() if name in names}
+    if store.has_texts:
+        columns[TEXT] = split_texts(*(np.asarray(arrays[prefix + x]) for x in (TEXT, TEXT_ENDS)))
     for column, values in columns.items():
         if values.shape != (len(keys), store.columns()[column].width):
             raise ValueError(f"{store.label} does not fit the file's {column}: {values.shape}.")

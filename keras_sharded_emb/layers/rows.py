@@ -1,22 +1,29 @@
 """NumPy access to a table by global id."""
 
 import hashlib
+import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.internals.graphs import eagerly
 from keras_sharded_emb.kernels.portable.route import owners_of
+from keras_sharded_emb.kernels.portable.texts import homes_of
 from keras_sharded_emb.lookup.inputs import check_id_type
 from keras_sharded_emb.specs.layout import ROW_DTYPE
+from keras_sharded_emb.specs.texts import join_texts
+from keras_sharded_emb.tables import by_key
 from keras_sharded_emb.tables.census import count_rows
 from keras_sharded_emb.tables.store import Store
 
 
 class RowAccess:
-    """The row methods of a layer with one table, and of `collection.tables[name]`."""
+    """The row methods of a layer with one table, and of `collection.tables[name]`.
+
+    Their `ids` are integers, or `str` or `bytes` for a table with string keys.
+    """
 
     store: Store
 
@@ -30,23 +37,16 @@ class RowAccess:
         """Returns rows by id. Every rank must call it, with the same ids, and gets them all.
 
         Args:
-            ids: Integers of any shape. A key that a dynamic table does not hold gives zeros.
+            ids: Of any shape. A key that a dynamic table does not hold gives zeros.
 
         Shapes:
             `(...)` gives float32 `(..., output_dim)`.
         """
-        with self.store.job.fail_on_all_ranks("read_rows"):
-            wanted = self._checked(ids)
-        flat, store = wanted.ravel(), self.store
-        _check_same(store.job, "read_rows", "ids", flat)
-        rows = np.array(store.read(flat[store.owns(flat)]), ROW_DTYPE)
-        if store.is_remote:
-            owners = store.partition.owner(flat)
-            parts = store.job.all_gather_array("read_rows", rows)
-            rows = np.empty((len(flat), store.output_dim), rows.dtype)
-            for rank, part in enumerate(parts):
-                rows[owners == rank] = part
-        return rows.reshape(*wanted.shape, store.output_dim)
+        store, keys = self.store, self._agreed("read_rows", ids)
+        owners = by_key.owners(store, keys.ravel())
+        own = by_key.ids_for(store, keys.ravel()[owners == store.job.rank])
+        rows = self._joined("read_rows", owners, np.array(store.read(own), ROW_DTYPE))
+        return rows.reshape(*keys.shape, store.output_dim)
 
     @eagerly()
     def write_rows(self, ids: Any, values: Any) -> None:
@@ -56,28 +56,84 @@ class RowAccess:
         is. Rows in 16 bits are rounded to the nearest.
 
         Args:
-            ids: Integers of any shape. Of a repeated id, the last value counts.
+            ids: Of any shape. Of a repeated id, the last value counts.
             values: The new rows.
 
         Shapes:
             `ids` is `(...)` and `values` is `(..., output_dim)`.
         """
-        with self.store.job.fail_on_all_ranks("write_rows"):
-            wanted, rows = self._checked(ids), np.asarray(values, ROW_DTYPE)
-            expected = (*wanted.shape, self.store.output_dim)
-            if rows.shape != expected and (rows.size or wanted.size):
+        store = self.store
+        with store.job.fail_on_all_ranks("write_rows"):
+            keys, rows = by_key.as_keys(store, ids), np.asarray(values, ROW_DTYPE)
+            expected = (*keys.shape, store.output_dim)
+            if rows.shape != expected and (rows.size or keys.size):
                 raise ValueError(
-                    f"{self.store.label} got values of shape {rows.shape}. Give one row for each "
-                    f"id: {expected}."
+                    f"{store.label} got values of shape {rows.shape}. Give one row for each id: "
+                    f"{expected}."
                 )
-            self.store.check_range(rows)
-        flat, rows = wanted.ravel(), rows.reshape(wanted.size, self.store.output_dim)
-        _check_same(self.store.job, "write_rows", "ids or values", flat, rows)
-        last = len(flat) - 1 - np.unique(flat[::-1], return_index=True)[1]
-        last = last[self.store.owns(flat[last])]
-        with self.store.job.fail_on_all_ranks("write_rows"):
-            self.store.write(flat[last], {"rows": rows[last]})
-        count_rows(self.store.job, "write_rows", [self.store])
+            store.check_range(rows)
+        self._check_same("write_rows", "ids or values", keys, rows)
+        with store.job.fail_on_all_ranks("write_rows"):
+            by_key.write(store, keys.ravel(), rows.reshape(keys.size, store.output_dim))
+        count_rows(store.job, "write_rows", [store])
+
+    @eagerly()
+    def contains(self, ids: Any) -> np.ndarray:
+        """Returns whether each id has a row. Every rank must call it, with the same ids.
+
+        A fixed table contains the ids in its range. A key that waits for admission has no row.
+
+        Shapes:
+            `(...)` gives bool `(...)`.
+        """
+        store, keys = self.store, self._agreed("contains", ids, may_be_outside=True)
+        if store.input_dim is not None:
+            return np.asarray((keys >= 0) & (keys < store.input_dim))
+        owners = by_key.owners(store, keys.ravel())
+        found = store.contains(by_key.ids_for(store, keys.ravel()[owners == store.job.rank]))
+        return self._joined("contains", owners, found.view(np.uint8)).view(bool).reshape(keys.shape)
+
+    @eagerly()
+    def delete_rows(self, ids: Any) -> None:
+        """Removes keys from a dynamic table. Every rank must call it, with the same ids.
+
+        A key's row, its optimizer state and its count for admission go, also from later saves and
+        exports. If training sees it again, it starts afresh.
+
+        Args:
+            ids: Of any shape. Unknown and repeated ones do no harm.
+        """
+        store = self.store
+        if store.input_dim is not None:
+            raise ValueError(
+                f"{store.label} is fixed, so every id keeps a row. Overwrite rows with write_rows, "
+                "or use DynamicEmbedding."
+            )
+        keys = self._agreed("delete_rows", ids).ravel()
+        with store.job.fail_on_all_ranks("delete_rows"):
+            by_key.delete(store, keys)
+        count_rows(store.job, "delete_rows", [store])
+
+    def local_rows(self, chunk_size: int = 65536) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields `(ids, rows)` for this rank's part of the table. Any rank may call it alone.
+
+        Together the ranks yield each row once, in no promised order. Training or deleting between
+        chunks is safe: a row that is added meanwhile is left out.
+
+        ```python
+        for ids, rows in items.local_rows():
+            index.add(ids, rows)
+        ```
+
+        Args:
+            chunk_size: The most rows at a time.
+
+        Shapes:
+            `ids` is `(n,)`, of int64 or of `str` objects, and `rows` is float32 `(n, output_dim)`.
+        """
+        if not (isinstance(chunk_size, numbers.Integral) and int(chunk_size) > 0):
+            raise ValueError(f"chunk_size is {chunk_size!r}. Use a positive integer.")
+        return by_key.local_rows(self.store, int(chunk_size))
 
     @tf.autograph.experimental.do_not_convert
     def owner_of(self, ids: Any) -> Any:
@@ -94,11 +150,10 @@ class RowAccess:
         if isinstance(ids, tf.RaggedTensor):
             return ids.with_flat_values(self.owner_of(ids.flat_values))
         if not tf.is_tensor(ids):
-            ids = self._checked(ids)
-            owners = store.partition.owner(ids) if store.is_remote else store.job.rank
-            return np.broadcast_to(owners, ids.shape).astype(np.int64)
-        check_id_type(ids.dtype, store.label)
-        ids = tf.cast(ids, tf.int64)
+            with tf.init_scope():
+                return by_key.owners(store, by_key.as_keys(store, ids))
+        check_id_type(ids.dtype, store.label, store.has_texts)
+        ids = homes_of(ids) if store.has_texts else tf.cast(ids, tf.int64)
         if not store.is_remote:
             return tf.zeros_like(ids) + store.job.rank
         return tf.cast(owners_of(ids, store.partition), tf.int64)
@@ -109,21 +164,24 @@ class RowAccess:
         count_rows(self.store.job, "num_rows", [self.store])
         return self.store.total_rows()[0]
 
-    def _checked(self, ids: Any) -> np.ndarray:
-        array, store = np.asarray(ids), self.store
-        if array.size and (array.dtype.kind not in "iu" or array.max() >= 2**63):
-            raise TypeError(f"{store.label} got ids of type {array.dtype}. Ids must fit int64.")
-        array = array.astype(np.int64)
-        for place in store.out_of_range(array):
-            raise ValueError(
-                f"{store.label} has {store.input_dim:,} rows, so it has no id {array.flat[place]}. "
-                f"Use ids from 0 to {store.partition.rows - 1}."
-            )
-        return array
+    def _agreed(self, method: str, ids: Any, may_be_outside: bool = False) -> np.ndarray:
+        with self.store.job.fail_on_all_ranks(method):
+            keys = by_key.as_keys(self.store, ids, may_be_outside)
+        self._check_same(method, "ids", keys)
+        return keys
 
+    def _check_same(self, method: str, what: str, keys: np.ndarray, *others: np.ndarray) -> None:
+        if (job := self.store.job).size > 1:
+            arrays = [*(join_texts(keys) if self.store.has_texts else [keys]), *others]
+            digests = [hashlib.sha256(array.tobytes()).hexdigest() for array in arrays]
+            problem = f"gave {method} different {what}. Every rank must pass the same arguments."
+            job.agree(method, digests, lambda found: f"Ranks 0 and {found.rank} {problem}")
 
-def _check_same(job: Job, method: str, what: str, *arrays: np.ndarray) -> None:
-    if job.size > 1:
-        digests = [hashlib.sha256(array.tobytes()).hexdigest() for array in arrays]
-        problem = f"gave {method} different {what}. Every rank must pass the same arguments."
-        job.agree(method, digests, lambda found: f"Ranks 0 and {found.rank} {problem}")
+    def _joined(self, method: str, owners: np.ndarray, own: np.ndarray) -> np.ndarray:
+        """Each owner's answers, in the order of the keys."""
+        if not self.store.is_remote:
+            return own
+        joined = np.empty((len(owners), *own.shape[1:]), own.dtype)
+        for rank, part in enumerate(self.store.job.all_gather_array(method, own)):
+            joined[owners == rank] = part
+        return joined

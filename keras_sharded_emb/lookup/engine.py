@@ -34,7 +34,7 @@ def look_up(
     if answer is not None:
         folded = [
             lookup._replace(bags=with_divisors_in_weights(lookup.bags, lookup.combiner))
-            for lookup in lookups
+            for lookup in map(guards.with_checked_lengths, lookups)
         ]
         return answer(folded), {}
 

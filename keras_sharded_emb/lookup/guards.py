@@ -9,6 +9,7 @@ from keras_sharded_emb.internals.graphs import in_control_flow
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.lookup import mode
 from keras_sharded_emb.lookup.interception import Lookup
+from keras_sharded_emb.specs.texts import MAX_KEY_BYTES, too_long
 from keras_sharded_emb.tables.addresses import Creation
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
@@ -21,20 +22,38 @@ def refuse_bad_ids(lookups: list[Lookup], faults: tf.Tensor) -> tf.Tensor:
     job = lookups[0].store.job
     first_rank = 0 if any(lookup.store.is_remote for lookup in lookups) else job.rank
     subjects = [
-        f"{lookup.store.label} has {lookup.store.partition.rows:,} rows, but "
-        + ("a lookup" if lookup.feature is None else f"feature {quoted(lookup.feature)}")
-        for lookup in lookups
+        (
+            store.label,
+            store.partition.rows,
+            "a lookup" if name is None else f"feature {quoted(name)}",
+        )
+        for name, store, *_ in lookups
     ]
+    has_texts = [lookup.store.has_texts for lookup in lookups]
 
     def describe(found: np.ndarray) -> str:
         culprit = int(np.argmax(found[:, 0] >= 0))
         where = f" (on rank {first_rank + culprit})" if job.size > 1 else ""
+        (label, rows, asker), value = subjects[found[culprit, 0]], found[culprit, 1]
+        if has_texts[found[culprit, 0]]:
+            return too_long(label, value, f" from {asker}{where}")
         return (
-            f"{subjects[found[culprit, 0]]} asked for id {found[culprit, 1]}{where}. "
+            f"{label} has {rows:,} rows, but {asker} asked for id {value}{where}. "
             "Raise input_dim, hash the ids, set padding_id, or use DynamicEmbedding."
         )
 
     return refuse_if(tf.reduce_any(faults[:, 0] >= 0), describe, faults)
+
+
+def with_checked_lengths(lookup: Lookup) -> Lookup:
+    """For an export, which has stock ops alone."""
+    if not lookup.store.has_texts:
+        return lookup
+    longest = tf.reduce_max(tf.strings.length(lookup.bags.ids))
+    opening, _, ending = too_long(lookup.store.label, "\0").partition("\0")
+    message = tf.strings.join([opening, tf.strings.as_string(longest), ending])
+    with tf.control_dependencies([tf.debugging.Assert(longest <= MAX_KEY_BYTES, [message])]):
+        return lookup._replace(bags=lookup.bags._replace(ids=tf.identity(lookup.bags.ids)))
 
 
 def in_lockstep(lookups: list[Lookup]) -> list[Lookup]:

@@ -8,8 +8,10 @@ import tensorflow as tf
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of, tally
 from keras_sharded_emb.lookup.interception import interceptor
+from keras_sharded_emb.specs.texts import ERRORS
 
 Reshape = Callable[[tf.Tensor], tf.Tensor]
+Padding = int | str | None
 
 
 class Flat(NamedTuple):
@@ -24,15 +26,23 @@ class FloatIdError(TypeError, NotImplementedError):
     input that it guessed, and calls its layers on the real ids."""
 
 
-def check_id_type(dtype: Any, owner: str) -> None:
-    kind = tf.as_dtype(dtype)
+def check_id_type(dtype: Any, owner: str, wants_texts: bool = False) -> None:
+    if (kind := tf.as_dtype(dtype)) == tf.string and wants_texts:
+        return
+    if wants_texts:
+        raise (FloatIdError if kind.is_floating else TypeError)(
+            f"{owner} takes string keys, but got {kind.name}. Use keras.Input(..., "
+            'dtype="string") and read the ids as text, or drop key_dtype.'
+        )
     if kind.is_floating:
         raise FloatIdError(
             f"{owner} got ids of type {kind.name}. Ids must be integers from the start, since a "
             'float cannot hold a large id: use keras.Input(..., dtype="int64") and integer data.'
         )
     if not kind.is_integer:
-        cure = "a StringLookup or Hashing layer" if kind == tf.string else 'a cast to "int64"'
+        cure = 'a cast to "int64"'
+        if kind == tf.string:
+            cure = 'a StringLookup or Hashing layer, or use DynamicEmbedding(key_dtype="string")'
         raise TypeError(f"{owner} got ids of type {kind.name}. Make integers of them with {cure}.")
 
 
@@ -40,17 +50,18 @@ def flatten(
     ids: Any,
     weights: Any,
     pooled: bool,
-    padding_id: int | None,
+    padding_id: Padding,
     owner: str,
     kernels_check_splits: bool = False,
+    wants_texts: bool = False,
 ) -> Flat:
     """Whether the bags have splits depends only on the arguments and the rank of `ids`, never on
     a static size, so that all ranks lay out their messages alike."""
-    check_id_type(ids.dtype, owner)
+    check_id_type(ids.dtype, owner, wants_texts)
     if ids.shape.rank is None or (pooled and ids.shape.rank == 0):
         raise ValueError(f"{owner} got ids of shape {ids.shape}. Give them a known batch axis.")
     flat_weights = None if weights is None else _flat_weights(ids, weights, owner)
-    if ids.dtype not in (tf.int32, tf.int64):
+    if ids.dtype not in (tf.int32, tf.int64, tf.string):
         ids = tf.cast(ids, tf.int64)
     as_given = isinstance(ids, tf.RaggedTensor) and pooled and ids.shape.rank == 2
     # An export checks its own inputs.
@@ -60,11 +71,11 @@ def flatten(
         values, flat_weights, splits, reshape = _from_sparse(ids, flat_weights, pooled)
     else:
         values, splits, reshape = _from_rows(ids, pooled)
-    bags = Bags(tf.cast(values, tf.int64), splits, flat_weights)
+    bags = Bags(_widened(values), splits, flat_weights)
     if padding_id is None:
         return Flat(bags, reshape)
 
-    present = tf.not_equal(bags.ids, padding_id)
+    present = _is_present(bags.ids, padding_id)
     places = tf.where(present)
     kept = Bags(
         tf.gather_nd(bags.ids, places),
@@ -78,12 +89,21 @@ def flatten(
     return Flat(kept._replace(splits=splits), reshape)
 
 
-def presence(ids: Any, padding_id: int | None) -> tf.Tensor:
+def presence(ids: Any, padding_id: Padding) -> tf.Tensor:
     """The Keras mask of an unpooled feature."""
     if not isinstance(ids, (tf.RaggedTensor, tf.SparseTensor)) and padding_id is not None:
-        return tf.not_equal(tf.cast(ids, tf.int64), padding_id)
-    bags, reshape = flatten(ids, None, False, padding_id, "A mask")
+        return _is_present(tf.convert_to_tensor(ids), padding_id)
+    bags, reshape = flatten(ids, None, False, padding_id, "A mask", False, ids.dtype == tf.string)
     return reshape(tf.ones_like(bags.ids, tf.float32)[:, None])[..., 0] > 0
+
+
+def _widened(ids: tf.Tensor) -> tf.Tensor:
+    return ids if ids.dtype == tf.string else tf.cast(ids, tf.int64)
+
+
+def _is_present(ids: tf.Tensor, padding_id: int | str) -> tf.Tensor:
+    padding = padding_id.encode(errors=ERRORS) if isinstance(padding_id, str) else padding_id
+    return tf.not_equal(_widened(ids), padding)
 
 
 def _well_formed(ids: Any, owner: str) -> Any:

@@ -15,7 +15,6 @@ from keras_sharded_emb.kernels.interface import (
     Gradient,
     Messages,
     Packed,
-    RequestForm,
     Routes,
 )
 from keras_sharded_emb.lookup import opening
@@ -23,6 +22,8 @@ from keras_sharded_emb.lookup.control_flow import Detour
 from keras_sharded_emb.lookup.guards import refuse_bad_ids
 from keras_sharded_emb.lookup.interception import Lookup
 from keras_sharded_emb.lookup.messages import LookupExchange, name_for, send_vectors
+from keras_sharded_emb.lookup.requests import read_requests, write_requests
+from keras_sharded_emb.specs.texts import MAX_KEY_BYTES
 from keras_sharded_emb.tables.addresses import Creation, make_ready, prefetch
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.tables.updates import Terms
@@ -53,10 +54,8 @@ def forward(
 
 def route(lookups: list[Lookup]) -> Routes:
     """Sorts the ids by owner, into requests. It touches neither a store nor another rank."""
-    remote = list(_remote(lookups).values())
     with tf.name_scope("route"):
-        features = [lookup.bags for lookup in remote]
-        return remote[0].store.kernels.route(features, _forms(remote), _fault(lookups))
+        return write_requests(list(_remote(lookups).values()), _fault(lookups))
 
 
 def send(lookups: list[Lookup], wire_dtype: str | None) -> LookupExchange:
@@ -76,7 +75,7 @@ def send(lookups: list[Lookup], wire_dtype: str | None) -> LookupExchange:
         else:
             routes = route(lookups)
             arrived = Messages(*store.job.all_to_all(*routes.messages, f"{name}_ids"))
-        requests = store.kernels.read_requests(arrived, _forms(list(remote.values())))
+        requests = read_requests(list(remote.values()), arrived)
     return LookupExchange(store.job, remote, routes, requests, wire_dtype, name)
 
 
@@ -158,7 +157,7 @@ def _prefetch_ids(stores: list[Store], ids: list[tf.Tensor]) -> None:
 
 
 def _prefetch_requests(lookups: list[Lookup], arrived: Messages) -> None:
-    requests = lookups[0].store.kernels.read_requests(arrived, _forms(lookups))
+    requests = read_requests(lookups, arrived)
     prefetch([lookup.store for lookup in lookups], [bags.ids for bags in requests.features])
 
 
@@ -166,18 +165,10 @@ def _remote(lookups: list[Lookup]) -> dict[int, Lookup]:
     return {place: lookup for place, lookup in enumerate(lookups) if lookup.store.is_remote}
 
 
-def _forms(lookups: list[Lookup]) -> list[RequestForm]:
-    return [
-        RequestForm(
-            store.partition,
-            not store.counts_keys,
-            bags.splits is not None,
-            bags.weights is not None,
-        )
-        for _, store, bags, _ in lookups
-    ]
-
-
 def _fault(lookups: list[Lookup]) -> tf.Tensor:
-    limits = [lookup.store.partition.rows for lookup in lookups]
-    return lookups[0].store.kernels.find_bad_id([lookup.bags.ids for lookup in lookups], limits)
+    """For strings, it is their lengths that must be in range."""
+    values, limits = [], []
+    for _, store, (ids, *_), _ in lookups:
+        values.append(tf.cast(tf.strings.length(ids), tf.int64) if store.has_texts else ids)
+        limits.append(MAX_KEY_BYTES + 1 if store.has_texts else store.partition.rows)
+    return lookups[0].store.kernels.find_bad_id(values, limits)

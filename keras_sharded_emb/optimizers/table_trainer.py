@@ -22,6 +22,7 @@ class PendingGradient:
         with tf.init_scope():
             self._keys = tf.Variable(tf.zeros(0, tf.int64), shape=(None,), trainable=False)
             self._values = tf.Variable(tf.zeros((0, width)), shape=(None, width), trainable=False)
+        store.holders.add(self)
 
     def get(self) -> Gradient:
         addresses = self._store.find(self._keys.read_value())
@@ -31,6 +32,11 @@ class PendingGradient:
         count = tf.where(is_applied, 0, tf.size(gradient.bags.ids))
         self._keys.assign(self._store.keys_at(gradient.bags.ids[:count]), read_value=False)
         self._values.assign(gradient.values[:count], read_value=False)
+
+    def forget(self, keys: np.ndarray) -> None:
+        kept = ~np.isin(self._keys.numpy(), keys)
+        for variable in (self._keys, self._values):
+            variable.assign(variable.numpy()[kept])
 
     def by_id(self) -> tuple[np.ndarray, np.ndarray]:
         store = self._store

@@ -23,6 +23,7 @@ from keras_sharded_emb.dump.export_format import (
 from keras_sharded_emb.dump.folders import SHARDS, surviving
 from keras_sharded_emb.dump.reader import Dump, TableReader
 from keras_sharded_emb.kernels.portable.bags import LONGEST_RUN
+from keras_sharded_emb.kernels.portable.texts import homes_of
 
 Tensors = dict[str, tf.Tensor]
 
@@ -107,7 +108,11 @@ def _pool(table: TableReader, lookup: LookupNames, requests: Tensors) -> tf.Tens
     ids, lengths, weights = (
         np.asarray(requests[name]) for name in (lookup.ids, lookup.row_lengths, lookup.weights)
     )
-    rows = table.read(ids).astype(np.float32, copy=False)
+    if table.table.has_texts:
+        rows = table.read_texts(ids, homes_of(requests[lookup.ids]).numpy())
+    else:
+        rows = table.read(ids)
+    rows = rows.astype(np.float32, copy=False)
     if (weights != 1).any():
         rows = rows * weights[:, None]
     if (lengths == 1).all():

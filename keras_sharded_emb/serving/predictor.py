@@ -37,8 +37,8 @@ class Predictor:
         """Runs the model on one batch.
 
         Args:
-            inputs: Nested as the model takes them, or a dict by name. Each is a NumPy array,
-                nested lists, or a dense, ragged or sparse tensor.
+            inputs: Nested as the model takes them, a dict by name, a DataFrame or an Arrow table.
+                Each is a NumPy array, nested lists, or a dense, ragged or sparse tensor.
 
         Shapes:
             Each input has the batch axis first. The result is NumPy arrays, nested as the

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.dump.export_format import Description, Field
+from keras_sharded_emb.step import frames
 from keras_sharded_emb.text import quoted
 
 
@@ -22,6 +23,8 @@ class RaggedRows(NamedTuple):
 def signature_arrays(description: Description, batch: Any) -> dict[str, np.ndarray]:
     fields, arrays, sizes = description.inputs, {}, {}
     for field, value in zip(fields, _match(description, batch), strict=True):
+        if frames.is_column(value):
+            value = frames.column_values(value, field.name, _declaration(field))
         if field.kind == "dense":
             arrays[field.values] = _dense(field, value)
         else:
@@ -49,6 +52,10 @@ def _match(description: Description, batch: Any) -> list[Any]:
     """The value of each field. As in Keras, inputs may also be given by name."""
     fields, structure = description.inputs, description.input_structure
     names = [field.name for field in fields]
+    if frames.is_frame(batch):
+        is_alone = len(fields) == 1 and not (isinstance(structure, dict) and "dict" in structure)
+        if not (is_alone and frames.is_matrix(batch, names[0], _declaration(fields[0]))):
+            batch = frames.pick_columns(batch, frames.column_names(batch))
     if isinstance(batch, Mapping) and all(name in batch for name in names):
         return [batch[name] for name in names]
     if len(fields) == 1 and not isinstance(batch, Mapping):
@@ -77,6 +84,10 @@ def _match(description: Description, batch: Any) -> list[Any]:
             f"The batch lacks the input {missing}. Nest the inputs as the model takes them, or "
             "give a dict of all of them by name."
         ) from None
+
+
+def _declaration(field: Field) -> frames.Declared:
+    return frames.Declared(field.dtype, field.shape, field.kind)
 
 
 def _count_axes(value: Any) -> int:

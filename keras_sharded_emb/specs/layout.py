@@ -1,10 +1,12 @@
 """The types and sizes of what a table holds for each row."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+
+from keras_sharded_emb.specs.texts import BYTES_PER_TEXT, STRING
 
 # Of arithmetic, of optimizer state, and of the rows that users read and write.
 ROW_DTYPE = "float32"
@@ -18,15 +20,20 @@ VALUES_PER_CHUNK = 1 << 21
 
 
 class Column(NamedTuple):
-    """The rows themselves, an optimizer slot, or a dynamic table's counts or ages."""
+    """The rows themselves, an optimizer slot, or a dynamic table's counts, ages or string keys."""
 
     width: int
-    fill: float = 0.0
+    fill: Any = 0.0
     dtype: str = ROW_DTYPE
 
     @property
     def row_bytes(self) -> int:
-        return self.width * np.dtype(self.dtype).itemsize
+        size = BYTES_PER_TEXT if self.dtype == STRING else np.dtype(self.dtype).itemsize
+        return self.width * size
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    return np.dtype(object if name == STRING else name)
 
 
 def record_bytes(width: int, dtype: str, state_width: int) -> int:

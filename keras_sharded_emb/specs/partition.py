@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from keras_sharded_emb.specs.texts import IDS_PER_HASH
+
 # The multipliers and shifts of SplitMix64's finalizer, which every kernel set reproduces.
 MIX_STEPS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 MIX_LAST_SHIFT = 31
@@ -33,6 +35,7 @@ class Partition:
         rows: The size of a fixed table; 0 for a dynamic one.
         num_shards: Shard `s` lives on rank `(s + first_rank) % ranks`.
         replicated: Every rank holds the single shard.
+        has_texts: The keys are strings, so an id has the owner of its home; see `texts`.
     """
 
     kind: str
@@ -41,6 +44,7 @@ class Partition:
     ranks: int = 1
     first_rank: int = 0
     replicated: bool = False
+    has_texts: bool = False
 
     @property
     def has_short_keys(self) -> bool:
@@ -79,8 +83,9 @@ class Partition:
     def owner(self, ids: np.ndarray) -> np.ndarray:
         """The rank that holds each id. It has no meaning for a replicated table."""
         if self.kind == "hash":
+            homes = ids - ids % IDS_PER_HASH if self.has_texts else ids
             # The high half, because a rank's own index takes its slots from the low bits.
-            shards = (mix(ids) >> np.uint64(32)).astype(np.int64) % self.num_shards
+            shards = (mix(homes) >> np.uint64(32)).astype(np.int64) % self.num_shards
         else:
             shards = self.locate(ids)[0]
         return np.asarray(self.rank_of_shard(shards))

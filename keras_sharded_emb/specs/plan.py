@@ -18,6 +18,7 @@ from keras_sharded_emb.specs.layout import (
     record_bytes,
 )
 from keras_sharded_emb.specs.partition import Partition
+from keras_sharded_emb.specs.texts import BYTES_PER_TEXT
 from keras_sharded_emb.text import aligned, quoted
 
 PLACEMENTS = ("rows", "whole", "replicated")
@@ -53,6 +54,7 @@ class Demand:
     may_replicate: bool = True
     dtype: str = ROW_DTYPE
     disk: Disk | None = None
+    has_texts: bool = False
 
     @property
     def record_bytes(self) -> int:
@@ -60,7 +62,8 @@ class Demand:
 
     @property
     def row_bytes(self) -> int:
-        return self.record_bytes + BYTES_PER_KEY * (self.kind == "hash")
+        key_bytes = BYTES_PER_KEY * (self.kind == "hash") + BYTES_PER_TEXT * self.has_texts
+        return self.record_bytes + key_bytes
 
     @property
     def total_bytes(self) -> int:
@@ -257,7 +260,8 @@ def _place(demand: Demand, placement: str, ranks: int, bags: float, first_rank: 
     dynamic = demand.kind == "hash"
     shards = (demand.num_shards or ranks) if placement == "rows" else 1
     rows = 0 if dynamic else demand.rows
-    partition = Partition(demand.kind, rows, shards, ranks, first_rank, placement == "replicated")
+    is_copied = placement == "replicated"
+    partition = Partition(demand.kind, rows, shards, ranks, first_rank, is_copied, demand.has_texts)
     if partition.replicated:
         sent = float(replica_bytes(rows, demand.width, ranks))
         memory = np.full(ranks, float(demand.total_bytes))
@@ -296,7 +300,8 @@ def _cache_memory(disk: Disk, tables: list[Placed], rank: int) -> list[float]:
         is_unbounded = not demand.rows and table.partition.local_shards(rank)
         ids = sum(ids for ids, _ in demand.features)
         claims.append(Claim(math.inf if is_unbounded else rows, demand.record_bytes, ids))
-        indexes.append(index_bytes(rows, demand.kind == "hash", disk.cache_bytes))
+        index = index_bytes(rows, demand.kind == "hash", disk.cache_bytes)
+        indexes.append(index + rows * BYTES_PER_TEXT * demand.has_texts)
     return list(np.add(divide_cache(disk.cache_bytes, claims), indexes))
 
 

@@ -16,6 +16,8 @@ def to_array(value: Any) -> Any:
         indices = np.stack([entries.row, entries.col], 1).astype(np.int64)
         return tf.sparse.reorder(tf.SparseTensor(indices, to_array(entries.data), entries.shape))
     array = np.asarray(value)
+    # TensorFlow does not know NumPy's strings of any length.
+    array = array.astype(object) if array.dtype.kind == "T" else array
     return array[:, None] if hasattr(value, "iloc") and array.ndim == 1 else array
 
 

@@ -3,10 +3,14 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.internals.graphs import in_control_flow
-from keras_sharded_emb.kernels.interface import Bags
+from keras_sharded_emb.kernels.interface import Bags, Wanted
+from keras_sharded_emb.kernels.portable.texts import homes_of
+from keras_sharded_emb.specs.texts import crowded_out
 from keras_sharded_emb.tables.dynamic import DynamicStore
 from keras_sharded_emb.tables.store import Store
 
@@ -31,13 +35,16 @@ def make_ready(stores: list[Store], requests: list[Bags], creation: Creation) ->
             places.setdefault(store, []).append(place)
         else:
             ready[place] = requests[place]._replace(ids=store.find(requests[place].ids))
-    keys = {store: _joined([requests[place].ids for place in places[store]]) for store in places}
     creating = [store for store in places if store in creation.stores]
+    asked = {store: _joined([requests[place].ids for place in places[store]]) for store in places}
+    keys = _identified(asked, creating)
     for store in creating:
         store.note_filled()
     if (condition := creation.condition) is not None:
         for store in creating:
-            store.find_in_training(keys[store][: tf.size(keys[store], tf.int64) * condition()])
+            store.find_in_training(
+                keys[store].chosen(lambda x: x[: tf.size(x, tf.int64) * condition()])
+            )
         creating = []
     found: dict[DynamicStore, tf.Tensor] = {}
     for create in (False, True):
@@ -60,7 +67,33 @@ def make_ready(stores: list[Store], requests: list[Bags], creation: Creation) ->
 def prefetch(stores: list[Store], keys: list[tf.Tensor]) -> None:
     """Tells the stores on disk of a coming lookup's keys."""
     for store in dict.fromkeys(store for store in stores if store.is_on_disk):
-        store.prefetch(_joined([own for x, own in zip(stores, keys, strict=True) if x is store]))
+        asked = _joined([own for x, own in zip(stores, keys, strict=True) if x is store])
+        # All but a very few strings are at home.
+        store.prefetch(homes_of(asked) if store.has_texts else asked)
+
+
+def _identified(
+    asked: dict[DynamicStore, tf.Tensor], creating: list[DynamicStore]
+) -> dict[DynamicStore, Wanted]:
+    """Each store's keys, with ids for its strings."""
+    found = {x: x.identify(keys, x in creating) for x, keys in asked.items() if x.has_texts}
+    wanted = {
+        x: Wanted(found[x][0], keys) if x in found else Wanted(keys) for x, keys in asked.items()
+    }
+    if not (checked := [store for store in creating if store in found]):
+        return wanted
+    labels, crowded = [store.label for store in checked], [found[store][1] for store in checked]
+
+    def describe(*keys: np.ndarray) -> str:
+        return next(
+            crowded_out(label, x[0]) for label, x in zip(labels, keys, strict=True) if len(x)
+        )
+
+    with tf.control_dependencies([refuse_if(tf.size(_joined(crowded)) > 0, describe, *crowded)]):
+        passed = tf.identity_n([wanted[store].keys for store in checked])
+    return wanted | {
+        x: wanted[x]._replace(keys=ids) for x, ids in zip(checked, passed, strict=True)
+    }
 
 
 def _joined(tensors: list[tf.Tensor]) -> tf.Tensor:

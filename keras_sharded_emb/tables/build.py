@@ -7,6 +7,7 @@ import random
 from keras_sharded_emb import kernels
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.specs.plan import Demand, Plan, make_plan
+from keras_sharded_emb.specs.texts import STRING
 from keras_sharded_emb.tables.disk.stores import DiskDynamicStore, DiskFixedStore
 from keras_sharded_emb.tables.disk.tier import check_folder
 from keras_sharded_emb.tables.dynamic import DynamicStore
@@ -73,6 +74,7 @@ def _demand(table: Table, features: list[Feature]) -> Demand:
         may_replicate=table.embeddings_regularizer is None and table.disk is None,
         dtype=table.storage_dtype,
         disk=table.disk,
+        has_texts=table.key_dtype == STRING,
     )
 
 

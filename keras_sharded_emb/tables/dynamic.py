@@ -1,8 +1,9 @@
-"""Storage for a table that takes any int64 key and holds only the rows in use."""
+"""Storage for a table that takes any key and holds only the rows in use."""
 
+import contextlib
 import warnings
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace as with_fields
 from typing import Any
 
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.internals.graphs import call_python_if
-from keras_sharded_emb.kernels.interface import Kernels, KeyedRows, Ranking, Shards
+from keras_sharded_emb.kernels.interface import Kernels, KeyedRows, Ranking, Shards, Wanted
 from keras_sharded_emb.kernels.native.disk import on_disk
 from keras_sharded_emb.kernels.portable.rows import (
     gather_or_fill,
@@ -20,14 +21,16 @@ from keras_sharded_emb.kernels.portable.rows import (
     replace,
     scatter_rows,
 )
-from keras_sharded_emb.specs.layout import Column
+from keras_sharded_emb.kernels.portable.texts import homes_of
+from keras_sharded_emb.specs.layout import Column, row_chunks
+from keras_sharded_emb.specs.texts import STRING, TEXT
 from keras_sharded_emb.tables.eviction import choose_victims
-from keras_sharded_emb.tables.snapshot import setting_aside
+from keras_sharded_emb.tables.saving.snapshot import setting_aside
 from keras_sharded_emb.tables.store import KEYS, Segment, Store, StoreSpec
 
 # What an eviction keeps: the highest by the first column, then by the second, then by key.
 PRIORITIES = {"age": ("last_step", "count"), "frequency": ("count", "last_step")}
-INTEGERS = Column(1, dtype="int64")
+INTEGERS, TEXTS = Column(1, dtype="int64"), Column(1, b"", STRING)
 
 
 class DynamicStore(Store):
@@ -59,6 +62,8 @@ class DynamicStore(Store):
             self._tree = None if self.capacity is None else kernels.new_tree()
             if has_rows:
                 self._add_rows()
+        if has_rows and table.key_dtype == STRING:
+            self._add_column(TEXT, TEXTS)
         if self.counts_keys:
             self._add_column("count", INTEGERS)
             self._add_column("last_step", INTEGERS)
@@ -68,32 +73,29 @@ class DynamicStore(Store):
     @property
     def keyed(self) -> KeyedRows:
         columns = self._in_memory()
-        rows = columns.pop("rows", None)
+        rows, texts = columns.pop("rows", None), columns.pop(TEXT, None)
         others = [(shards, self._columns[name].fill) for name, shards in columns.items()]
-        return with_fields(self._keyed, rows=rows, others=others)
+        return with_fields(self._keyed, rows=rows, others=others, texts=texts)
 
-    def shards_of(self, names: Iterable[str], with_keys: bool = False) -> dict[str, Shards]:
-        return super().shards_of(names) | ({KEYS: self._keyed.keys} if with_keys else {})
+    def identify(self, texts: tf.Tensor, create: bool) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.kernels.identify(self.keyed, texts, homes_of(texts), create)
 
     def find(self, keys: tf.Tensor, create: bool = False) -> tf.Tensor:
-        return self._find_with([], [keys], create)[0]
-
-    def keys_at(self, addresses: tf.Tensor) -> tf.Tensor:
-        return gather_rows(self._keyed.keys, addresses)[:, 0]
+        return self._find_with([], [Wanted(keys)], create)[0]
 
     @property
     def is_plain(self) -> bool:
         """Whether the kernels alone can do a training lookup, with other tables in one call."""
         return self.initializer.is_uniform and not self.counts_keys
 
-    def find_in_training(self, keys: tf.Tensor) -> tf.Tensor:
+    def find_in_training(self, wanted: Wanted) -> tf.Tensor:
         """Counts the keys and creates the rows that are due. All of a key's occurrences agree."""
         if not self.counts_keys:
-            return self.find(keys, create=True)
-        distinct, positions, counts = tf.unique_with_counts(keys, tf.int64)
+            return self._find_with([], [wanted], create=True)[0]
+        distinct, positions, counts = wanted.counted()
         if self.candidates is not None:
             counts = self._admit(self.candidates, distinct, counts)
-        addresses = self.find(distinct, create=self.candidates is None)
+        addresses = self._find_with([], [distinct], create=self.candidates is None)[0]
         present = addresses >= 0
         self._count(tf.boolean_mask(addresses, present), tf.boolean_mask(counts, present))
         return tf.gather(addresses, positions)
@@ -158,6 +160,17 @@ class DynamicStore(Store):
                 addresses = self._addresses(ids)
                 self._rerank(tf.boolean_mask(addresses, addresses >= 0))
 
+    def delete(self, ids: np.ndarray) -> None:
+        self.writes += 1
+        for holder in list(self.holders):
+            holder.forget(ids)
+        held, size = ids[self.contains(ids)], self.local_rows()
+        for start, stop in row_chunks(len(held), self.output_dim):
+            self._remove(keys := tf.constant(held[start:stop]), self.find(keys))
+        # An evicted row may linger beyond the last one, but a deleted row must not.
+        for start, stop in row_chunks(len(held) * ("rows" in self._in_memory()), self.output_dim):
+            self._reset("rows", tf.range(size - stop, size - start, dtype=tf.int64))
+
     def clear(self, overwritten: Sequence[str] = ()) -> None:
         self._before_changing_all()
         self.suspects.clear()
@@ -177,29 +190,27 @@ class DynamicStore(Store):
             self.clock.assign(int(state["clock"]))
 
     def _find_with(
-        self, others: list[KeyedRows], keys: list[tf.Tensor], create: bool
+        self, others: list[KeyedRows], wanted: list[Wanted], create: bool
     ) -> list[tf.Tensor]:
         """In this table and others. If memory runs out, none of them gains a key."""
         before = self._keyed.size.read_value()
-        addresses = self.kernels.find_rows([self.keyed, *others], keys, create)
+        addresses = self.kernels.find_rows([self.keyed, *others], wanted, create)
         if create and "rows" in self.variables and not self.initializer.is_uniform:
             fresh = tf.range(before, self._keyed.size.read_value())
             values = self.initializer.rows(self.keys_at(fresh), self.output_dim, self.seed)
             scatter_rows(self.rows, fresh, values)
         return addresses
 
-    def _admit(
-        self, candidates: "DynamicStore", distinct: tf.Tensor, counts: tf.Tensor
-    ) -> tf.Tensor:
+    def _admit(self, candidates: "DynamicStore", distinct: Wanted, counts: tf.Tensor) -> tf.Tensor:
         """Creates the rows that are due. Returns the counts, with any from the wait."""
-        unknown = self.find(distinct) < 0
+        unknown = self.find(distinct.keys) < 0
         earlier = gather_or_fill(
-            candidates.shards_of(["count"])["count"], candidates.find(distinct)
+            candidates.shards_of(["count"])["count"], candidates.find(distinct.keys)
         )
         totals = counts + tf.where(unknown, earlier[:, 0], 0)
         due = unknown & (totals >= self.table.admit_after)
-        keys = [tf.boolean_mask(distinct, due), tf.boolean_mask(distinct, unknown)]
-        waiting = self._find_with([candidates.keyed], keys, create=True)[1]
+        wanted = [distinct.where(due), Wanted(distinct.keys).where(unknown)]
+        waiting = self._find_with([candidates.keyed], wanted, create=True)[1]
         # An admitted key starts from nothing if it is evicted later.
         is_done = tf.boolean_mask(due, unknown)
         candidates._count(waiting, tf.boolean_mask(counts, unknown), resets=is_done)
@@ -263,9 +274,6 @@ class DynamicStore(Store):
         """The ops that do so for the columns that are not in memory."""
         return []
 
-    def _add_rows(self) -> None:
-        self._add_column("rows", Column(self.output_dim, dtype=self.table.storage_dtype))
-
     def _in_memory(self) -> dict[str, Shards]:
         return {name: shards for name, shards in self.variables.items() if not on_disk(shards)}
 
@@ -283,5 +291,6 @@ class DynamicStore(Store):
 
 
 def growing_column(column: Column, kernels: Kernels) -> Shards:
-    empty, shape = tf.zeros((0, column.width), column.dtype), (None, column.width)
-    return [tf.Variable(empty, shape=shape, trainable=False) for _ in range(kernels.stripes)]
+    with tf.device("/CPU:0") if column.dtype == STRING else contextlib.nullcontext():
+        empty, shape = tf.zeros((0, column.width), column.dtype), (None, column.width)
+        return [tf.Variable(empty, shape=shape, trainable=False) for _ in range(kernels.stripes)]

@@ -19,14 +19,11 @@ class FixedStore(Store):
     def __init__(self, spec: StoreSpec, job: Job, kernels: Kernels) -> None:
         super().__init__(spec, job, kernels)
         self._ids = list(map(spec.partition.shard_ids, spec.partition.local_shards(job.rank)))
-        self._add_column("rows", Column(self.output_dim, dtype=self.table.storage_dtype))
+        self._add_rows()
         self.anchors = self.rows
 
     def find(self, keys: tf.Tensor, create: bool = False) -> tf.Tensor:
         return keys
-
-    def keys_at(self, addresses: tf.Tensor) -> tf.Tensor:
-        return addresses
 
     def segments(self) -> list[Segment]:
         return [Segment(len(ids), ids) for ids in self._ids]

@@ -28,14 +28,16 @@ from keras_sharded_emb.specs.layout import (
     VALUES_PER_CHUNK,
     Column,
     first_overflow,
+    numpy_dtype,
     row_chunks,
 )
 from keras_sharded_emb.specs.partition import Partition
 from keras_sharded_emb.specs.plan import Plan
+from keras_sharded_emb.specs.texts import TEXT
 from keras_sharded_emb.tables.bitmap import Bitmap
-from keras_sharded_emb.tables.changes import ChangeRecord
 from keras_sharded_emb.tables.load import LoadMeter
-from keras_sharded_emb.tables.suspects import Suspects
+from keras_sharded_emb.tables.saving.changes import ChangeRecord
+from keras_sharded_emb.tables.saving.suspects import Suspects
 from keras_sharded_emb.tables.table import Table
 
 # The name under which a dynamic store's keys are read beside its columns.
@@ -95,6 +97,12 @@ class Reader(Protocol):
     def wait(self) -> None: ...
 
 
+class KeyHolder(Protocol):
+    """Something outside the store that holds values by key."""
+
+    def forget(self, keys: np.ndarray) -> None: ...
+
+
 class Store:
     """An *address* is a place in its variables, and is good for one step. Keys and ids last.
 
@@ -111,6 +119,7 @@ class Store:
         seed: For initial rows and for rounding. A restore may change it.
         load: While it is measured, what the steps have asked of the table.
         readers: Those that must see each row before it changes.
+        holders: Those that must hear of a deleted key.
         writes: How often rows have been set outside a step.
     """
 
@@ -137,12 +146,18 @@ class Store:
         self.changes: Final = ChangeRecord()
         self.suspects: Final = Suspects()
         self.readers: Final[list[Reader]] = []
+        self.holders: Final[weakref.WeakSet[KeyHolder]] = weakref.WeakSet()
         self.writes = 0
 
     @property
     def is_remote(self) -> bool:
         """Whether a lookup needs other ranks."""
         return self.partition.ranks > 1 and not self.partition.replicated
+
+    @property
+    def has_texts(self) -> bool:
+        """Whether its keys are strings. Its methods still take their ids; see `identify`."""
+        return TEXT in self._columns
 
     @property
     def rows(self) -> Shards:
@@ -158,14 +173,20 @@ class Store:
 
     def shards_of(self, names: Iterable[str], with_keys: bool = False) -> dict[str, Shards]:
         """The variables of some columns, with room for every row."""
-        return {name: self._reserved(name) for name in names}
+        keys = self._keys() if with_keys else None
+        return {name: self._reserved(name) for name in names} | ({KEYS: keys} if keys else {})
+
+    def identify(self, texts: tf.Tensor, create: bool) -> tuple[tf.Tensor, tf.Tensor]:
+        """See `Kernels.identify`."""
+        raise NotImplementedError
 
     def find(self, keys: tf.Tensor, create: bool = False) -> tf.Tensor:
         """The keys' addresses. One without a row gets -1 or, with `create`, a new row."""
         raise NotImplementedError
 
     def keys_at(self, addresses: tf.Tensor) -> tf.Tensor:
-        raise NotImplementedError
+        keys = self._keys()
+        return addresses if keys is None else gather_rows(keys, addresses)[:, 0]
 
     def prefetch(self, keys: tf.Tensor) -> None:
         """A coming lookup will ask for these keys, which have not been checked."""
@@ -263,8 +284,8 @@ class Store:
         found = gather_columns(list(map(self._reserved, names)), tf.constant(addresses[present]))
         values = dict(zip(names, map(np.asarray, found), strict=True))
         for name in () if present.all() else names:
-            width, fill, dtype = self._columns[name]
-            values[name], rows = np.full((len(present), width), fill, dtype), values[name]
+            (width, fill, dtype), rows = self._columns[name], values[name]
+            values[name] = np.full((len(present), width), fill, numpy_dtype(dtype))
             values[name][present] = rows
         return values
 
@@ -293,9 +314,13 @@ class Store:
         addresses = self._addresses(ids, create=True)
         self._before_changing(np.asarray(addresses))
         self.writes += 1
-        arrays = [np.asarray(rows, self._columns[name].dtype) for name, rows in values.items()]
-        tensors = list(map(tf.convert_to_tensor, arrays))
+        types = {name: self._columns[name].dtype for name in values}
+        tensors = [tf.constant(np.asarray(values[n], numpy_dtype(x)), x) for n, x in types.items()]
         scatter_columns(list(map(self._reserved, values)), addresses, tensors)
+
+    def delete(self, ids: np.ndarray) -> None:
+        """Removes the rows of owned ids from a dynamic table, with all that it has for them."""
+        raise NotImplementedError
 
     def clear(self, overwritten: Sequence[str] = ()) -> None:
         """Prepares for a load. It may skip the columns that will be `overwritten` for every row."""
@@ -413,9 +438,12 @@ class Store:
             self.variables[name] = self._watched_column(name, column)
         self._columns[name] = column
 
+    def _add_rows(self) -> None:
+        self._add_column("rows", Column(self.output_dim, dtype=self.table.storage_dtype))
+
     def _reset(self, name: str, addresses: tf.Tensor) -> None:
         column = self._columns[name]
-        fill = tf.constant(np.array(column.fill, column.dtype))
+        fill = tf.constant(np.array(column.fill, numpy_dtype(column.dtype)))
         values = tf.fill((tf.size(addresses), column.width), fill)
         scatter_rows(self._reserved(name), addresses, values)
 

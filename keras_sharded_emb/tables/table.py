@@ -10,6 +10,7 @@ import keras
 from keras_sharded_emb.specs.disk import Disk
 from keras_sharded_emb.specs.layout import ROW_DTYPE, STORAGE_DTYPES, first_overflow
 from keras_sharded_emb.specs.plan import PLACEMENTS
+from keras_sharded_emb.specs.texts import KEY_DTYPES, STRING, as_bytes, as_str
 from keras_sharded_emb.tables.initializers import RowInitializer, by_row
 from keras_sharded_emb.tables.optimizer_rules import check_own_optimizer
 from keras_sharded_emb.text import quoted
@@ -35,7 +36,7 @@ class Table:
 
     Args:
         name: Any text, unique in the model. Files store the table under it.
-        input_dim: The number of rows, or None for a dynamic table, which takes any int64 key.
+        input_dim: The number of rows, or None for a dynamic table, which takes any key.
         output_dim: The width of a row.
         placement: `"rows"` splits the table over the ranks, `"whole"` keeps it on one,
             `"replicated"` copies it to all, and `"auto"` lets the collection's plan choose.
@@ -61,6 +62,8 @@ class Table:
         storage_dtype: `"float16"` or `"bfloat16"` halves the rows' memory. A step computes in
             float32, and rounds up or down at random, so that small updates are not lost.
         disk: A `Disk`, to keep the rows and their optimizer state in files.
+        key_dtype: `"int64"`, or `"string"` for a dynamic table whose keys are text of up to 1,024
+            bytes. They are compared byte for byte, and kept.
 
     Shapes:
         The table is `(input_dim, output_dim)`. It is read and written as float32.
@@ -86,6 +89,7 @@ class Table:
     embeddings_constraint: Any = None
     storage_dtype: str = ROW_DTYPE
     disk: Disk | None = None
+    key_dtype: str = "int64"
 
     def __post_init__(self) -> None:
         if not (self.name is None or (isinstance(self.name, str) and self.name)):
@@ -100,9 +104,11 @@ class Table:
         _choice(self.label, "placement", self.placement, ("auto", *PLACEMENTS))
         _choice(self.label, "partition", self.partition, ("mod", "div"))
         _choice(self.label, "eviction", self.eviction, ("age", "frequency"))
-        with contextlib.suppress(TypeError, ValueError):
-            self.storage_dtype = keras.backend.standardize_dtype(self.storage_dtype or "")
-        _choice(self.label, "storage_dtype", self.storage_dtype, STORAGE_DTYPES)
+        for argument, choices in (("storage_dtype", STORAGE_DTYPES), ("key_dtype", KEY_DTYPES)):
+            given = getattr(self, argument)
+            with contextlib.suppress(TypeError, ValueError):
+                setattr(self, argument, keras.backend.standardize_dtype(given or ""))
+            _choice(self.label, argument, getattr(self, argument), choices)
         if not isinstance(self.disk, Disk | None):
             raise TypeError(
                 f"{self.label} has disk={self.disk!r}. Use kse.Disk(folder, cache_bytes)."
@@ -157,7 +163,8 @@ class Table:
         else:
             dynamic_only = ("admit_after", "candidate_capacity", "capacity", "eviction")
             unfit = {name: getattr(self, name) != getattr(Table, name) for name in dynamic_only}
-            cure = "Only a dynamic table (input_dim=None) admits and evicts rows."
+            unfit['key_dtype="string"'] = self.key_dtype == STRING
+            cure = "Only a dynamic table (input_dim=None) admits and evicts rows, or takes strings."
         for argument, given in unfit.items():
             if given:
                 raise ValueError(f"{self.label} cannot take {argument}. {cure}")
@@ -183,7 +190,7 @@ class Feature:
     Args:
         table: The `Table` to look up. Features may share one.
         combiner: `"sum"`, `"mean"` or `"sqrtn"` pools the last axis; None gives each id's vector.
-        padding_id: An id to skip.
+        padding_id: An id to skip, such as -1, or `""` for string keys.
         ids_per_bag: The usual number of ids in an example. Only the plan reads it.
 
     Shapes:
@@ -193,14 +200,21 @@ class Feature:
     table: Table
     _: KW_ONLY
     combiner: str | None = None
-    padding_id: int | None = None
+    padding_id: int | str | None = None
     ids_per_bag: float = 1.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.table, Table):
             raise TypeError(f"A feature's table is {self.table!r}. Give it a kse.Table.")
         _choice(self.table.label, "combiner", self.combiner, COMBINERS)
-        if self.padding_id is not None:
+        if self.padding_id is not None and self.table.key_dtype == STRING:
+            if not isinstance(self.padding_id, str | bytes):
+                raise TypeError(
+                    f"{self.table.label} has string keys, and padding_id={self.padding_id!r}. Use "
+                    'a string, such as "".'
+                )
+            self.padding_id = as_str(as_bytes([self.padding_id], self.table.label))[0]
+        elif self.padding_id is not None:
             self.padding_id = _integer(self.table.label, "padding_id", self.padding_id, -(2**63))
         if not (isinstance(self.ids_per_bag, numbers.Real) and float(self.ids_per_bag) > 0):
             raise ValueError(f"ids_per_bag is {self.ids_per_bag!r}. Use a positive number.")

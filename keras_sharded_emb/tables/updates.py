@@ -7,8 +7,8 @@ import tensorflow as tf
 from keras_sharded_emb.kernels.interface import Gradient, Kernels
 from keras_sharded_emb.kernels.portable.rows import numbered
 from keras_sharded_emb.tables.dynamic import DynamicStore
-from keras_sharded_emb.tables.snapshot import setting_aside
-from keras_sharded_emb.tables.spoilage import report_spoiled
+from keras_sharded_emb.tables.saving.snapshot import setting_aside
+from keras_sharded_emb.tables.saving.spoilage import report_spoiled
 from keras_sharded_emb.tables.store import StepCounts, Store
 
 Terms = dict[Store, list[Gradient]]

@@ -4,9 +4,12 @@ import concurrent.futures
 import json
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from support.launch import Launch, case_names, run_ranks
 from support.paths import ROOT
+
+import keras_sharded_emb as kse
 
 REAL_DATA = ROOT.parent / "shared" / "data"
 needs_real_data = pytest.mark.skipif(
@@ -34,10 +37,11 @@ def report_of(job, name):
 @pytest.mark.parametrize(
     ("name", "key", "low", "high"),
     [
-        # Guessing scores 0.5, an RMSE of 1.1 and of 0.85, 0.5 again and a perplexity of about 40.
+        # Guessing scores 0.5, an RMSE of 1.1 and twice 0.85, 0.5 again and a perplexity of 40.
         ("dlrm", "auc", 0.7, 1),
         ("group_average", "rmse", 0, 0.25),
         ("matrix_factorization", "rmse", 0, 0.5),
+        ("string_keys", "rmse", 0, 0.5),
         ("wide_logistic_regression", "accuracy", 0.85, 1),
         ("word_language_model", "perplexity", 3, 15),
     ],
@@ -71,6 +75,25 @@ def test_matrix_factorization_on_movietweetings(job):
     lines = (REAL_DATA / "movietweetings/ratings_100K.dat").read_text().splitlines()
     best_constant = np.std([float(line.split("::")[2]) for line in lines[4::5]])
     assert report_of(job, "real_movietweetings")["rmse"] < 0.9 * best_constant
+
+
+@needs_real_data
+def test_movietweetings_trains_and_is_served_by_its_ids_as_text(job):
+    lines = (REAL_DATA / "movietweetings/ratings_100K.dat").read_text().splitlines()
+    users, items, stars = map(np.array, zip(*(x.split("::")[:3] for x in lines), strict=True))
+    stars, folder = stars.astype(float), job.folder / "case_real_text_ids"
+    assert report_of(job, "real_text_ids")["rmse"] < 0.9 * stars[4::5].std()
+    keys = pq.read_table(folder / "vectors")["key"].to_pylist()
+    assert sorted(keys) == sorted(set(np.delete(items, slice(4, None, 5))))
+
+    def error(items):
+        scores = kse.Predictor(folder / "serving").predict({"user": users[4::5], "item": items})
+        return np.sqrt(np.mean((scores[:, 0] - stars[4::5]) ** 2))
+
+    # Without its zeros, an item such as 0110912 is another one.
+    assert error(items[4::5]) < min(
+        0.9 * stars[4::5].std(), error(np.char.lstrip(items[4::5], "0"))
+    )
 
 
 @needs_real_data

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from support.keys import listed
 from support.paths import FIXTURES
 from support.reference import close
 from support.release_fixtures import EXPORTS, answers, batch, build
@@ -53,6 +54,19 @@ def test_a_sparse_bfloat16_checkpoint_of_version_3_trains_on(tmp_path, on_disk):
     disk = kse.Disk(tmp_path, 999) if on_disk else None
     model = build(seed=1, storage_dtype="bfloat16", disk=disk)
     kse.restore(model, folder / "checkpoint")
+    assert_answers(model, folder / "checkpoint.json")
+
+
+def test_the_string_keys_of_version_4_train_on_and_are_served():
+    folder = RELEASE.with_name("checkpoint_v4")
+    assert json.loads((folder / "checkpoint" / "manifest.json").read_text())["version"] == 4
+    model = build(seed=1, texts=True)
+    kse.restore(model, folder / "checkpoint")
+    assert listed(model.get_layer("words")).keys() == {"red", "blue", "green"}
+    words = kse.DynamicEmbedding(2, key_dtype="string", name="words")
+    kse.load_rows(words, folder / "vectors")
+    assert listed(words) == listed(model.get_layer("words"))
+    close(kse.Predictor(folder / "export").predict(batch()[0]), model.predict_on_batch(batch()[0]))
     assert_answers(model, folder / "checkpoint.json")
 
 

@@ -24,7 +24,7 @@ EXPORTS = {
 USERS = np.array([-1, 2**62, 7, 8])
 
 
-def build(dynamic=True, seed=0, **storage):
+def build(dynamic=True, seed=0, texts=False, **storage):
     keras.utils.set_random_seed(seed)
     inputs = {
         "colour": keras.Input((), dtype="string", name="colour"),
@@ -47,6 +47,9 @@ def build(dynamic=True, seed=0, **storage):
     if dynamic:
         users = kse.DynamicEmbedding(2, admit_after=2, capacity=8, name="users", **storage)
         parts.append(users(inputs["user"]))
+    if texts:
+        words = kse.DynamicEmbedding(2, key_dtype="string", name="words")
+        parts.append(words(inputs["colour"]))
     hidden = keras.layers.Dense(2, "tanh", name="hidden")(keras.layers.Concatenate()(parts))
     model = kse.distribute(keras.Model(inputs, keras.layers.Dense(1)(hidden)))
     model.compile(keras.optimizers.Adam(0.1), "mse")

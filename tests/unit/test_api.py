@@ -8,9 +8,11 @@ from support.paths import ROOT
 
 import keras_sharded_emb as kse
 
+ROW_METHODS = ["read_rows", "write_rows", "owner_of", "num_rows"]
+ROW_METHODS += ["contains", "delete_rows", "local_rows"]
 METHODS = {
-    "ShardedEmbedding": ["call", "read_rows", "write_rows", "owner_of", "num_rows"],
-    "DynamicEmbedding": ["call", "read_rows", "write_rows", "owner_of", "num_rows"],
+    "ShardedEmbedding": ["call", *ROW_METHODS],
+    "DynamicEmbedding": ["call", *ROW_METHODS],
     "EmbeddingCollection": ["call"],
     "GroupEmbedding": ["call"],
     "Predictor": ["predict", "reload"],

@@ -1,7 +1,9 @@
 """The native kernel set. `interface.Kernels` says what each method does."""
 
+import itertools
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import (
@@ -18,6 +20,7 @@ from keras_sharded_emb.kernels.interface import (
     Shards,
     Uniform,
     Update,
+    Wanted,
 )
 from keras_sharded_emb.kernels.native.build import library_path
 from keras_sharded_emb.kernels.native.disk import DiskRows, on_disk
@@ -25,6 +28,7 @@ from keras_sharded_emb.kernels.portable.rows import numbered
 from keras_sharded_emb.kernels.portable.update import apply_rule
 from keras_sharded_emb.kernels.rules import NATIVE_RULES
 from keras_sharded_emb.specs.layout import Column
+from keras_sharded_emb.specs.partition import Partition
 
 # The order of `Partition::Kind` in core/route.h.
 PARTITION_KINDS = ("mod", "div", "hash")
@@ -78,6 +82,17 @@ class NativeKernels:
             for own_keys, form in zip(keys, forms, strict=True)
         ]
         return Requests(features, served, _shaped(faults, forms[0].partition.ranks, 2))
+
+    def write_texts(
+        self, texts: tf.Tensor, homes: tf.Tensor, partition: Partition, sender: int
+    ) -> tuple[tf.Tensor, Messages]:
+        numbers = [partition.num_shards, partition.ranks, partition.first_rank]
+        tickets, words, lengths = self._ops.kse_write_texts(texts, homes, numbers, sender)
+        messages = Messages(_shaped(words, None), _shaped(lengths, partition.ranks))
+        return _shaped(tickets, None), messages
+
+    def read_texts(self, arrived: Messages, keys: tf.Tensor, ranks: int) -> tf.Tensor:
+        return _shaped(self._ops.kse_read_texts(*arrived, keys), None)
 
     def pool_packed(self, tables: list[Shards], features: list[Bags], served: Pieces) -> Packed:
         others, lengths, own = self._ops.kse_pool_packed(
@@ -196,24 +211,34 @@ class NativeKernels:
     def open_disk(self, descriptor: int, owner: str, **settings: Any) -> DiskRows:
         return DiskRows(self._ops, _new_holder(), descriptor, owner, **settings)
 
-    def reserve(self, shards: Shards, size: tf.Tensor, fill: float) -> None:
-        value = tf.constant(shards[0].dtype.as_numpy_dtype(fill))
+    def reserve(self, shards: Shards, size: tf.Tensor, fill: Any) -> None:
+        value = tf.constant(np.array(fill, shards[0].dtype.as_numpy_dtype))
         self._ops.kse_reserve(rows=size, fill=value, variables=_handles([shards]))
 
     def new_index(self) -> Any:
         return _new_holder()
 
+    def identify(
+        self, table: KeyedRows, texts: tf.Tensor, homes: tf.Tensor, create: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        variables = _handles([[table.index, table.size], table.keys, table.texts or []])
+        ids, crowded = self._ops.kse_identify(texts, homes, variables, create)
+        return _shaped(ids, None), _shaped(crowded, None)
+
     def find_rows(
-        self, tables: list[KeyedRows], keys: list[tf.Tensor], create: bool
+        self, tables: list[KeyedRows], wanted: list[Wanted], create: bool
     ) -> list[tf.Tensor]:
-        variables = []
-        for table in tables:
+        variables, has_texts = [], [create and each.texts is not None for each in wanted]
+        for table, is_named in zip(tables, has_texts, strict=True):
             variables += [table.index, table.size, *table.keys]
             if create and table.rows is not None:
                 variables += [table.seed, *table.rows]
             variables += [shards[0] for shards, _ in table.others if create]
+            variables += table.texts if is_named and table.texts else []
         addresses = self._ops.kse_find_rows(
-            keys=keys,
+            keys=[each.keys for each in wanted],
+            texts=[each.texts for each in itertools.compress(wanted, has_texts)],
+            has_texts=has_texts,
             variables=_handles([variables]),
             create=create,
             has_rows=[create and table.rows is not None for table in tables],

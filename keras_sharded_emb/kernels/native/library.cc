@@ -4,3 +4,4 @@
 #include "ops/gradients.cc"
 #include "ops/lookup.cc"
 #include "ops/storage.cc"
+#include "ops/texts.cc"

@@ -4,6 +4,7 @@ import functools
 import weakref
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.internals.graphs import call_python
@@ -21,13 +22,16 @@ from keras_sharded_emb.kernels.interface import (
     Shards,
     Uniform,
     Update,
+    Wanted,
 )
 from keras_sharded_emb.kernels.portable import bags, messages, replicas, rows
+from keras_sharded_emb.kernels.portable import texts as text_ops
 from keras_sharded_emb.kernels.portable.random import uniform_rows
 from keras_sharded_emb.kernels.portable.ranking import MinimumTree
 from keras_sharded_emb.kernels.portable.route import route_bags
 from keras_sharded_emb.kernels.portable.update import apply_rule
 from keras_sharded_emb.specs.layout import Column
+from keras_sharded_emb.specs.partition import Partition
 
 
 class PortableKernels:
@@ -59,6 +63,16 @@ class PortableKernels:
     def read_requests(self, arrived: Messages, forms: list[RequestForm]) -> Requests:
         with tf.device("/CPU:0"):
             return messages.read_requests(arrived, forms)
+
+    def write_texts(
+        self, texts: tf.Tensor, homes: tf.Tensor, partition: Partition, sender: int
+    ) -> tuple[tf.Tensor, Messages]:
+        with tf.device("/CPU:0"):
+            return text_ops.write_texts(texts, homes, partition, sender)
+
+    def read_texts(self, arrived: Messages, keys: tf.Tensor, ranks: int) -> tf.Tensor:
+        with tf.device("/CPU:0"):
+            return text_ops.read_texts(arrived, keys, ranks)
 
     def pool_packed(self, tables: list[Shards], features: list[Bags], served: Pieces) -> Packed:
         return messages.pack(self.pool(tables, features), served)
@@ -111,7 +125,7 @@ class PortableKernels:
             rows.fill_in_chunks(shard, ids, lambda ids: _initial_rows(ids, width, seed, initial))
         return shard
 
-    def reserve(self, shards: Shards, size: tf.Tensor, fill: float) -> None:
+    def reserve(self, shards: Shards, size: tf.Tensor, fill: Any) -> None:
         _reserve(shards, size, fill, [])
 
     def new_index(self) -> Any:
@@ -120,12 +134,23 @@ class PortableKernels:
                 tf.int64, tf.int64, -1, checkpoint=False, experimental_is_anonymous=True
             )
 
+    def identify(
+        self, table: KeyedRows, texts: tf.Tensor, homes: tf.Tensor, create: bool
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        def probe(ids: tf.Tensor, texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            addresses = _addresses(table, ids)
+            held = rows.gather_or_fill(table.texts or [], addresses)[:, 0]
+            return addresses < 0, (addresses >= 0) & tf.equal(held, texts)
+
+        with tf.device("/CPU:0"):
+            return text_ops.identify(probe, texts, homes, create)
+
     def find_rows(
-        self, tables: list[KeyedRows], keys: list[tf.Tensor], create: bool
+        self, tables: list[KeyedRows], wanted: list[Wanted], create: bool
     ) -> list[tf.Tensor]:
         if create:
-            _create(tables, keys)
-        return list(map(_addresses, tables, keys))
+            _create(tables, wanted)
+        return [_addresses(table, each.keys) for table, each in zip(tables, wanted, strict=True)]
 
     def reindex(self, table: KeyedRows, removed: tf.Tensor, moved: tf.Tensor) -> None:
         table.index.remove(removed)
@@ -152,21 +177,24 @@ def _addresses(table: KeyedRows, keys: tf.Tensor) -> tf.Tensor:
     return tf.reshape(table.index.lookup(keys), (-1,))
 
 
-def _create(tables: list[KeyedRows], keys: list[tf.Tensor]) -> None:
+def _create(tables: list[KeyedRows], wanted: list[Wanted]) -> None:
     """All that can run out of memory comes before any key is added."""
     plans, done = [], list[tf.Tensor]()
-    for table, wanted in zip(tables, keys, strict=True):
-        fresh = tf.unique(tf.boolean_mask(wanted, _addresses(table, wanted) < 0))[0]
+    for table, each in zip(tables, wanted, strict=True):
+        is_new = _addresses(table, each.keys) < 0
+        fresh, texts = each.where(is_new).counted()[0]
         before = table.size.read_value()
         after = before + tf.size(fresh, tf.int64)
-        for shards, fill in [(table.keys, 0.0), *table.others, (table.rows or [], 0.0)]:
-            done = _reserve(shards, after, fill, done)
+        for shards, fill in [(table.keys, 0), *table.others, (table.texts, b""), (table.rows, 0)]:
+            done = _reserve(shards or [], after, fill, done)
         values = None
         if table.rows is not None:
             values = _initial_rows(fresh, table.rows[0].shape[1], table.seed, table.initial)
-        plans.append((table, fresh, tf.range(before, after), after, values))
+        plans.append((table, fresh, texts, tf.range(before, after), after, values))
     with tf.control_dependencies([*done, *(x for *_, x in plans if x is not None)]):
-        for table, fresh, addresses, after, values in plans:
+        for table, fresh, texts, addresses, after, values in plans:
+            if table.texts and texts is not None:
+                rows.scatter_rows(table.texts, addresses, texts[:, None])
             rows.scatter_rows(table.keys, addresses, fresh[:, None])
             if table.rows is not None:
                 rows.scatter_rows(table.rows, addresses, values)
@@ -174,9 +202,7 @@ def _create(tables: list[KeyedRows], keys: list[tf.Tensor]) -> None:
             table.size.assign(after, read_value=False)
 
 
-def _reserve(
-    shards: Shards, size: tf.Tensor, fill: float, after: list[tf.Tensor]
-) -> list[tf.Tensor]:
+def _reserve(shards: Shards, size: tf.Tensor, fill: Any, after: list[tf.Tensor]) -> list[tf.Tensor]:
     """One stripe grows at a time. Returns the ops to wait for."""
     for shard in shards:
         needed = (size + len(shards) - 1) // len(shards)
@@ -201,9 +227,9 @@ def _initial_rows(ids: tf.Tensor, width: int, seed: Any, initial: Uniform) -> tf
     return initial.offset + initial.scale * uniform_rows(ids, width, seed)
 
 
-def _grow(shard: tf.Variable, extra: tf.Tensor, fill: float) -> tf.Tensor:
+def _grow(shard: tf.Variable, extra: tf.Tensor, fill: Any) -> tf.Tensor:
     # Otherwise both the read and the assignment would make a further copy.
     tf.raw_ops.DisableCopyOnRead(resource=shard.handle)
-    added = tf.fill((extra, shard.shape[1]), tf.constant(fill, tf.float32))
-    rows.replace(shard, tf.concat([shard.read_value(), tf.cast(added, shard.dtype)], 0))
+    added = tf.fill((extra, shard.shape[1]), np.array(fill, shard.dtype.as_numpy_dtype))
+    rows.replace(shard, tf.concat([shard.read_value(), added], 0))
     return tf.constant(True)

@@ -35,11 +35,11 @@ def gather_columns(columns: Sequence[Shards], addresses: tf.Tensor) -> list[tf.T
     return [next(found) if on_disk(x) else gather_rows(x, addresses) for x in columns]
 
 
-def gather_or_fill(shards: Shards, addresses: tf.Tensor, fill: float = 0) -> tf.Tensor:
-    """`gather_rows`, with `fill` for a negative address."""
+def gather_or_fill(shards: Shards, addresses: tf.Tensor) -> tf.Tensor:
+    """`gather_rows`, with zeros or an empty string for a negative address."""
     present = addresses >= 0
     rows = gather_rows(shards, tf.boolean_mask(addresses, present))
-    rows = tf.pad(rows, [[1, 0], [0, 0]], constant_values=tf.cast(fill, rows.dtype))
+    rows = tf.pad(rows, [[1, 0], [0, 0]], constant_values=tf.zeros((), rows.dtype))
     numbers = tf.cast(present, tf.int64)
     return tf.gather(rows, tf.cumsum(numbers) * numbers)
 

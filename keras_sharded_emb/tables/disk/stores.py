@@ -1,21 +1,21 @@
 """Fixed and dynamic tables on disk. Their addresses are those of a table in memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
-from keras_sharded_emb.kernels.interface import Kernels, KeyedRows, Shards, Uniform
+from keras_sharded_emb.kernels.interface import Kernels, KeyedRows, Shards, Uniform, Wanted
 from keras_sharded_emb.kernels.native.disk import DiskCounts
 from keras_sharded_emb.kernels.portable.rounding import ids_of
-from keras_sharded_emb.kernels.portable.rows import gather_rows, replace, scatter_rows
+from keras_sharded_emb.kernels.portable.rows import replace, scatter_rows
 from keras_sharded_emb.specs.disk import is_indexed_directly
 from keras_sharded_emb.specs.layout import Column, row_chunks
 from keras_sharded_emb.tables.bitmap import Bitmap
 from keras_sharded_emb.tables.disk.tier import DiskTier
-from keras_sharded_emb.tables.dynamic import INTEGERS, DynamicStore, growing_column
-from keras_sharded_emb.tables.store import KEYS, OptimizerState, Segment, Store, StoreSpec
+from keras_sharded_emb.tables.dynamic import INTEGERS, TEXTS, DynamicStore, growing_column
+from keras_sharded_emb.tables.store import OptimizerState, Segment, Store, StoreSpec
 
 
 class OnDisk(Store):
@@ -39,7 +39,7 @@ class OnDisk(Store):
         self._tier.rows.prefetch(self._known(keys))
 
     def _watched_column(self, name: str, column: Column) -> Shards:
-        if column.dtype == INTEGERS.dtype:
+        if column in (INTEGERS, TEXTS):
             return super()._watched_column(name, column)
         return self._tier.new_column(column)
 
@@ -50,7 +50,7 @@ class OnDisk(Store):
     def _open(self, size: int = 0) -> None:
         uniform = self.initializer.uniform
         self._tier = DiskTier(self.spec, self.job.rank, self.kernels, self.row_ids(), uniform, size)
-        self._add_column("rows", Column(self.output_dim, dtype=self.table.storage_dtype))
+        super()._add_rows()
 
 
 class DiskDynamicStore(OnDisk, DynamicStore):
@@ -104,13 +104,6 @@ class DiskFixedStore(OnDisk):
             scatter_rows(self.rows, fresh, self.initializer.rows(ids, self.output_dim, self.seed))
         return addresses
 
-    def keys_at(self, addresses: tf.Tensor) -> tf.Tensor:
-        return addresses if self._keyed is None else gather_rows(self._keyed.keys, addresses)[:, 0]
-
-    def shards_of(self, names: Iterable[str], with_keys: bool = False) -> dict[str, Shards]:
-        keys = self._keys() if with_keys else None
-        return super().shards_of(names) | ({KEYS: keys} if keys else {})
-
     def contains(self, ids: np.ndarray) -> np.ndarray:
         return np.ones(len(ids), bool)
 
@@ -157,11 +150,9 @@ class DiskFixedStore(OnDisk):
         return None if self._keyed is None else self._keyed.keys
 
     def _addressed(self, keys: tf.Tensor, create: bool) -> tf.Tensor:
-        return (
-            keys
-            if self._keyed is None
-            else self.kernels.find_rows([self._keyed], [keys], create)[0]
-        )
+        if self._keyed is None:
+            return keys
+        return self.kernels.find_rows([self._keyed], [Wanted(keys)], create)[0]
 
     def _known(self, keys: tf.Tensor) -> tf.Tensor:
         return self._addressed(keys, create=False)

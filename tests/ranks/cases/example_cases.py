@@ -5,6 +5,8 @@ import io
 
 import keras
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from support.paths import REAL_DATA
 
 import keras_sharded_emb as kse
@@ -12,10 +14,12 @@ from examples import (
     dlrm,
     group_average,
     matrix_factorization,
+    string_keys,
     wide_logistic_regression,
     word_language_model,
 )
-from keras_sharded_emb.data import read_text
+from keras_sharded_emb.data import read_ratings, read_text
+from keras_sharded_emb.distributed.job import current_job
 
 
 def output_of(example, *arguments):
@@ -34,6 +38,10 @@ def case_generated_group_average():
 
 def case_generated_matrix_factorization():
     return output_of(matrix_factorization)
+
+
+def case_generated_string_keys(folder):
+    return output_of(string_keys, "--out", folder)
 
 
 def case_generated_wide_logistic_regression():
@@ -55,6 +63,17 @@ def case_real_movielens():
 def case_real_movietweetings():
     data = REAL_DATA / "movietweetings/ratings_100K.dat"
     return output_of(matrix_factorization, "--data", data, "--epochs", 2)
+
+
+def case_real_text_ids(folder):
+    """MovieTweetings, in the folder that the example reads."""
+    if kse.rank() == 0:
+        path = REAL_DATA / "movietweetings/ratings_100K.dat"
+        (batch,) = read_ratings(path, 200_000, text_ids=True, rank=0, size=1).as_numpy_iterator()
+        table = pa.table({**batch, "day": np.arange(len(batch["rating"])) // 30_000})
+        pq.write_to_dataset(table, folder / "ratings", ["day"])
+    current_job().all_gather_object("a test")
+    return output_of(string_keys, "--data", folder / "ratings", "--out", folder, "--epochs", 2)
 
 
 def case_real_a9a():

@@ -234,10 +234,10 @@ def test_bad_hps_files_are_named(tmp_path):
 
 def test_a_name_that_sok_would_not_look_for_gets_a_note(tmp_path):
     write_dump(tmp_path / "d", {"items": ("mod", random_rows(range(3)))})
-    (note,) = convert(open_source(tmp_path / "d"), tmp_path / "plain", Options(to="sok"))
+    (note,) = convert(open_source(tmp_path / "d"), tmp_path / "plain", Options(to="sok")).notes
     assert "items_0-key" in note and "--rename items items_0" in note
     renamed = Options(to="sok", renames={"items": "items_0"})
-    assert not convert(open_source(tmp_path / "d"), tmp_path / "sok", renamed)
+    assert not convert(open_source(tmp_path / "d"), tmp_path / "sok", renamed).notes
     assert (tmp_path / "sok" / "items_0-key").exists()
 
 

@@ -1,5 +1,4 @@
 // Ops that create rows, whole shards at once or a dynamic table's on first sight, and evict them.
-#include "../core/index.h"
 #include "../core/random.h"
 #include "../core/ranking.h"
 #include "variables.h"
@@ -35,8 +34,8 @@ class NewShardOp : public Kernel {
 };
 REGISTER_KERNEL_BUILDER(Name("KseNewShard").Device(tf::DEVICE_CPU), NewShardOp);
 
-REGISTER_OP("KseReserve").Input("rows: int64").Input("fill: Element").Attr("Element: {float, int64}")
-    .KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
+REGISTER_OP("KseReserve").Input("rows: int64").Input("fill: Element")
+    .Attr("Element: {float, int64, string}").KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
 
 template <typename Element>
 class ReserveOp : public Kernel {
@@ -53,23 +52,13 @@ class ReserveOp : public Kernel {
     return absl::OkStatus();
   }
 };
-REGISTER_KERNEL_BUILDER(Name("KseReserve").Device(tf::DEVICE_CPU).TypeConstraint<float>("Element"),
-                        ReserveOp<float>);
-REGISTER_KERNEL_BUILDER(Name("KseReserve").Device(tf::DEVICE_CPU).TypeConstraint<int64_t>("Element"),
-                        ReserveOp<int64_t>);
-
-// The variables of one dynamic table's index: its holder, its size, and the key at each address.
-struct KeyIndex {
-  tf::Tensor *holder, *size, *keys;
-
-  Status Take(Variables* variables) {
-    TF_RETURN_IF_ERROR(variables->NextHolder(&holder));
-    TF_RETURN_IF_ERROR(variables->Next(tf::DT_INT64, 0, &size));
-    TF_RETURN_IF_ERROR(variables->Next(tf::DT_INT64, 2, &keys));
-    return Require(count() >= 0 && count() <= keys->NumElements(), "The index lacks keys.");
-  }
-  int64_t& count() const { return *Data<int64_t>(*size); }
-};
+#define KSE_RESERVE(Element)                                                       \
+  REGISTER_KERNEL_BUILDER(                                                         \
+      Name("KseReserve").Device(tf::DEVICE_CPU).TypeConstraint<Element>("Element"), \
+      ReserveOp<Element>)
+KSE_RESERVE(float);
+KSE_RESERVE(int64_t);
+KSE_RESERVE(tf::tstring);
 
 // The keys in `removed` are gone, and the rows at `moved` have come from other addresses.
 REGISTER_OP("KseReindex").Input("removed: int64").Input("moved: int64")
@@ -99,10 +88,13 @@ class ReindexOp : public Kernel {
 };
 REGISTER_KERNEL_BUILDER(Name("KseReindex").Device(tf::DEVICE_CPU), ReindexOp);
 
-// Each table appears once, with its KeyIndex; where it has rows, its seed and those; and then as
-// many other columns as `others` says. No key is added unless all of them have room for it.
-REGISTER_OP("KseFindRows").Input("keys: tables * int64").Attr("tables: int >= 1").KSE_VARIABLES
+// Each table appears once, with its KeyIndex; where it has rows, its seed and those; as many other
+// columns as `others` says; and, where it takes the next of `texts`, its column of those. No key is
+// added unless all of them have room for it.
+REGISTER_OP("KseFindRows").Input("keys: tables * int64").Attr("tables: int >= 1")
+    .Input("texts: with_texts * string").Attr("with_texts: int >= 0").KSE_VARIABLES
     .Attr("create: bool").Attr("has_rows: list(bool)").Attr("others: list(int)")
+    .Attr("has_texts: list(bool)")
     .Attr("offsets: list(float)").Attr("scales: list(float)").Output("addresses: tables * int64")
     .KSE_UNKNOWN_SHAPES;
 
@@ -111,6 +103,7 @@ class FindRowsOp : public Kernel {
   explicit FindRowsOp(tf::OpKernelConstruction* construction)
       : Kernel(construction), create_(Attribute<bool>(construction, "create")),
         has_rows_(Attribute<std::vector<bool>>(construction, "has_rows")),
+        has_texts_(Attribute<std::vector<bool>>(construction, "has_texts")),
         others_(Attribute<Integers>(construction, "others")),
         offsets_(Attribute<std::vector<float>>(construction, "offsets")),
         scales_(Attribute<std::vector<float>>(construction, "scales")) {}
@@ -118,7 +111,8 @@ class FindRowsOp : public Kernel {
  private:
   struct Table {
     KeyIndex index;
-    tf::Tensor *seed = nullptr, *rows = nullptr;
+    tf::Tensor *seed = nullptr, *rows = nullptr, *held_texts = nullptr;
+    const tf::tstring* texts;
     Format format;
     std::vector<tf::Tensor*> others;
     int64_t* addresses;
@@ -129,7 +123,7 @@ class FindRowsOp : public Kernel {
     Variables variables;
     TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/create_));
     std::vector<Table> tables(num_outputs());
-    for (int i = 0; i < num_outputs(); ++i) {
+    for (int i = 0, next_texts = num_outputs(); i < num_outputs(); ++i) {
       Table& table = tables[i];
       TF_RETURN_IF_ERROR(table.index.Take(&variables));
       if (has_rows_.at(i)) {
@@ -140,6 +134,15 @@ class FindRowsOp : public Kernel {
       table.others.resize(others_.at(i));
       for (auto& other : table.others)
         TF_RETURN_IF_ERROR(variables.Next(tf::DT_INVALID, 2, &other));
+      if (has_texts_.at(i)) {
+        const tf::Tensor& texts = context->input(next_texts++);
+        TF_RETURN_IF_ERROR(
+            Require(texts.dtype() == tf::DT_STRING && texts.IsSameSize(context->input(i)),
+                    "Expected a text for each key."));
+        TF_RETURN_IF_ERROR(variables.Next(tf::DT_STRING, 2, &table.held_texts));
+        table.texts = Data<tf::tstring>(texts);
+        table.others.push_back(table.held_texts);
+      }
       TF_RETURN_IF_ERROR(Allocate(context, i, context->input(i).shape(), &table.addresses));
     }
     std::atomic<bool> has_new{false};
@@ -153,10 +156,8 @@ class FindRowsOp : public Kernel {
   }
 
   bool FindAndMakeRoom(const tf::Tensor& keys, Table* table) const {
-    static const Index* const empty = new Index;
-    const auto index = HeldBy<Index>(*table->index.holder);
     table->missing =
-        (index ? *index : *empty).Find(Data<int64_t>(keys), keys.NumElements(), table->addresses);
+        table->index.index().Find(Data<int64_t>(keys), keys.NumElements(), table->addresses);
     if (!create_ || !table->missing) return false;
     const int64_t held = table->index.count();
     HeldOrNew<Index>(table->index.holder).MakeRoom(held, table->missing);
@@ -174,6 +175,14 @@ class FindRowsOp : public Kernel {
     HeldOrNew<Index>(index.holder)
         .Insert(Data<int64_t>(keys), keys.NumElements(), table.addresses, by_address,
                 &index.count());
+    if (table.held_texts) GrowRows(table.held_texts, index.count());
+    // New addresses are given out in the order of the keys.
+    for (int64_t i = 0, next = before; table.held_texts && next < index.count(); ++i) {
+      if (table.addresses[i] != next) continue;
+      // Not `=`, which would keep a view of another's memory as a view.
+      Data<tf::tstring>(*table.held_texts)[next++].assign(table.texts[i].data(),
+                                                          table.texts[i].size());
+    }
     if (!table.rows) return;
     GrowRows(table.rows, index.count());
     const Uniform uniform{*Data<uint64_t>(*table.seed), offsets_.at(number), scales_.at(number)};
@@ -185,7 +194,7 @@ class FindRowsOp : public Kernel {
   }
 
   const bool create_;
-  const std::vector<bool> has_rows_;
+  const std::vector<bool> has_rows_, has_texts_;
   const Integers others_;
   const std::vector<float> offsets_, scales_;
 };

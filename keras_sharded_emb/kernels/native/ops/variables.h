@@ -1,7 +1,7 @@
 // A table's variables inside an op: locking them, growing them, and objects that they own.
 #pragma once
 
-#include "../core/mapping.h"
+#include "../core/index.h"
 #include "support.h"
 #include "tensorflow/core/common_runtime/dma_helper.h"
 #include "tensorflow/core/framework/allocation_description.pb.h"
@@ -21,11 +21,32 @@ class OwnBuffer : public tf::TensorBuffer {
 
 class MappedBuffer : public OwnBuffer {
  public:
-  explicit MappedBuffer(Mapping&& memory) : OwnBuffer(memory.data()), mapping(std::move(memory)) {}
+  MappedBuffer(Mapping&& memory, tf::DataType type)
+      : OwnBuffer(memory.data()), mapping(std::move(memory)), has_texts_(type == tf::DT_STRING) {}
+  ~MappedBuffer() override {
+    // Zeroed memory is empty strings, and a string may move, so only this differs from numbers.
+    if (has_texts_) std::destroy_n(mapping.As<tf::tstring>(), size() / sizeof(tf::tstring));
+  }
   size_t size() const override { return mapping.size(); }
 
   Mapping mapping;
+
+ private:
+  const bool has_texts_;
 };
+
+inline size_t RowBytes(const tf::Tensor& matrix) {
+  const bool has_texts = matrix.dtype() == tf::DT_STRING;
+  return matrix.dim_size(1) * (has_texts ? sizeof(tf::tstring) : tf::DataTypeSize(matrix.dtype()));
+}
+
+inline void CopyValues(const tf::Tensor& source, void* target) {
+  if (source.dtype() == tf::DT_STRING) {
+    std::copy_n(Data<tf::tstring>(source), source.NumElements(), static_cast<tf::tstring*>(target));
+  } else if (source.NumElements()) {
+    std::memcpy(target, source.data(), source.TotalBytes());
+  }
+}
 
 // A *holder* is an empty variable whose buffer owns a C++ object. So the object has a variable's
 // lifetime, lock and order among ops.
@@ -61,16 +82,14 @@ Object& HeldOrNew(tf::Tensor* holder) {
 
 // After this, GrowRows up to `rows` cannot fail. Nothing else may share the matrix's buffer.
 inline MappedBuffer* MakeRoom(tf::Tensor* matrix, int64_t rows) {
-  const size_t bytes = rows * matrix->dim_size(1) * tf::DataTypeSize(matrix->dtype());
+  const size_t bytes = std::max(rows, matrix->dim_size(0)) * RowBytes(*matrix);
   auto* mapped = dynamic_cast<MappedBuffer*>(tf::DMAHelper::buffer(matrix));
   if (mapped && bytes <= mapped->size()) return mapped;
   Mapping fresh;
   Mapping& mapping = mapped ? mapped->mapping : fresh;
-  mapping.Reserve(std::max(bytes, matrix->TotalBytes()));
-  if (!mapped && matrix->NumElements()) {
-    std::memcpy(mapping.data(), matrix->data(), matrix->TotalBytes());
-  }
-  tf::core::RefCountPtr<MappedBuffer> buffer(new MappedBuffer(std::move(mapping)));
+  mapping.Reserve(bytes);
+  if (!mapped) CopyValues(*matrix, mapping.data());
+  tf::core::RefCountPtr<MappedBuffer> buffer(new MappedBuffer(std::move(mapping), matrix->dtype()));
   *matrix = tf::Tensor(matrix->dtype(), matrix->shape(), buffer.get());
   return buffer.get();
 }
@@ -115,7 +134,7 @@ class Variables {
       if (tensor->NumElements() && !tensor->RefCountIsOne()) {
         tf::Tensor copy(tensor->dtype(), tensor->shape());
         if (!copy.IsInitialized()) throw std::bad_alloc();
-        std::memcpy(copy.data(), tensor->data(), tensor->TotalBytes());
+        CopyValues(*tensor, copy.data());
         *tensor = copy;
       }
       variable->copy_on_read_mode.store(true);
@@ -153,6 +172,26 @@ class Variables {
   std::vector<tf::tf_shared_lock> readers_;
   std::vector<tf::mutex_lock> writers_;
   size_t next_ = 0;
+};
+
+// The variables of one dynamic table's index: its holder, its size, and the key at each address.
+struct KeyIndex {
+  tf::Tensor *holder, *size, *keys;
+
+  Status Take(Variables* variables) {
+    TF_RETURN_IF_ERROR(variables->NextHolder(&holder));
+    TF_RETURN_IF_ERROR(variables->Next(tf::DT_INT64, 0, &size));
+    TF_RETURN_IF_ERROR(variables->Next(tf::DT_INT64, 2, &keys));
+    return Require(count() >= 0 && count() <= keys->NumElements(), "The index lacks keys.");
+  }
+  int64_t& count() const { return *Data<int64_t>(*size); }
+
+  // For reading, which must not make one.
+  const Index& index() const {
+    static const Index* const empty = new Index;
+    const auto held = HeldBy<Index>(*holder);
+    return held ? *held : *empty;
+  }
 };
 
 // A RowIds without its variables, which are the seed and any keys.

@@ -26,7 +26,7 @@ from keras_sharded_emb.checkpoint.dump_write import DumpWrite
 from keras_sharded_emb.checkpoint.table_save import TableSave
 from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.dump.reader import Dump, TableReader
-from keras_sharded_emb.tables.snapshot import Snapshot
+from keras_sharded_emb.tables.saving.snapshot import Snapshot
 
 
 def tables_of(model):
@@ -102,7 +102,7 @@ def case_a_restored_save_takes_an_increment_without_being_read(folder):
 def case_a_background_save_holds_the_state_of_its_moment(folder):
     model, collection = build(num_shards=3)
     train(model, range(4))
-    tiny = {"tables.snapshot.LEAST_BYTES": 1, "dump.arrays.CHUNK_BYTES": 70}
+    tiny = {"tables.saving.snapshot.LEAST_BYTES": 1, "dump.arrays.CHUNK_BYTES": 70}
     for number, incremental in enumerate([False, True, False]):
         expected, tables = state_of(model), tables_of(model)
         with contextlib.ExitStack() as stack:

@@ -7,6 +7,7 @@
 #include "pool_checks.h"
 #include "route_checks.h"
 #include "storage_checks.h"
+#include "text_checks.h"
 #include "update_checks.h"
 
 // Mistakes made on purpose, to show that the sanitizers are watching.
@@ -29,7 +30,8 @@ int main(int count, char** arguments) {
       {"update", CheckUpdate},   {"route", CheckRoute},     {"index", CheckIndex},
       {"mapping", CheckMapping}, {"uniform", CheckUniform}, {"overrun", Overrun},
       {"race", Race},            {"exchange", CheckExchange}, {"replicas", CheckReplicas},
-      {"ranking", CheckRanking}, {"halves", CheckHalves},   {"disk", CheckDisk}};
+      {"ranking", CheckRanking}, {"halves", CheckHalves},   {"disk", CheckDisk},
+      {"texts", CheckTexts}};
   CHECK(count == 2 && checks.count(arguments[1]));
   checks.at(arguments[1])();
   std::printf("%s passed\n", arguments[1]);

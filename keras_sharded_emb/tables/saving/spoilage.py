@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.internals.graphs import call_python_if
 from keras_sharded_emb.specs.layout import row_chunks
+from keras_sharded_emb.specs.texts import TEXT, shown
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
 
@@ -17,14 +18,14 @@ class SpoiledRow(NamedTuple):
     """`step` is the first that spoiled any row of the store, if that is known."""
 
     step: int | None
-    id: int
+    key: str
     column: str
     value: float
 
     def describe(self, name: str, store: Store) -> str:
         part = "" if self.column == "rows" else f"the {self.column} of "
         rank = f" (on rank {store.job.rank})" if store.is_remote else ""
-        return f"{self.value} in {part}row {self.id} of table {quoted(name)}{rank}"
+        return f"{self.value} in {part}row {self.key} of table {quoted(name)}{rank}"
 
 
 def report_spoiled(stores: Sequence[Store], spoiled: tf.Tensor, step: tf.Tensor) -> tf.Tensor:
@@ -45,11 +46,12 @@ def find_spoiled_row(store: Store, names: Sequence[str]) -> SpoiledRow | None:
     if suspects.step is None and store.changes.is_complete:
         return None
     for ids in _suspected_ids(store):
-        for name, values in store.read_columns(ids, names).items():
+        for name, values in store.read_columns(ids, [x for x in names if x != TEXT]).items():
             # With no word from a step, an infinite value may well be the user's mask.
             is_bad = np.isnan(values) if suspects.step is None else ~np.isfinite(values)
             for row, place in np.argwhere(is_bad)[:1]:
-                return SpoiledRow(suspects.step, int(ids[row]), name, float(values[row, place]))
+                key = store.read(ids[row : row + 1], TEXT)[0, 0] if store.has_texts else ids[row]
+                return SpoiledRow(suspects.step, shown(key), name, float(values[row, place]))
     if set(names) == set(store.columns()):
         suspects.clear()
     return None

@@ -20,8 +20,8 @@ from keras_sharded_emb.internals.buffers import array_view
 from keras_sharded_emb.internals.graphs import call_python_if, host_variable
 from keras_sharded_emb.kernels.portable.rows import gather_columns
 from keras_sharded_emb.tables.bitmap import Bitmap
-from keras_sharded_emb.tables.changes import Changes
-from keras_sharded_emb.tables.old_rows import OldRows
+from keras_sharded_emb.tables.saving.changes import Changes
+from keras_sharded_emb.tables.saving.old_rows import OldRows, record_of
 from keras_sharded_emb.tables.store import KEYS, Store
 
 # The part of a store's rows that may be set aside in memory, and the least that is worth a file.
@@ -60,7 +60,7 @@ class Snapshot:
     def keep(self, scratch: Path) -> None:
         """Holds this moment until `close`, with temporary files in `scratch`."""
         first = {name: shards[0] for name, shards in self._columns.items()}
-        record = np.dtype([(name, x.dtype.name, (x.shape[1],)) for name, x in first.items()])
+        record = record_of({name: (x.dtype.name, x.shape[1]) for name, x in first.items()})
         counts = self._store.disk_counts()
         rows = min(self._size, counts.cache_rows) if counts else self._size
         self._capacity = max(int(IN_MEMORY * rows), LEAST_BYTES // record.itemsize, 1)
@@ -136,7 +136,7 @@ class Snapshot:
             if not len(places):
                 return values
             places = places[np.argsort(addresses[places], kind="stable")]
-            old = self._old.find(addresses[places])
+            old = self._old.find(addresses[places], names)
         for name in names:
             values[name] = np.require(values[name], requirements="W")
             values[name][places] = old[name]

@@ -1,0 +1,74 @@
+"""String keys with stock ops: their ids, and their way to an owner."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from keras_sharded_emb.kernels.interface import Messages
+from keras_sharded_emb.kernels.portable.bags import tally
+from keras_sharded_emb.kernels.portable.route import owners_of
+from keras_sharded_emb.specs.partition import Partition
+from keras_sharded_emb.specs.texts import HASH_BUCKETS, IDS_PER_HASH
+
+# Whether each id is free, and whether it holds the text beside it.
+Probe = Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+
+
+def homes_of(texts: tf.Tensor) -> tf.Tensor:
+    """TensorFlow promises never to change this hash, which is FarmHash's Fingerprint64."""
+    return tf.strings.to_hash_bucket_fast(texts, HASH_BUCKETS) * IDS_PER_HASH
+
+
+def identify(
+    probe: Probe, texts: tf.Tensor, homes: tf.Tensor, create: bool
+) -> tuple[tf.Tensor, tf.Tensor]:
+    (home_is_free, is_home), (twin_is_free, is_twin) = probe(homes, texts), probe(homes + 1, texts)
+    ids = tf.where(is_home, homes, tf.where(is_twin, homes + 1, -1))
+    if not create:
+        return ids, texts[:0]
+    places = tf.reshape(tf.where(ids < 0), (-1,))
+    distinct, numbers = tf.unique(tf.gather(texts, places))
+    firsts = tf.math.unsorted_segment_min(places, numbers, tf.size(distinct))
+    homes, home_is_free, twin_is_free = (
+        tf.gather(each, firsts) for each in (homes, home_is_free, twin_is_free)
+    )
+    # Texts with one home take its free ids in the order in which they come.
+    _, groups, sizes = tf.unique_with_counts(homes)
+    leaders = tf.math.unsorted_segment_min(firsts, groups, tf.size(sizes))
+    takes_home = home_is_free & tf.equal(tf.gather(leaders, groups), firsts)
+    room = tf.cast(home_is_free, tf.int32) + tf.cast(twin_is_free, tf.int32)
+    chosen = tf.gather(tf.where(takes_home, homes, homes + 1), numbers)
+    crowded = tf.boolean_mask(distinct, tf.gather(sizes, groups) > room)
+    return tf.tensor_scatter_nd_update(ids, places[:, None], chosen), crowded[-1:]
+
+
+def write_texts(
+    texts: tf.Tensor, homes: tf.Tensor, partition: Partition, sender: int
+) -> tuple[tf.Tensor, Messages]:
+    ranks, (distinct, numbers) = partition.ranks, tf.unique(texts)
+    count = tf.size(distinct)
+    owners = owners_of(tf.math.unsorted_segment_max(homes, numbers, count), partition)
+    order = tf.concat(tf.dynamic_partition(tf.range(count), owners, ranks), 0)
+    starts = tf.cumsum(tally(owners, ranks), exclusive=True)
+    places = tf.cast(tf.math.invert_permutation(order) - tf.gather(starts, owners), tf.int64)
+    tickets = (places * ranks + sender) * ranks + tf.cast(owners, tf.int64)
+    messages = []
+    for own in tf.dynamic_partition(distinct, owners, ranks):
+        data = tf.io.decode_raw(tf.strings.reduce_join(own), tf.uint8)
+        words = tf.bitcast(tf.reshape(tf.pad(data, [[0, -tf.size(data) % 4]]), (-1, 4)), tf.int32)
+        messages.append(tf.concat([[tf.size(own)], tf.strings.length(own), words], 0))
+    lengths = tf.stack(list(map(tf.size, messages)))
+    return tf.gather(tickets, numbers), Messages(tf.concat(messages, 0), lengths)
+
+
+def read_texts(arrived: Messages, keys: tf.Tensor, ranks: int) -> tf.Tensor:
+    # No op makes a string of bytes, but one can join strings of one byte.
+    letters, parts = tf.constant([bytes([value]) for value in range(256)]), []
+    for words in tf.split(arrived.values, arrived.lengths, num=ranks):
+        lengths = words[1 : 1 + words[0]]
+        data = tf.cast(tf.bitcast(words[1 + words[0] :], tf.uint8), tf.int32)
+        spelled = tf.gather(letters, tf.reshape(data, (-1,))[: tf.reduce_sum(lengths)])
+        numbers = tf.repeat(tf.range(tf.size(lengths)), lengths)
+        parts.append(tf.strings.unsorted_segment_join(spelled, numbers, tf.size(lengths)))
+    starts = tf.cumsum([tf.size(part, tf.int64) for part in parts], exclusive=True)
+    return tf.gather(tf.concat(parts, 0), tf.gather(starts, keys % ranks) + keys // ranks)
