@@ -2,7 +2,7 @@
 
 import collections
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -94,12 +94,13 @@ def _open(
         source = path = vectors.find_file(Path(source), store.table.name)
     if path is not None and vectors.is_parquet(path):
         names = vectors.COLUMNS if columns is None else columns
-        if ids is not None or isinstance(names, str) or len(set(names)) != 2:
+        are_names = not isinstance(names, str) and all(isinstance(x, str) for x in names)
+        if ids is not None or not are_names or len(set(names)) != 2:
             raise ValueError(
                 f"{path} is Parquet, which holds its own keys. Give no ids, and for columns the "
                 'names of the keys and of the vectors, as in ("key", "vector").'
             )
-        return lambda: vectors.read_parquet(path, names, width)
+        return lambda: vectors.read_parquet(path, names, width, store.has_texts)
     if columns is not None:
         raise ValueError("columns is for Parquet files, and the source is none. Use ids.")
     shape, read = _open_rows(source)
@@ -107,7 +108,8 @@ def _open(
         raise ValueError(
             f"The table needs rows of shape (n, {width}), but the source has shape {shape}."
         )
-    read_keys = _open_keys(store, shape[0], ids, path and vectors.keys_beside(path))
+    file = vectors.keys_beside(path, store.input_dim is None) if path and ids is None else None
+    read_keys = _open_keys(store, shape[0], ids, file)
     return lambda: ((read_keys(*span), read(*span)) for span in spans(shape[0], 8 * (width + 8)))
 
 
@@ -156,33 +158,32 @@ def _open_keys(store: Store, count: int, ids: Any, file: Path | None) -> Read:
 
 
 def _listed(store: Store, ids: Any) -> np.ndarray:
-    # A uint64 id keeps its bits.
-    is_unsigned = getattr(ids, "dtype", None) == np.uint64 and not store.has_texts
-    keys = by_key.as_keys(store, np.asarray(ids).astype(np.int64) if is_unsigned else ids)
+    keys = by_key.as_keys(store, ids)
     if keys.ndim != 1:
         raise TypeError(f"ids must be a list, but has the shape {keys.shape}.")
     return keys
 
 
 def _check(store: Store, chunks: Callable[[], Vectors]) -> None:
-    """Each rank looks for repeats among its own keys, and holds 8 bytes for each."""
-    own, last, is_ascending = [], np.zeros(0, np.int64), not store.has_texts
+    last, is_ascending = np.zeros(0, np.int64), not store.has_texts
     for given, rows in chunks():
         keys = by_key.as_keys(store, given)
         store.check_range(rows)
-        is_ascending = is_ascending and bool(_ascends(np.concatenate([last, keys])))
-        last = np.concatenate([last, keys])[-1:] if is_ascending else last
-    if is_ascending:
-        return
-    for given, _ in chunks():
-        keys = by_key.as_keys(store, given)
-        own.append(by_key.numbers(store, keys[by_key.owners(store, keys) == store.job.rank]))
-    numbers = np.concatenate([np.zeros(0, np.int64), *own])
+        if is_ascending:
+            keys = np.concatenate([last, keys])
+            is_ascending, last = bool(np.all(keys[1:] > keys[:-1])), keys[-1:]
+    if not is_ascending:
+        _refuse_repeats(store, lambda: (by_key.as_keys(store, given) for given, _ in chunks()))
+
+
+def _refuse_repeats(store: Store, chunks: Callable[[], Iterator[np.ndarray]]) -> None:
+    """Each rank looks among its own keys, and holds 8 bytes for each."""
+    own = (keys[by_key.owners(store, keys) == store.job.rank] for keys in chunks())
+    numbers = np.concatenate([np.zeros(0, np.int64), *(by_key.numbers(store, x) for x in own)])
     numbers.sort()
     # Two strings may share a number, so the keys themselves decide.
     suspects, seen = numbers[1:][numbers[1:] == numbers[:-1]][:1024], collections.Counter[Any]()
-    for given, _ in chunks() if len(suspects) else ():
-        keys = by_key.as_keys(store, given)
+    for keys in chunks() if len(suspects) else ():
         seen.update(keys[np.isin(by_key.numbers(store, keys), suspects)])
     for key, count in seen.items():
         if count > 1:
@@ -190,7 +191,3 @@ def _check(store: Store, chunks: Callable[[], Vectors]) -> None:
                 f"The source has {count} rows for the key {shown(key)}. Give distinct ids, one for "
                 "each row."
             )
-
-
-def _ascends(keys: np.ndarray) -> np.bool_:
-    return np.all(keys[1:] > keys[:-1])

@@ -21,6 +21,7 @@ from keras_sharded_emb.data.shares import Block, TextFiles, block_of_lines, no_r
 
 SAMPLE_ROWS = 1000
 _TOP_LINES = 10
+_PRINTED_LIST = r"\[ *([-0-9'\"][^\]]*)?\]"
 
 
 def csv_files(
@@ -164,6 +165,11 @@ class _CsvTable:
         """The values in a column's cells, and for lists the offsets of each cell's."""
         if name not in self._separators:
             return cells, None
+        cells.require(
+            ~cells.matches(_PRINTED_LIST),
+            "a list as Python prints it. Join the values before saving, as with '|'.join, or save "
+            "the table as Parquet.",
+        )
         lists = pc.split_pattern(cells.text, self._separators[name])
         rows = np.asarray(lists.value_parent_indices())
         values = Cells(lists.values, lambda at, complaint: cells.error(int(rows[at]), complaint))

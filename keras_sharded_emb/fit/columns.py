@@ -1,24 +1,21 @@
 """Gives each of a model's inputs and outputs its column of a DataFrame or an Arrow table."""
 
 import contextlib
-import functools
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_sharded_emb.internals.members import all_layers
-from keras_sharded_emb.layers.collection import EmbeddingCollection
-from keras_sharded_emb.lookup.interception import intercepted
+from keras_sharded_emb.fit.subclass_inputs import wanted_columns
 from keras_sharded_emb.step.frames import (
     Declared,
     column_names,
     column_values,
-    holds_numbers,
     is_column,
     is_frame,
     is_matrix,
     pick_columns,
+    plain_column,
 )
 
 
@@ -37,8 +34,10 @@ class ColumnMatcher:
     def _inputs(self, x: Any) -> Any:
         declared = self._declared("input")
         if is_frame(x) and declared is None:
-            x = pick_columns(x, column_names(x)) if self._takes_names(x) else x
-        elif is_frame(x):
+            if (names := wanted_columns(self._model, x)) is None:
+                return x
+            return {name: plain_column(each, name) for name, each in pick_columns(x, names).items()}
+        if is_frame(x):
             x = _picked(x, declared, [spec.name for spec in tf.nest.flatten(declared)])
         if isinstance(x, dict) and declared is not None and not isinstance(declared, dict):
             declared = {spec.name: spec for spec in tf.nest.flatten(declared)}
@@ -50,6 +49,11 @@ class ColumnMatcher:
             names = self._model.output_names if hasattr(self._model, "output_names") else [""]
             if tf.nest.is_nested(outputs) or names[0] in column_names(y):
                 y = _picked(y, outputs, names)
+            elif outputs.shape[1:] in ((), (1,)) and len(column_names(y)) > 1:
+                raise ValueError(
+                    f"The model has one output of width 1, but y has the columns "
+                    f"{column_names(y)[:50]}. Give the target's column alone."
+                )
         elif is_frame(y) and isinstance(loss, dict):
             y = pick_columns(y, list(loss))
         return tf.nest.map_structure(_target_values, y)
@@ -60,39 +64,6 @@ class ColumnMatcher:
             is_whole = isinstance(self._model, keras.Sequential) and len(tensors) == 1
             return tensors[0] if is_whole else getattr(self._model, side)
         return None
-
-    def _takes_names(self, frame: Any) -> bool:
-        if self._index_type is not None:
-            return issubclass(self._index_type, str)
-        collections = [x for x in all_layers(self._model) if isinstance(x, EmbeddingCollection)]
-        names = set(column_names(frame))
-        return not holds_numbers(frame) or any(names >= set(x.features) for x in collections)
-
-    @functools.cached_property
-    def _index_type(self) -> type | None:
-        """A subclass declares no inputs, so this sees how its `call` first reaches into them."""
-        probe = _Probe()
-        with contextlib.suppress(Exception), intercepted(_stop):
-            self._model.call(probe)
-        return probe.index_type
-
-
-class _Probe:
-    index_type: type | None = None
-
-    def __getitem__(self, index: Any) -> NoReturn:
-        self.index_type = type(index)
-        _stop()
-
-    def _as_dict(self, *_: Any) -> NoReturn:
-        self.index_type = str
-        _stop()
-
-    get = pop = keys = values = items = _as_dict
-
-
-def _stop(*_: Any) -> NoReturn:
-    raise LookupError
 
 
 def _picked(frame: Any, declared: Any, names: list[str]) -> Any:

@@ -51,8 +51,16 @@ class Feed:
     """
 
     def __init__(
-        self, job: Job, purpose: str, source: BatchSource, class_weight: Any, length: int | None
+        self,
+        job: Job,
+        purpose: str,
+        source: BatchSource,
+        class_weight: Any,
+        length: int | None,
+        check: Callable[[Any], None],
     ) -> None:
+        """`check` sees each batch in a vote, so that its errors reach every rank."""
+        self._check = check
         self._job, self._purpose, self.length = job, purpose, length
         self.source, self.passes, self.hooks = (
             source,
@@ -148,6 +156,7 @@ class Feed:
             self._iterator = PatientIterator(self._iterator)
         try:
             while len(self._held) < count and (batch := next(self._iterator, None)) is not None:
+                self._check(batch)
                 self._held.append(batch)
         except NotYetError:
             if time.monotonic() - max(self._all_waited, self.passes.moved) > faults.timeout():

@@ -1,6 +1,7 @@
-"""Refusing float ids before a functional model casts them to its integer inputs."""
+"""Refusing ids that a functional model would change, as it casts them to its inputs' types."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -9,10 +10,10 @@ import tensorflow as tf
 
 from keras_sharded_emb.internals.classes import set_untracked
 from keras_sharded_emb.internals.ops import ancestors
-from keras_sharded_emb.kernels.portable.bags import bag_count
 from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.lookup.inputs import check_id_type
-from keras_sharded_emb.lookup.interception import Lookup, intercepted, interceptor
+from keras_sharded_emb.lookup.interception import Lookup, intercepted, interceptor, zeros_for
+from keras_sharded_emb.text import quoted
 
 
 def guard_inner_models(model: keras.Model) -> None:
@@ -41,10 +42,7 @@ def refuse_float_ids(model: keras.Model, inputs: Any) -> None:
     declared = _declared_inputs(model)
     if not declared or interceptor.get() is not None:
         return
-    if isinstance(inputs, dict) and all(spec.name in inputs for spec in declared):
-        given = [inputs[spec.name] for spec in declared]
-    else:
-        given = keras.tree.flatten(inputs)
+    given = _in_order(inputs, declared)
     suspects = {
         place: _dtype(value)
         for place, (spec, value) in enumerate(zip(declared, given, strict=False))
@@ -53,6 +51,37 @@ def refuse_float_ids(model: keras.Model, inputs: Any) -> None:
     for place in _inputs_behind_ids(model, declared) if suspects else []:
         if place in suspects:
             check_id_type(suspects[place], f'The input "{declared[place].name}"')
+
+
+def overflow_check(model: keras.Model) -> Callable[[Any], None]:
+    """A function that refuses a batch of tensors with an integer too large for its input."""
+    declared = _declared_inputs(model)
+    limits = {
+        place: np.iinfo(spec.dtype)
+        for place, spec in enumerate(declared)
+        if "int" in spec.dtype and "64" not in spec.dtype
+    }
+
+    def check(batch: Any) -> None:
+        given = _in_order(keras.utils.unpack_x_y_sample_weight(batch)[0], declared)
+        for place, limit in limits.items() if len(given) == len(declared) else ():
+            value, spec = given[place], declared[place]
+            if "int" in _dtype(value) and _dtype(value) != spec.dtype:
+                values = np.asarray(getattr(value, "flat_values", getattr(value, "values", value)))
+                for extreme in (values.min(initial=0), values.max(initial=0)):
+                    if not limit.min <= int(extreme) <= limit.max:
+                        raise ValueError(
+                            f"The input {quoted(spec.name)} is {spec.dtype}, too narrow for "
+                            f'{extreme}. Use keras.Input(..., dtype="int64").'
+                        )
+
+    return check if limits else lambda _: None
+
+
+def _in_order(inputs: Any, declared: list[keras.KerasTensor]) -> list[Any]:
+    if isinstance(inputs, dict) and all(spec.name in inputs for spec in declared):
+        return [inputs[spec.name] for spec in declared]
+    return list(keras.tree.flatten(inputs))
 
 
 def _declared_inputs(model: keras.Model) -> list[keras.KerasTensor]:
@@ -76,7 +105,7 @@ def _inputs_behind_ids(model: keras.Model, declared: list[keras.KerasTensor]) ->
 
     def record(lookups: list[Lookup]) -> list[tf.Tensor]:
         ids.extend(lookup.bags.ids.op for lookup in lookups)
-        return [tf.zeros((bag_count(each.bags), each.store.output_dim)) for each in lookups]
+        return zeros_for(lookups)
 
     def run(*tensors: Any) -> None:
         for place, tensor in enumerate(tensors):

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_sharded_emb.fit.callbacks import callback_list, check_callbacks
 from keras_sharded_emb.fit.columns import ColumnMatcher
 from keras_sharded_emb.fit.feed import Feed
-from keras_sharded_emb.fit.float_ids import refuse_float_ids
+from keras_sharded_emb.fit.float_ids import overflow_check, refuse_float_ids
 from keras_sharded_emb.fit.runner import plain, runner_of
 from keras_sharded_emb.fit.sources import BatchSource, open_batches, split_off
 from keras_sharded_emb.fit.summary import summarize
@@ -333,7 +333,9 @@ def _one_step(model: CollectiveModel, kind: str, batch: Any, class_weight: Any =
         _require_compiled(model, f"{kind}_on_batch")
         model.reset_metrics()
     runner, source = runner_of(model), BatchSource(lambda *_: map(ColumnMatcher(model), [batch]))
-    feed = Feed(runner.job, f"model.{kind}_on_batch", source, class_weight, 1)
+    feed = Feed(
+        runner.job, f"model.{kind}_on_batch", source, class_weight, 1, overflow_check(model)
+    )
     feed.open(0)
     turns = feed.next_round(1, Wishes(), runner.step_of(kind).make_ready).turns
     return runner.step(kind, *runner.begin(kind, turns))

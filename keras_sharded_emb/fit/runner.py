@@ -15,7 +15,7 @@ from keras_sharded_emb.distributed import faults
 from keras_sharded_emb.distributed.job import Job, current_job
 from keras_sharded_emb.fit import overlap
 from keras_sharded_emb.fit.feed import Feed, Round, Turn
-from keras_sharded_emb.fit.float_ids import refuse_float_ids
+from keras_sharded_emb.fit.float_ids import overflow_check, refuse_float_ids
 from keras_sharded_emb.fit.hooks import ending, resuming
 from keras_sharded_emb.fit.resume.metrics import ResumedMetrics
 from keras_sharded_emb.fit.sources import BatchSource
@@ -86,7 +86,8 @@ class Runner:
         check_same(job, purpose, [f"{name}={value}" for name, value in arguments.items()])
         check_pipeline(job, purpose, x)
         lengths = job.all_gather_object(purpose, source.length)
-        return Feed(job, purpose, source, class_weight, None if None in lengths else max(lengths))
+        length = None if None in lengths else max(lengths)
+        return Feed(job, purpose, source, class_weight, length, overflow_check(self.model))
 
     def prepare(self, kind: str, batch: Any) -> bool:
         """Builds the model and its optimizer, and makes the replicas equal.

@@ -61,9 +61,9 @@ def convert(
     kind = "checkpoint" if source.format == "checkpoint" and whole else "tables"
     inputs = {name: _narrow(item, name, rows_only, options) for name, item in chosen.items()}
     tables = [item.table for item in inputs.values()]
+    notes = source.notes + (sok.check_tables(tables) if options.to == "sok" else [])
     if options.to in ("sok", "hps"):
         _check_for_nvidia(inputs, options.to.upper())
-    notes = source.notes + (sok.check_tables(tables) if options.to == "sok" else [])
     _check_destination(source, destination, options)
     objection = partial(dump_objection, kind=kind) if options.to == "dump" else None
     replacement = Replacement(destination, objection)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -11,7 +12,8 @@ import numpy as np
 
 from keras_sharded_emb.dump.arrays import CHUNK_BYTES, spans
 from keras_sharded_emb.dump.encoding import decode
-from keras_sharded_emb.dump.manifest import StoredTable
+from keras_sharded_emb.dump.folders import SHARDS
+from keras_sharded_emb.dump.manifest import MANIFEST_NAME, StoredTable
 from keras_sharded_emb.dump.parsing import read_json
 from keras_sharded_emb.interop.foreign import Chunks
 from keras_sharded_emb.specs.layout import ROW_DTYPE
@@ -98,7 +100,14 @@ def write_npy(
 
 
 def find_file(path: Path, table: str | None) -> Path:
-    """In a folder that `convert` wrote, the file of this table or of the only one."""
+    """In a folder that `convert` wrote, this table's file. An unnamed table takes the only one."""
+    if path.name.endswith(KEYS_SUFFIX):
+        raise ValueError(f"{path} holds keys. Give the {ROWS_SUFFIX} file beside it.")
+    if any((folder / MANIFEST_NAME).is_file() for folder in (path, path / SHARDS)):
+        raise ValueError(
+            f"{path} is a checkpoint or an export. Use kse.restore(model, path, tables=[...]), or "
+            "first `keras-sharded-emb convert --to npy`."
+        )
     if not (index := path / INDEX_NAME).is_file():
         return path
     document = read_json(index, follow_links=True)
@@ -107,7 +116,7 @@ def find_file(path: Path, table: str | None) -> Path:
             FORMAT,
             VERSION,
         ) and all(isinstance(x, str) and _PLAIN_NAME.fullmatch(x) for x in files.values()):
-            if len(files) == 1 or table in files:
+            if table in files or (table is None and len(files) == 1):
                 return path / str(files.get(table) or next(iter(files.values())))
             raise ValueError(
                 f"{path} has no table {quoted(table)}. Give the path of one of its files: "
@@ -122,18 +131,27 @@ def open_npy(path: Path) -> tuple[np.memmap, Callable[[int, int], np.ndarray]]:
         mapped = np.lib.format.open_memmap(path, "r")
     except (ValueError, EOFError) as error:
         raise ValueError(
-            f"{path} is not a whole .npy file of numbers ({error}). Write it with numpy.save."
+            f"{path} is not Parquet, or a whole .npy file of numbers or text ({error}). Write it "
+            "with numpy.save, after astype(str) for strings that are objects."
         ) from None
     # A new map for each chunk, since pages that stay mapped count as this process's memory.
     return mapped, lambda start, stop: np.lib.format.open_memmap(path, "r")[start:stop]
 
 
-def keys_beside(path: Path) -> Path | None:
+def keys_beside(path: Path, is_dynamic: bool) -> Path | None:
     if not path.name.endswith(ROWS_SUFFIX):
         return None
     keys = path.with_name(path.name.removesuffix(ROWS_SUFFIX) + KEYS_SUFFIX)
     # Beside an index, missing keys are a loss, and rows by position would be wrong.
-    return keys if keys.exists() or (path.parent / INDEX_NAME).exists() else None
+    if keys.exists() or (path.parent / INDEX_NAME).exists():
+        return keys
+    if is_dynamic:
+        warnings.warn(
+            f"{keys} is missing, so the rows of {path.name} get the keys 0, 1, 2, … Copy both "
+            "files, or pass ids.",
+            stacklevel=1,
+        )
+    return None
 
 
 def is_parquet(path: Path) -> bool:
@@ -143,7 +161,7 @@ def is_parquet(path: Path) -> bool:
         return file.read(4) == b"PAR1"
 
 
-def read_parquet(path: Path, columns: Sequence[str], width: int) -> Vectors:
+def read_parquet(path: Path, columns: Sequence[str], width: int, has_texts: bool) -> Vectors:
     """The keys and rows of a file, or of a folder of parts, a chunk at a time."""
     pa, file = _pyarrow(), path
     try:
@@ -152,7 +170,7 @@ def read_parquet(path: Path, columns: Sequence[str], width: int) -> Vectors:
             raise ValueError(f"{path} has no Parquet files.")
         for file in files:
             with pa.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False) as parts:
-                _check_columns(file, parts.schema_arrow, columns)
+                _check_columns(file, parts.schema_arrow, columns, has_texts)
                 size = max(1, CHUNK_BYTES // (8 * width + 64))
                 for batch in parts.iter_batches(size, columns=list(columns), use_threads=False):
                     yield _keys_and_rows(file, batch[columns[0]], batch[columns[1]], width)
@@ -163,12 +181,18 @@ def read_parquet(path: Path, columns: Sequence[str], width: int) -> Vectors:
         ) from None
 
 
-def _check_columns(file: Path, schema: Any, columns: Sequence[str]) -> None:
+def _check_columns(file: Path, schema: Any, columns: Sequence[str], has_texts: bool) -> None:
     if missing := [name for name in columns if name not in schema.names]:
         raise ValueError(
             f"{file} has no column {quoted(missing[0])}. It has "
             f"{', '.join(map(quoted, schema.names))}. Name those of the keys and of the vectors "
-            "with columns=(..., ...)."
+            "with columns=(..., ...). If the keys were pandas' index, save after reset_index()."
+        )
+    keys = schema.field(columns[0]).type
+    if has_texts and _pyarrow().types.is_integer(keys):
+        raise TypeError(
+            f"Column {quoted(columns[0])} of {file} is {keys}, but the table has string keys. Save "
+            "the keys as text."
         )
     vectors = schema.field(columns[1]).type
     if not _pyarrow().types.is_floating(getattr(vectors, "value_type", _pyarrow().null())):

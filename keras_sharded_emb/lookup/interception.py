@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.internals.patches import setting
 from keras_sharded_emb.kernels.interface import Bags
+from keras_sharded_emb.kernels.portable.bags import bag_count
 from keras_sharded_emb.tables.store import Store
 
 
@@ -25,6 +26,11 @@ class Lookup(NamedTuple):
 Answer = Callable[[list[Lookup]], list[tf.Tensor]]
 
 interceptor: contextvars.ContextVar[Answer | None] = contextvars.ContextVar("answer", default=None)
+
+
+def zeros_for(lookups: list[Lookup]) -> list[tf.Tensor]:
+    """The answer for a trace that is only looked at."""
+    return [tf.zeros((bag_count(each.bags), each.store.output_dim)) for each in lookups]
 
 
 def intercepted(answer: Answer) -> contextlib.AbstractContextManager[None]:

@@ -24,6 +24,7 @@ from keras_sharded_emb.dump.folders import SHARDS, surviving
 from keras_sharded_emb.dump.reader import Dump, TableReader
 from keras_sharded_emb.kernels.portable.bags import LONGEST_RUN
 from keras_sharded_emb.kernels.portable.texts import homes_of
+from keras_sharded_emb.step.batches import array_to_tensor
 
 Tensors = dict[str, tf.Tensor]
 
@@ -48,10 +49,7 @@ class LoadedExport:
         self._served = list(self._signatures[SERVE].structured_input_signature[1])
 
     def run(self, arrays: dict[str, np.ndarray]) -> Any:
-        tensors = {
-            name: tf.convert_to_tensor(array, tf.string if array.dtype == object else None)
-            for name, array in arrays.items()
-        }
+        tensors = {name: array_to_tensor(array) for name, array in arrays.items()}
         if self.description.lookups:
             requests = self._call(PREPROCESS, tensors)
             for lookup in self.description.lookups:

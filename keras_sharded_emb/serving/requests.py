@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.dump.export_format import Description, Field
+from keras_sharded_emb.specs.partition import is_hashed
 from keras_sharded_emb.step import frames
 from keras_sharded_emb.text import quoted
 
@@ -189,7 +190,7 @@ def _typed(field: Field, value: Any) -> np.ndarray:
         if not all(isinstance(item, (str, bytes)) for item in array.flat):
             raise TypeError(f"The input {name} takes text, in rows of its shape {field.shape}.")
         return array
-    if array.dtype == dtype or not array.size:
+    if array.dtype == dtype or not array.size or is_hashed(value, dtype):
         return array.astype(dtype, copy=False)
     if array.dtype.kind in "OSU":
         raise TypeError(f"The input {name} takes numbers that fit {field.dtype}, and got others.")

@@ -6,6 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.specs.texts import as_bytes
+
 
 def to_array(value: Any) -> Any:
     """One input as Keras takes it: pandas as NumPy, SciPy's sparse as TensorFlow's."""
@@ -24,9 +26,21 @@ def to_array(value: Any) -> Any:
 def to_tensors(batch: Any) -> Any:
     def convert(value: Any) -> Any:
         value = to_array(value)
-        return tf.convert_to_tensor(value) if isinstance(value, np.ndarray) else value
+        return array_to_tensor(value) if isinstance(value, np.ndarray) else value
 
     return tf.nest.map_structure(convert, batch)
+
+
+def array_to_tensor(array: np.ndarray) -> tf.Tensor:
+    try:
+        return tf.convert_to_tensor(
+            array, tf.string if array.dtype == object and not array.size else None
+        )
+    except ValueError:
+        if not all(isinstance(item, str | bytes) for item in array.flat):
+            raise
+    # A key that is not UTF-8 comes back from a table as text that TensorFlow cannot encode.
+    return tf.constant(as_bytes(array, "The model"))
 
 
 def to_floatx(value: Any) -> Any:

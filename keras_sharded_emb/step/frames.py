@@ -40,7 +40,7 @@ def pick_columns(frame: Any, names: Sequence[Any]) -> dict[Any, Any]:
     for name in names:
         if (count := present.count(name)) != 1:
             raise ValueError(
-                f"The model takes {quoted(name)}, but the table has {count or 'no'} columns of "
+                f"The model takes {quoted(name)}, but the frame has {count or 'no'} columns of "
                 f"that name. It has {', '.join(map(quoted, present[:50]))}. Name the inputs after "
                 "the columns, or give a dict."
             )
@@ -59,6 +59,12 @@ def is_matrix(frame: Any, name: str, declared: Declared) -> bool:
     return holds_numbers(frame) and list(declared.shape[1:]) in ([None], [len(names)])
 
 
+def plain_column(column: Any, name: Any) -> Any:
+    """A frame's column for a model that declares nothing: `(n,)`, from pandas as from Arrow."""
+    values = column_values(column, name, None)
+    return values[:, 0] if hasattr(column, "iloc") and isinstance(values, np.ndarray) else values
+
+
 def column_values(column: Any, name: Any, declared: Declared | None) -> Any:
     """An array, or for lists a tensor of the declared kind. A missing list is an empty one."""
     label = "A column" if name is None else f"Column {quoted(name)}"
@@ -66,6 +72,10 @@ def column_values(column: Any, name: Any, declared: Declared | None) -> Any:
     while isinstance(values, tuple):
         lengths.append(values[1])
         values, missing = _unnested(values[0])
+    if not lengths and missing.all() and _takes_lists(declared):
+        lengths, values, missing = [np.zeros(len(values), np.int64)], values[:0], missing[:0]
+    if lengths and missing.any() and "float" not in (declared.dtype if declared else "float"):
+        raise ValueError(f"{label} has {missing.sum():,} missing values in its lists. Drop them.")
     values = _typed(values, missing, label, declared)
     if not lengths:
         # As in Keras, a Series is a matrix of one column.
@@ -83,6 +93,12 @@ def column_values(column: Any, name: Any, declared: Declared | None) -> Any:
         )
     ragged = tf.RaggedTensor.from_nested_row_lengths(tf.constant(values), lengths)
     return ragged.to_sparse() if declared is not None and declared.kind == "sparse" else ragged
+
+
+def _takes_lists(declared: Declared | None) -> bool:
+    if declared is None or not declared.dtype:
+        return False
+    return declared.kind != "dense" or list(declared.shape[1:]) == [None]
 
 
 def _unnested(column: Any) -> tuple[Any, np.ndarray]:
@@ -141,7 +157,9 @@ def _typed(
         shown = type(values.flat[0]).__name__
         raise TypeError(f"{label} holds {shown}, which no tensor can. Convert it or leave it out.")
     if wanted and is_text != (wanted == "string"):
-        cure = 'Use keras.Input(..., dtype="string")' if is_text else "Read it as text: dtype=str"
+        cure = "Read it as text: dtype=str"
+        if is_text:
+            cure = 'Parse it into numbers or lists, or use keras.Input(..., dtype="string")'
         has = "text" if is_text else values.dtype.name
         raise TypeError(f"{label} holds {has}, but the model takes {wanted}. {cure}.")
     return values.astype(object, copy=False) if is_text else values

@@ -3,7 +3,7 @@
 Nothing here is collective, and all of it is for use between steps.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,23 @@ import tensorflow as tf
 from keras_sharded_emb.dump.arrays import spans
 from keras_sharded_emb.kernels.portable.texts import homes_of
 from keras_sharded_emb.specs.layout import ROW_DTYPE
+from keras_sharded_emb.specs.partition import is_hashed
 from keras_sharded_emb.specs.texts import TEXT, as_bytes, as_str, crowded_out
 from keras_sharded_emb.tables.store import Store
 
 
 def as_keys(store: Store, ids: Any, may_be_outside: bool = False) -> np.ndarray:
     """Raises unless they are of the table's type and, by default, within its range."""
+    ids = list(ids) if isinstance(ids, Set) else ids
     if store.has_texts:
         return as_bytes(ids, store.label)
-    array = np.asarray(ids)
+    array = np.asarray(ids).astype(np.int64) if is_hashed(ids) else np.asarray(ids)
     if array.size and (array.dtype.kind not in "iu" or array.max() >= 2**63):
         is_text = isinstance(array.flat[0], str | bytes)
         cure = ', or the table be dynamic with key_dtype="string"' * is_text
-        raise TypeError(f"{store.label} got ids of type {array.dtype}. Ids must fit int64{cure}.")
+        raise TypeError(
+            f"{store.label} got ids of type {array.dtype}. Use integers that fit int64{cure}."
+        )
     array = array.astype(np.int64, copy=False)
     for place in () if may_be_outside else store.out_of_range(array):
         raise ValueError(

@@ -188,7 +188,7 @@ def test_bad_pretrained_rows_are_refused(tmp_path):
         (rows[:2], None, "has 3 rows, but the source has 2"),
         (rows.T, None, r"shape \(n, 2\)"),
         (rows, [0, 1, 1], "distinct"),
-        (rows, [0, 1, 3], "ids holds 3"),
+        (rows, [0, 1, 3], "has no id 3"),
         (rows, [0.0, 1.0, 2.0], "integers"),
         (rows.astype(int), None, "rows are floats"),
         (tmp_path / "objects.npy", None, "objects.npy is not"),

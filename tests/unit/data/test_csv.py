@@ -112,6 +112,12 @@ def test_an_id_is_never_a_float(read, cells, arguments, expected):
     assert repr([example["id"] for example in examples]) == repr(expected)
 
 
+@pytest.mark.parametrize("cell", ["[1, 2]", "['a']", "[]"])
+def test_a_list_that_pandas_printed_is_refused(read, cell):
+    with pytest.raises(ValueError, match="a list as Python prints it"):
+        read(written([["tags", "n"], [cell, 0]]), separators={"tags": ","})
+
+
 def test_named_types(read):
     text = "when;price;flag;skipped\n2024-03-31;3,5;1;x\n2024-03-31 02:00:01.5+02:00;-2;0;y\n"
     types = {"when": "timestamp", "price": "float32", "flag": bool}

@@ -85,7 +85,7 @@ FRAME = pd.DataFrame({"b": [1, 2], "a": [3, 4]})
 
 class ByName(keras.Model):
     def call(self, x):
-        return x["a"] - x["b"]
+        return (x["a"] - x["b"])[:, None]
 
 
 class ByPlace(keras.Model):
@@ -135,7 +135,7 @@ def test_targets_go_to_outputs_by_name():
 
 
 def test_a_missing_column_is_named():
-    with pytest.raises(ValueError, match='takes "a", but the table has no columns.*It has "b"'):
+    with pytest.raises(ValueError, match='takes "a", but the frame has no columns.*It has "b"'):
         kse.distribute(functional(lambda a, b: [a, b])).predict(FRAME[["b"]])
 
 
@@ -146,3 +146,69 @@ def test_a_predictor_takes_frames(tmp_path):
     frame = pd.DataFrame({"other": [0, 1, 2], "text": [TEXTS, None, ["a", "é"]]})
     for x in (frame, pa.Table.from_pandas(frame), frame["text"]):
         close(kse.Predictor(tmp_path).predict(x), [[7], [0], [2]])
+
+
+class Factors(keras.Model):
+    def __init__(self, by_name):
+        super().__init__()
+        table = kse.Table("both", 5, 1)
+        self.by_name = by_name
+        self.tables = kse.EmbeddingCollection({name: kse.Feature(table) for name in "ab"})
+        self.tables.tables["both"].write_rows(range(5), np.arange(5.0)[:, None])
+
+    def call(self, x):
+        vectors = self.tables({"a": x["a"], "b": x["b"]} if self.by_name else x)
+        return keras.ops.sum(vectors["a"] * vectors["b"], axis=1)
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_subclass_gets_flat_columns_and_only_those_that_it_reads(tmp_path, by_name):
+    frame, model = FRAME.assign(y=[3.0, 8.0], note=["x", None]), kse.distribute(Factors(by_name))
+    model.compile("sgd", "mse")
+    for x in (frame, pa.Table.from_pandas(frame)):
+        assert model.fit(x, x["y"], verbose=0).history["loss"] == [0]
+        assert model.predict(x, verbose=0).tolist() == [3, 8]
+    kse.export(model, tmp_path)
+    assert kse.Predictor(tmp_path).predict(FRAME).tolist() == [3, 8]
+
+
+def test_a_column_of_missing_lists_is_empty_lists(tmp_path):
+    model, _ = counting_model()
+    kse.export(model, tmp_path)
+    frame = pd.DataFrame({"text": [None, None]})
+    for x in (frame, pa.Table.from_pandas(frame)):
+        close(model.predict(x, verbose=0), [[0], [0]])
+        close(kse.Predictor(tmp_path).predict(x), [[0], [0]])
+
+
+def single_ids(dtype, **options):
+    ids, layer = keras.Input((), dtype=dtype, name="id"), kse.DynamicEmbedding(1, **options)
+    model = kse.distribute(keras.Model(ids, layer(ids)))
+    model.compile("sgd", "mse")
+    return model, layer
+
+
+def test_an_id_too_large_for_its_input_is_refused():
+    (model, layer), ids = single_ids("int32"), np.array([5, 2**32 + 5])
+    batches = tf.data.Dataset.from_tensor_slices((ids, ids)).batch(2)
+    for data in ([pd.DataFrame({"id": ids}), ids], [ids, ids], [batches]):
+        with pytest.raises(ValueError, match='"id" is int32, too narrow for 4294967301'):
+            model.fit(*data, verbose=0)
+    assert layer.num_rows() == 0
+
+
+@pytest.mark.parametrize(
+    "dtype, keys",
+    [("int64", np.array([2**63 + 5], np.uint64)), ("string", np.array(["\udcff"], object))],
+)
+def test_a_key_that_trains_can_be_asked_for_and_served(tmp_path, dtype, keys):
+    model, layer = single_ids(dtype, key_dtype=dtype)
+    model.fit(keys, np.ones(1), verbose=0)
+    kse.export(model, tmp_path)
+    assert layer.contains(keys).all() and layer.read_rows(keys).any()
+    close(kse.Predictor(tmp_path).predict(keys), layer.read_rows(keys))
+
+
+def test_several_columns_are_no_target_for_one_number():
+    with pytest.raises(ValueError, match="y has the columns"):
+        single_ids("int64")[0].fit(FRAME["a"], FRAME)

@@ -134,3 +134,18 @@ def test_a_bad_file_changes_no_row(tmp_path, keys, vectors, message):
     with pytest.raises((TypeError, ValueError), match=message):
         kse.load_rows(layer, tmp_path)
     assert not layer.read_rows(range(5)).any()
+
+
+def test_the_wrong_source_is_named(tmp_path):
+    source = saved(tmp_path, SEVEN[:2])
+    assert convert(source, tmp_path / "out", "--to", "npy") == 0
+    for path, message in [
+        (tmp_path / "out", 'no table "items".*words.rows.npy'),
+        (tmp_path / "out" / "words.keys.npy", "holds keys"),
+        (source, "is a checkpoint"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            kse.load_rows(kse.DynamicEmbedding(1, key_dtype="string", name="items"), path)
+    alone = (tmp_path / "out" / "words.rows.npy").rename(tmp_path / "words.rows.npy")
+    with pytest.warns(UserWarning, match="words.keys.npy is missing"):
+        kse.load_rows(kse.DynamicEmbedding(1), alone)
