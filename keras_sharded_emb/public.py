@@ -16,7 +16,11 @@ from keras_sharded_emb.layers.groups import GroupEmbedding
 from keras_sharded_emb.optimizers.row_wise_adagrad import RowWiseAdagrad
 from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
 from keras_sharded_emb.replicas.broadcast import broadcast_variables
+from keras_sharded_emb.retrieval.metrics import MeanReciprocalRank, NDCGAtK, RecallAtK
+from keras_sharded_emb.retrieval.softmax_loss import SoftmaxLoss
+from keras_sharded_emb.retrieval.top_k import TopK
 from keras_sharded_emb.serving.predictor import Predictor
 from keras_sharded_emb.specs.disk import Disk
 from keras_sharded_emb.step.global_batch import all_gather, global_sum
+from keras_sharded_emb.step.precomputed import PrecomputedLoss
 from keras_sharded_emb.tables.table import Feature, Table

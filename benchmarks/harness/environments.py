@@ -16,6 +16,7 @@ _INSTALLS = {
         ["--no-deps", "torchrec==1.8.0"],
         ["torch==2.13.0", "tensordict", "torchmetrics", "tqdm", "pyre-extensions", "iopath"],
     ],
+    "faiss": [["faiss-cpu==1.16.1", "numpy"]],
     "rocksdb": [["rocksdict==0.3.29", "numpy"]],
     "tfra": [
         [

@@ -17,6 +17,7 @@ from keras_sharded_emb.fit.runner import runner_of
 from keras_sharded_emb.internals.classes import without_base
 from keras_sharded_emb.internals.members import all_layers
 from keras_sharded_emb.internals.patches import wrapped
+from keras_sharded_emb.internals.sharing import SHARED_ID, sharing_objects
 from keras_sharded_emb.replicas import layer_state
 
 MODEL = "model"
@@ -69,7 +70,9 @@ def build_model(dump: Dump, custom_objects: dict[str, Any] | None, safe_mode: bo
     inputs = keras.saving.deserialize_keras_object(saved.get("inputs"))
     if inputs is not None:
         config.pop("build_config", None)
-    model = distribute(keras.saving.deserialize_keras_object(config, custom_objects, safe_mode))
+    with sharing_objects():
+        model = keras.saving.deserialize_keras_object(config, custom_objects, safe_mode)
+    model = distribute(model)
     if inputs is not None:
         model(keras.tree.map_structure(lambda text: keras.KerasTensor(**json.loads(text)), inputs))
     if compilation and type(model).compile is CollectiveModel.compile:
@@ -89,10 +92,25 @@ def _description(model: keras.Model) -> dict[str, Any]:
         specs = runner_of(model).input_spec
     with warnings.catch_warnings(), wrapped(keras.initializers.Constant, "get_config", _if_small):
         warnings.simplefilter("ignore")
-        with without_base(model, CollectiveModel) if is_ours else contextlib.nullcontext():
+        with (
+            without_base(model, CollectiveModel) if is_ours else contextlib.nullcontext(),
+            sharing_objects(),
+        ):
             config = keras.saving.serialize_keras_object(model)
     inputs = None if specs is None else tf.nest.map_structure(_input_text, specs)
-    return {"config": config, "inputs": keras.saving.serialize_keras_object(inputs)}
+    return {"config": _renumbered(config), "inputs": keras.saving.serialize_keras_object(inputs)}
+
+
+def _renumbered(config: dict[str, Any]) -> Any:
+    """Keras names a shared object by its address, which would differ in a rerun."""
+    numbers: dict[int, int] = {}
+
+    def renumber(part: dict[str, Any]) -> dict[str, Any]:
+        if SHARED_ID in part:
+            part[SHARED_ID] = numbers.setdefault(part[SHARED_ID], len(numbers))
+        return part
+
+    return json.loads(json.dumps(config), object_hook=renumber)
 
 
 def _if_small(get_config: Any, constant: keras.initializers.Constant) -> Any:

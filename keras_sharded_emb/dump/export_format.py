@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from keras_sharded_emb.dump.parsing import SCHEMA_ERRORS, check_format, damaged,
 from keras_sharded_emb.text import quoted
 
 FORMAT = "keras_sharded_emb.export"
-VERSION = 1
+# Version 2 adds searches. An export without any is still written as version 1.
+VERSION = 2
 DESCRIPTION_NAME = "export.json"
-PREPROCESS, SERVE = "preprocess", "serving_default"
+PREPROCESS, QUERY, SERVE = "preprocess", "queries", "serving_default"
 GRAPH_NAME = "saved_model.pb"
 VARIABLE_NAMES = ("variables/variables.index", "variables/variables.data-*")
 # The user's own files, such as the requests that TensorFlow Serving warms up with.
@@ -62,6 +63,20 @@ class LookupNames:
 
 
 @dataclass(frozen=True)
+class SearchNames:
+    """Three outputs of `queries`, and the two inputs of `serving_default` that answer them."""
+
+    table: str
+    width: int
+    k: int
+    queries: str
+    excluded: str
+    row_lengths: str
+    scores: str
+    ids: str
+
+
+@dataclass(frozen=True)
 class Description:
     """A structure is a field's number, None, or one of "list", "tuple" and "dict" of structures."""
 
@@ -72,9 +87,17 @@ class Description:
     outputs: list[Field]
     output_structure: Any
     lookups: list[LookupNames]
+    searches: list[SearchNames] = field(default_factory=list)
+
+    @property
+    def table_uses(self) -> list[LookupNames | SearchNames]:
+        return [*self.lookups, *self.searches]
 
     def write(self, folder: Path) -> None:
         document = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        if not self.searches:
+            document["version"] = 1
+            del document["searches"]
         text = json.dumps({**document, "checksum": checksum(document)}, indent=1)
         (folder / DESCRIPTION_NAME).write_text(text + "\n")
 
@@ -111,7 +134,7 @@ def check_export(folder: Path) -> Description:
 def check_shards(folder: Path, description: Description, manifest: Manifest) -> None:
     if manifest.metadata.get("export", description.id) != description.id:
         raise mixed_export(folder, f"{SHARDS} folder")
-    for lookup in description.lookups:
+    for lookup in description.table_uses:
         table = manifest.tables.get(lookup.table)
         if table is None or table.output_dim != lookup.width:
             raise DumpError(

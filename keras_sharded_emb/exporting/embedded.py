@@ -7,9 +7,11 @@ import tensorflow as tf
 
 from keras_sharded_emb.dump.manifest import ROWS, SCALE
 from keras_sharded_emb.dump.reader import TableReader
-from keras_sharded_emb.kernels.interface import Bags
+from keras_sharded_emb.kernels.interface import Bags, BestRows
 from keras_sharded_emb.kernels.portable.bags import pool_bags
 from keras_sharded_emb.kernels.portable.texts import homes_of
+from keras_sharded_emb.kernels.portable.top_k import search_blocks
+from keras_sharded_emb.lookup.interception import Search, nothing_for
 from keras_sharded_emb.specs.texts import IDS_PER_HASH, TEXT
 from keras_sharded_emb.tables.memory import check_room
 from keras_sharded_emb.text import quoted
@@ -24,7 +26,8 @@ class EmbeddedTable:
 
     def __init__(self, reader: TableReader) -> None:
         self._table = table = reader.table
-        size = reader.num_rows() + (table.input_dim is None)
+        self._count = reader.num_rows()
+        size = self._count + (table.input_dim is None)
         subject = f"In a self-contained export, table {quoted(table.name)}"
         check_room(size * (table.row_bytes - 8), subject, "Drop self_contained.")
         self._columns = {
@@ -44,11 +47,24 @@ class EmbeddedTable:
     def pool(self, bags: Bags) -> tf.Tensor:
         return tf.ensure_shape(pool_bags(self._gather, bags), (None, self._table.output_dim))
 
+    def search(self, search: Search) -> BestRows:
+        def read(places: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            if self._table.has_texts:
+                return self._rows(places), self._columns[TEXT].sparse_read(places)[:, 0]
+            return self._rows(places), places if keys is None else tf.gather(keys, places)
+
+        keys = self._keys.read_value() if self._table.input_dim is None else None
+        count = tf.constant(self._count, tf.int64)
+        return search_blocks(nothing_for(search), search.queries, search.excluded, count, read)
+
     def _gather(self, ids: tf.Tensor) -> tf.Tensor:
         if self._table.has_texts:
             places = self._find_texts(ids)
         else:
             places = self._find(ids) if self._table.input_dim is None else self._checked(ids)
+        return self._rows(places)
+
+    def _rows(self, places: tf.Tensor) -> tf.Tensor:
         rows = tf.cast(self._columns[ROWS].sparse_read(places), tf.float32)
         return rows * self._columns[SCALE].sparse_read(places) if SCALE in self._columns else rows
 

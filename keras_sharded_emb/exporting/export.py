@@ -14,12 +14,18 @@ from keras_sharded_emb.checkpoint.spoilage import CAUSES, find_spoilage
 from keras_sharded_emb.checkpoint.table_save import TableSave
 from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.dump.encoding import check_dtype
-from keras_sharded_emb.dump.export_format import EXTRA, Description, LookupNames, export_objection
+from keras_sharded_emb.dump.export_format import (
+    EXTRA,
+    Description,
+    LookupNames,
+    SearchNames,
+    export_objection,
+)
 from keras_sharded_emb.dump.folders import SHARDS
 from keras_sharded_emb.dump.manifest import Manifest, new_id
 from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.exporting.embedded import EmbeddedTable
-from keras_sharded_emb.exporting.signatures import Signatures, split_signatures, whole_signature
+from keras_sharded_emb.exporting.signatures import Signatures, Stages, whole_signature
 from keras_sharded_emb.exporting.tracing import ModelGraph, trace_model
 from keras_sharded_emb.internals.members import captured_objects
 from keras_sharded_emb.layers.discovery import named_stores
@@ -106,7 +112,7 @@ class _Draft:
     def __init__(self, trace: ModelGraph, stores: dict[str, Store], self_contained: bool) -> None:
         self.id = new_id()
         self._trace, self._self_contained = trace, self_contained
-        used = {lookup.store for lookup in trace.lookups}
+        used = {x.store for x in trace.lookups} | {x.store for x in trace.searches}
         self.tables = {store: name for name, store in stores.items() if store in used}
         for store in used - self.tables.keys():
             raise ValueError(
@@ -114,8 +120,11 @@ class _Draft:
                 "layer an attribute of the model or of the layer that calls it."
             )
         self._lookups: list[LookupNames] = []
+        self._searches: list[SearchNames] = []
         if not self_contained:
-            self._signatures, self._lookups = split_signatures(trace, self.tables)
+            stages = Stages(trace, self.tables)
+            self._lookups, self._searches = stages.lookups, stages.searches
+            self._signatures = stages.signatures()
 
     def write(self, folder: Path) -> None:
         trace = self._trace
@@ -124,7 +133,9 @@ class _Draft:
             held = {store: EmbeddedTable(dump.tables[name]) for store, name in self.tables.items()}
             shutil.rmtree(folder / SHARDS)
             self._signatures = whole_signature(
-                trace, lambda lookups: [held[each.store].pool(each.bags) for each in lookups]
+                trace,
+                lambda lookups: [held[each.store].pool(each.bags) for each in lookups],
+                lambda search: held[search.store].search(search),
             )
         _save(self._signatures, self.id, folder)
         Description(
@@ -135,6 +146,7 @@ class _Draft:
             trace.outputs,
             trace.output_structure,
             self._lookups,
+            self._searches,
         ).write(folder)
 
 

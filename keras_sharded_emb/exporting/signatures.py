@@ -5,64 +5,100 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_sharded_emb.dump.export_format import PREPROCESS, SERVE, LookupNames
+from keras_sharded_emb.dump.export_format import PREPROCESS, QUERY, SERVE, LookupNames, SearchNames
 from keras_sharded_emb.exporting.fields import Names, Tensors, tensor_specs
 from keras_sharded_emb.exporting.tracing import ModelGraph
 from keras_sharded_emb.internals.ops import ancestors, is_check
-from keras_sharded_emb.kernels.interface import Bags
-from keras_sharded_emb.lookup.interception import Answer
+from keras_sharded_emb.kernels.interface import Bags, BestRows
+from keras_sharded_emb.lookup.interception import Answer, Lookup, Search, Searcher
 from keras_sharded_emb.tables.store import Store
 
 Signatures = dict[str, Any]
 
 
-def whole_signature(trace: ModelGraph, answer: Answer) -> Signatures:
+def whole_signature(trace: ModelGraph, answer: Answer, search: Searcher) -> Signatures:
     """From raw inputs to outputs."""
     specs = tensor_specs(trace.inputs)
-    return {SERVE: _signature(lambda tensors: trace.call(tensors, answer), specs)}
+    return {SERVE: _signature(lambda tensors: trace.call(tensors, answer, search), specs)}
 
 
-def split_signatures(
-    trace: ModelGraph, tables: Mapping[Store, str]
-) -> tuple[Signatures, list[LookupNames]]:
-    """What comes before the lookups, and what comes after."""
-    graph, stand_ins = trace.function.graph, {tensor.op for tensor in trace.stand_ins}
+class Stages:
+    """A model cut at its tables: what comes before the lookups, before the searches, and after."""
 
-    def behind(*ends: tf.Operation) -> set[tf.Operation]:
-        return {*ends} | ancestors({*ends} - stand_ins, lambda x: x.op not in stand_ins, True)
+    def __init__(self, trace: ModelGraph, tables: Mapping[Store, str]) -> None:
+        self._trace, self._tables, self._graph = trace, tables, trace.function.graph
+        self._found = {tensor.op for best in trace.found for tensor in best}
+        self._stand_ins = {tensor.op for tensor in trace.stand_ins} | self._found
+        self._outputs = Names()
+        self._answers: Tensors = {}
+        self._requests: dict[str, Tensors] = {PREPROCESS: {}, QUERY: {}}
+        self.lookups = list(map(self._add_lookup, trace.lookups, trace.stand_ins))
+        self.searches = list(map(self._add_search, trace.searches, trace.found))
 
-    requests: Tensors = {}
-    lookups, vectors, outputs = [], {}, Names()
-    for lookup, stand_in in zip(trace.lookups, trace.stand_ins, strict=True):
-        if stand_in.graph is not graph:
-            raise _needs_one_graph(f"{lookup.store.label} is looked up in a condition or a loop")
-        with graph.as_default():
-            parts = _request(lookup.bags)
-        if behind(*(part.op for part in parts)) & stand_ins:
+    def signatures(self) -> Signatures:
+        # Pruning drops an assertion that nothing depends on, and Grappler can cut a dependency.
+        checks: dict[str, list[tf.Operation]] = {PREPROCESS: [], QUERY: [], SERVE: []}
+        for op in filter(is_check, self._graph.get_operations()):
+            awaited = self._behind(op) & self._stand_ins
+            if self.lookups and not awaited:
+                checks[PREPROCESS].append(op)
+            else:
+                checks[QUERY if self.searches and not awaited & self._found else SERVE].append(op)
+        trace, vectors = self._trace, [lookup.vectors for lookup in self.lookups]
+        signatures = {SERVE: self._later(list(self._answers), trace.results, checks[SERVE])}
+        if self.lookups:
+            requests = self._requests[PREPROCESS]
+            signatures[PREPROCESS] = _cut(trace, trace.feeds, requests, checks[PREPROCESS])
+        if self.searches:
+            signatures[QUERY] = self._later(vectors, self._requests[QUERY], checks[QUERY])
+        return signatures
+
+    def _later(self, answers: list[str], fetches: Tensors, checks: list[tf.Operation]) -> Any:
+        needed = self._behind(*(tensor.op for tensor in fetches.values()), *checks)
+        raw = {name: tensor for name, tensor in self._trace.feeds.items() if tensor.op in needed}
+        return _cut(self._trace, raw | {x: self._answers[x] for x in answers}, fetches, checks)
+
+    def _behind(self, *ends: tf.Operation) -> set[tf.Operation]:
+        stops = self._stand_ins
+        return {*ends} | ancestors({*ends} - stops, lambda x: x.op not in stops, True)
+
+    def _add_lookup(self, lookup: Lookup, stand_in: tf.Tensor) -> LookupNames:
+        store, parts = lookup.store, self._request(lookup.store, lookup.bags, stand_in)
+        if self._behind(*(part.op for part in parts)) & self._stand_ins:
             raise _needs_one_graph(
-                f"{lookup.store.label} gets ids or weights that depend on another lookup's result"
+                f"{store.label} gets ids or weights that depend on another lookup's result"
             )
-        stem = tables[lookup.store] if lookup.feature is None else lookup.feature
-        ids, lengths, weights = (
-            outputs.take(stem, end) for end in ("_ids", "_row_lengths", "_weights")
-        )
-        answer = trace.names.take(stem, "_vectors")
-        table, width = tables[lookup.store], lookup.store.output_dim
-        lookups.append(LookupNames(table, width, ids, lengths, weights, answer))
-        requests.update(zip((ids, lengths, weights), parts, strict=True))
-        vectors[answer] = stand_in
+        stem = self._tables[store] if lookup.feature is None else lookup.feature
+        asked = self._name(PREPROCESS, stem, ("_ids", "_row_lengths", "_weights"), parts)
+        answer = self._name_answer(stem, "_vectors", stand_in)
+        return LookupNames(self._tables[store], store.output_dim, *asked, answer)
 
-    # Pruning drops an assertion that nothing depends on, and Grappler can cut such a dependency.
-    ends = [tensor.op for tensor in trace.results.values()]
-    checks = [op for op in graph.get_operations() if is_check(op)]
-    late = [op for op in checks if not lookups or behind(op) & stand_ins]
-    needed = behind(*ends, *late)
-    raw = {name: tensor for name, tensor in trace.feeds.items() if tensor.op in needed}
-    signatures = {SERVE: _cut(trace, {**raw, **vectors}, trace.results, late)}
-    if lookups:
-        early = [op for op in checks if op not in late]
-        signatures[PREPROCESS] = _cut(trace, trace.feeds, requests, early)
-    return signatures, lookups
+    def _add_search(self, search: Search, found: BestRows) -> SearchNames:
+        store, stem = search.store, self._tables[search.store]
+        parts = [search.queries, *self._request(store, search.excluded, found.ids)[:2]]
+        if self._behind(*(part.op for part in parts)) & self._found:
+            raise _needs_one_graph(f"A TopK of {store.label} depends on another one's result")
+        asked = self._name(QUERY, stem, ("_queries", "_excluded", "_excluded_row_lengths"), parts)
+        scores = self._name_answer(stem, "_top_scores", found.scores)
+        ids = self._name_answer(stem, "_top_ids", found.ids)
+        return SearchNames(stem, store.output_dim, search.k, *asked, scores, ids)
+
+    def _request(self, store: Store, bags: Bags, stand_in: tf.Tensor) -> list[tf.Tensor]:
+        if stand_in.graph is not self._graph:
+            raise _needs_one_graph(f"{store.label} is looked up in a condition or a loop")
+        with self._graph.as_default():
+            return _request(bags)
+
+    def _name(
+        self, signature: str, stem: str, suffixes: tuple[str, ...], parts: list[tf.Tensor]
+    ) -> tuple[str, str, str]:
+        first, second, third = names = [self._outputs.take(stem, end) for end in suffixes]
+        self._requests[signature].update(zip(names, parts, strict=True))
+        return first, second, third
+
+    def _name_answer(self, stem: str, suffix: str, stand_in: tf.Tensor) -> str:
+        self._answers[name := self._trace.names.take(stem, suffix)] = stand_in
+        return name
 
 
 def _request(bags: Bags) -> list[tf.Tensor]:

@@ -26,10 +26,20 @@ from keras_sharded_emb.exporting.inputs import input_choices
 from keras_sharded_emb.fit.distribute import is_distributed
 from keras_sharded_emb.fit.runner import runner_of
 from keras_sharded_emb.internals.ops import all_nodes, ancestors, reads_columns
-from keras_sharded_emb.kernels.portable.bags import bag_count
+from keras_sharded_emb.kernels.interface import BestRows
 from keras_sharded_emb.layers.variables import store_of
-from keras_sharded_emb.lookup.interception import Answer, Lookup, intercepted
+from keras_sharded_emb.lookup.interception import (
+    UNSERVED,
+    Answer,
+    Lookup,
+    Search,
+    Searcher,
+    intercepted,
+    nothing_for,
+    zeros_for,
+)
 from keras_sharded_emb.step.sequences import folding_time
+from keras_sharded_emb.tables.store import Store
 
 UNSERVABLE = re.compile("Horovod|Kse|(Eager)?PyFunc")
 
@@ -41,6 +51,7 @@ class ModelGraph:
         function: The graph, ready to be pruned.
         feeds: The tensors of all input fields.
         stand_ins: One for each of `lookups`.
+        found: The stand-ins for each of `searches`.
         results: The tensors of all output fields.
     """
 
@@ -59,13 +70,18 @@ class ModelGraph:
         if changed:
             self._record()
         _check_servable(self.function.graph)
+        if any(UNSERVED in op.name for op in ancestors(x.op for x in self.results.values())):
+            raise ValueError(
+                "An output of the model comes from a SoftmaxLoss, which is for training. Export a "
+                "model with the same layers that ends in the queries or in kse.TopK."
+            )
 
-    def call(self, tensors: Tensors, answer: Answer) -> Tensors:
+    def call(self, tensors: Tensors, answer: Answer, search: Searcher) -> Tensors:
         """Adds the model to the current graph."""
         self._joined = [join_input(field, tensors) for field in self.inputs]
         joined = iter(self._joined)
         inputs = map_leaves(lambda *_: next(joined), self._nesting)
-        with intercepted(answer), folding_time(), _undisturbed(self._model, self._inline):
+        with intercepted(answer, search), folding_time(), _undisturbed(self._model, self._inline):
             outputs = self._model(inputs, training=False)
         self.output_structure = structure_of(outputs)
         self.outputs, results = split_outputs(outputs, getattr(self._model, "output_names", []))
@@ -74,38 +90,48 @@ class ModelGraph:
     def _record(self) -> None:
         self.lookups: list[Lookup] = []
         self.stand_ins: list[tf.Tensor] = []
+        self.searches: list[Search] = []
+        self.found: list[BestRows] = []
         specs = tensor_specs(self.inputs)
 
         def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
             self.feeds = dict(zip(specs, tensors, strict=True))
             self._graph = tf.compat.v1.get_default_graph()
-            self.results = self.call(self.feeds, self._stand_in)
+            self.results = self.call(self.feeds, self._stand_in, self._stand_in_for_search)
             return list(self.results.values())
 
         # Unlike a tf.function, this graph can be cut at any tensor.
         self.function = tf.compat.v1.wrap_function(run, list(specs.values()))
 
     def _stand_in(self, lookups: list[Lookup]) -> list[tf.Tensor]:
-        if not self._inline and tf.compat.v1.get_default_graph() is not self._graph:
-            # The function would keep this trace, and go on to train with it.
-            raise ValueError(
-                f"{lookups[0].store.label} is looked up inside a tf.function of a model that "
-                "needs AutoGraph. Call the layer outside that function."
-            )
         stand_ins = [
-            tf.compat.v1.placeholder_with_default(
-                tf.zeros((bag_count(lookup.bags), lookup.store.output_dim)),
-                (None, lookup.store.output_dim),
-            )
-            for lookup in lookups
+            self._fed(zeros, lookup.store, lookup.store.output_dim)
+            for zeros, lookup in zip(zeros_for(lookups), lookups, strict=True)
         ]
         self.lookups += lookups
         self.stand_ins += stand_ins
         return stand_ins
 
+    def _stand_in_for_search(self, search: Search) -> BestRows:
+        self.searches.append(search)
+        self.found.append(
+            BestRows(*(self._fed(x, search.store, search.k) for x in nothing_for(search)))
+        )
+        return self.found[-1]
+
+    def _fed(self, default: tf.Tensor, store: Store, width: int) -> tf.Tensor:
+        if not self._inline and tf.compat.v1.get_default_graph() is not self._graph:
+            # The function would keep this trace, and go on to train with it.
+            raise ValueError(
+                f"{store.label} is looked up inside a tf.function of a model that needs "
+                "AutoGraph. Call the layer outside that function."
+            )
+        return tf.compat.v1.placeholder_with_default(default, (None, width))
+
     def _as_used(self, field: Field, joined: Any) -> Field:
         """The field, with what the graph shows of the way that the model reads it."""
         ids = [lookup.bags.ids.op for lookup in self.lookups]
+        ids += [search.excluded.ids.op for search in self.searches]
         behind = ancestors(ids, lambda tensor: not tensor.dtype.is_floating, True)
         # Ids inside control flow are in another graph, so they could come from any input.
         hidden = any(op.graph is not self._graph for op in ids)

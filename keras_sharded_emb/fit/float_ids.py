@@ -10,9 +10,17 @@ import tensorflow as tf
 
 from keras_sharded_emb.internals.classes import set_untracked
 from keras_sharded_emb.internals.ops import ancestors
+from keras_sharded_emb.kernels.interface import BestRows
 from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.lookup.inputs import check_id_type
-from keras_sharded_emb.lookup.interception import Lookup, intercepted, interceptor, zeros_for
+from keras_sharded_emb.lookup.interception import (
+    Lookup,
+    Search,
+    intercepted,
+    interceptor,
+    nothing_for,
+    zeros_for,
+)
 from keras_sharded_emb.text import quoted
 
 
@@ -107,12 +115,16 @@ def _inputs_behind_ids(model: keras.Model, declared: list[keras.KerasTensor]) ->
         ids.extend(lookup.bags.ids.op for lookup in lookups)
         return zeros_for(lookups)
 
+    def record_search(search: Search) -> BestRows:
+        ids.append(search.excluded.ids.op)
+        return nothing_for(search)
+
     def run(*tensors: Any) -> None:
         for place, tensor in enumerate(tensors):
             parts = tf.nest.flatten(tensor, expand_composites=True)
             places[parts[int(isinstance(tensor, tf.SparseTensor))].op.name] = place
         is_nested = len(tensors) > 1
-        with intercepted(record):
+        with intercepted(record, record_search):
             model(keras.tree.pack_sequence_as(model.input, tensors) if is_nested else tensors[0])
 
     tf.function(run, list(map(_spec, declared)), autograph=False).get_concrete_function()

@@ -2,17 +2,18 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager.record import could_possibly_record
+from tensorflow.python.eager.record import could_possibly_record, stop_recording
 from tensorflow.python.framework.ops import gradient_registry
 
 from keras_sharded_emb.internals.callers import frames
-from keras_sharded_emb.internals.ops import OWN_CALL
+from keras_sharded_emb.internals.ops import OWN_CALL, is_needed
 
 Made = TypeVar("Made")
 
@@ -47,6 +48,30 @@ def tape_graph() -> tf.Graph | None:
 def may_be_differentiated() -> bool:
     """Whether a tape is open, or may be when the present trace runs."""
     return not tf.executing_eagerly() or bool(could_possibly_record())
+
+
+def unrecorded() -> contextlib.AbstractContextManager[None]:
+    """Hides ops from any open tape, which would keep their results, such as each block's logits."""
+    return stop_recording()  # type: ignore[no-any-return]
+
+
+def on_demand(make: Callable[[], Made], make_empty: Callable[[], Made]) -> Made:
+    """What `make` gives, unless the finished trace turns out to have no use for it.
+
+    TensorFlow would not prune it, since a later write to a variable waits for every earlier read.
+    """
+    graph = weakref.ref(tf.compat.v1.get_default_graph())
+
+    @functools.cache
+    def is_wanted() -> np.bool_:
+        traced = graph()
+        return np.bool_(
+            traced is None or any(is_needed(traced.get_operation_by_name(x)) for x in names)
+        )
+
+    made: Made = tf.cond(call_python(is_wanted, [], tf.bool, ()), make, make_empty)
+    names = [tensor.op.name for tensor in tf.nest.flatten(made)]
+    return made
 
 
 @contextlib.contextmanager

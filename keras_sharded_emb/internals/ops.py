@@ -12,6 +12,8 @@ ADDING_OPS |= {"SelectV2", "If", "StatelessIf"}
 RANDOM_OP = re.compile("Random|TruncatedNormal|Multinomial|Sampler")
 # The name scope of our own calls into Python.
 OWN_CALL = "kse_python"
+# The name of the collectives behind `kse.all_gather`.
+GATHER = "kse_all_gather"
 
 
 def ancestors(
@@ -62,9 +64,9 @@ def our_collectives(graph: tf.Graph, at_any_depth: bool = False) -> list[str]:
 
 
 def has_gathered(tensor: tf.Tensor) -> bool:
-    """Whether a traced tensor's values come from an allgather."""
+    """Whether a traced tensor's values come from `kse.all_gather`."""
     ends = [tensor.op] if tf.is_symbolic_tensor(tensor) else []
-    return any(op.type == "HorovodAllgather" for op in ancestors(ends))
+    return any(op.type == "HorovodAllgather" and GATHER in op.name for op in ancestors(ends))
 
 
 def parts_of(gradient: tf.IndexedSlices) -> list[tuple[tf.Tensor, tf.Tensor]]:
@@ -76,6 +78,18 @@ def parts_of(gradient: tf.IndexedSlices) -> list[tuple[tf.Tensor, tf.Tensor]]:
     if values.type == indices.type == "ConcatV2" and len(values.inputs) == len(indices.inputs):
         return list(zip(values.inputs[:-1], indices.inputs[:-1], strict=True))
     return [(gradient.values, gradient.indices)]
+
+
+def is_needed(op: tf.Operation) -> bool:
+    """Whether a finished trace returns anything that an op's values lead to, or acts on it."""
+    results, pending, seen = {tensor.op for tensor in op.graph.outputs}, [op], {op}
+    while pending:
+        users = {user for tensor in pending.pop().outputs for user in tensor.consumers()} - seen
+        if any(user in results or user.op_def.is_stateful for user in users):
+            return True
+        seen |= users
+        pending += users
+    return False
 
 
 def is_check(op: tf.Operation) -> bool:

@@ -125,7 +125,7 @@ def verify_source(
 
 def _verify_export(folder: Path, progress: Callable[[int], Progress]) -> list[str]:
     description = check_export(folder)
-    if not description.lookups:
+    if not description.table_uses:
         return []
     shards = find_dump(folder / SHARDS)
     check_shards(folder, description, read_manifest(shards))

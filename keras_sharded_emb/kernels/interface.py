@@ -234,6 +234,13 @@ class Ranking(NamedTuple):
     scores: list[Shards]
 
 
+class BestRows(NamedTuple):
+    """For each query some scores and their ids, `(queries, k)`. An empty place scores `-inf`."""
+
+    scores: tf.Tensor
+    ids: tf.Tensor
+
+
 class Kernels(Protocol):
     name: str
     # How many variables share a dynamic table's column.
@@ -305,6 +312,15 @@ class Kernels(Protocol):
 
         Returns int64 `(n, 2)`: the place of the update and the address of each row that it has
         *spoiled*. That is, a finite value there is so no longer, or an infinite one is now NaN.
+        """
+
+    def keep_best(
+        self, best: BestRows, queries: tf.Tensor, rows: tf.Tensor, ids: tf.Tensor, excluded: Bags
+    ) -> BestRows:
+        """The best of `best` and some more rows, in an order of the kernel set's own.
+
+        A higher dot product is better, and then a lower id. NaN is no score. `excluded` has a bag
+        of ascending ids for each query.
         """
 
     def new_shard(self, ids: range, column: Column, seed: int, initial: Uniform) -> tf.Variable:

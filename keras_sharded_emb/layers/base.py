@@ -67,7 +67,10 @@ class IdLayer(keras.Layer):
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(*map(_lists_to_arrays, args), **kwargs)
+        return super().__call__(*self._as_tensors(*args), **kwargs)
+
+    def _as_tensors(self, *arguments: Any) -> list[Any]:
+        return list(map(_lists_to_arrays, arguments))
 
     def build(self, *shapes: Any, **named_shapes: Any) -> None:
         """Nothing is left to build: the rows exist from construction on."""
@@ -122,12 +125,19 @@ class TableLayer(IdLayer):
             )
             lookups.append(Lookup(name, store, bags, feature.combiner))
             reshapes.append(reshape)
-        return fusion.LayerCall((ids, weights), lookups, reshapes, self._learning())
+        return fusion.LayerCall((ids, weights), lookups, reshapes, self.learning_stores())
 
-    def look_up(self, lookups: list[Lookup], training: Any) -> list[tf.Tensor]:
-        """The float32 result of each lookup's bags."""
-        found = look_up(lookups, self._learning(), self._mode(training), self.wire_dtype)
+    def look_up(
+        self, lookups: list[Lookup], training: Any, is_exact: bool = False
+    ) -> list[tf.Tensor]:
+        """The float32 result of each lookup's bags. With `is_exact` they travel as float32 too."""
+        wire_dtype = None if is_exact else self.wire_dtype
+        found = look_up(lookups, self.learning_stores(), self._mode(training), wire_dtype)
         return self._penalised(found)
+
+    def padding_ids(self, store: Store) -> list[int | str]:
+        """The ids of one of its tables that stand for nothing."""
+        raise NotImplementedError
 
     def _feature_calls(self, ids: Any, weights: Any) -> list[FeatureCall]:
         raise NotImplementedError
@@ -144,18 +154,18 @@ class TableLayer(IdLayer):
             for reshape, result in zip(call.reshapes, results, strict=True)
         ]
 
-    def _learning(self) -> set[Store]:
+    def learning_stores(self) -> set[Store]:
         return {shard.store for shard in self._shards if shard.trainable and self.trainable}
 
     def _mode(self, training: Any) -> bool | None:
         is_training = mode.is_training(training)
-        if is_training and not self._learning() and self.table_stores()[0].job.size > 1:
+        if is_training and not self.learning_stores() and self.table_stores()[0].job.size > 1:
             refuse_unsynchronised_fit()
         return is_training
 
     def _penalised(self, found: fusion.Found) -> list[tf.Tensor]:
         """Adds the regularizers' loss for the rows that were served, and returns the results."""
-        (results, served), learning = found, self._learning()
+        (results, served), learning = found, self.learning_stores()
         penalised = {
             store: requests
             for store, requests in served.items()

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_sharded_emb.internals.sharing import mark_as_shared
 from keras_sharded_emb.layers.base import FeatureCall, TableLayer, output_shape
 from keras_sharded_emb.layers.rows import RowAccess
 from keras_sharded_emb.tables.store import Store
@@ -108,6 +109,7 @@ class EmbeddingCollection(TableLayer):
         }
 
     def get_config(self) -> dict[str, Any]:
+        mark_as_shared(self)
         features = [
             {**vars(feature), "table": feature.table.name, "name": name}
             for name, feature in self.features.items()
@@ -132,6 +134,10 @@ class EmbeddingCollection(TableLayer):
             name, table_name = feature.pop("name"), feature.pop("table")
             features[name] = Feature(tables[table_name], **feature)
         return cls(features, **config)
+
+    def padding_ids(self, store: Store) -> list[int | str]:
+        given = (x.padding_id for name, x in self.features.items() if self._store(name) is store)
+        return list(dict.fromkeys(padding for padding in given if padding is not None))
 
     def _feature_calls(self, ids: Any, weights: Any) -> list[FeatureCall]:
         calls = []

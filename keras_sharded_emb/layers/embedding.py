@@ -8,11 +8,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.internals.sharing import mark_as_shared
 from keras_sharded_emb.layers.base import FeatureCall, TableLayer, output_shape
 from keras_sharded_emb.layers.rows import RowAccess
 from keras_sharded_emb.specs.disk import Disk
 from keras_sharded_emb.specs.layout import ROW_DTYPE, row_chunks
 from keras_sharded_emb.specs.texts import STRING
+from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.tables.table import Feature, Table, with_objects
 
 NO_LORA = "A step already changes only the rows that it touches, so train the table itself"
@@ -96,6 +98,9 @@ class OneTable(RowAccess, TableLayer):
         """The class has the shapes. Only in training does a dynamic table create rows."""
         return self._embed(ids, weights, training)[0]
 
+    def padding_ids(self, store: Store) -> list[int | str]:
+        return [0] if self.mask_zero else [] if self.padding_id is None else [self.padding_id]
+
     def _feature_calls(self, ids: Any, weights: Any) -> list[FeatureCall]:
         return [FeatureCall(None, self._feature, self.store, ids, weights)]
 
@@ -113,6 +118,7 @@ class OneTable(RowAccess, TableLayer):
         return None if self.combiner else self._mask(ids, masked, previous_mask)
 
     def get_config(self) -> dict[str, Any]:
+        mark_as_shared(self)
         table = self.store.table.get_config()
         config = {
             "name": self.name,

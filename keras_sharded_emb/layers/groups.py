@@ -13,15 +13,13 @@ from keras_sharded_emb.internals.graphs import custom_gradient
 from keras_sharded_emb.kernels.interface import Bags, Gradient
 from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of
 from keras_sharded_emb.kernels.portable.texts import homes_of
-from keras_sharded_emb.layers.base import IdLayer, output_shape
-from keras_sharded_emb.layers.collection import CollectionTable
-from keras_sharded_emb.layers.embedding import OneTable
+from keras_sharded_emb.layers.base import output_shape
+from keras_sharded_emb.layers.borrowing import BorrowingLayer
 from keras_sharded_emb.lookup.inputs import flatten
 from keras_sharded_emb.lookup.interception import Lookup, interceptor
 from keras_sharded_emb.specs.texts import as_bytes, as_str, join_texts, shown
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.tables.table import COMBINERS
-from keras_sharded_emb.text import quoted
 
 
 class Memberships:
@@ -63,7 +61,7 @@ class Memberships:
 
 
 @keras.saving.register_keras_serializable("keras_sharded_emb")
-class GroupEmbedding(IdLayer):
+class GroupEmbedding(BorrowingLayer):
     """Maps a group id to the pooled rows of its members, in a table that other lookups use too.
 
     Each distinct group of a batch is pooled once, and the gradients of all lookups merge into one
@@ -88,19 +86,10 @@ class GroupEmbedding(IdLayer):
     def __init__(
         self, embedding: Any, groups: Any, *, combiner: str = "mean", **kwargs: Any
     ) -> None:
-        if not isinstance(embedding, (OneTable, CollectionTable)):
-            raise TypeError(
-                f"embedding is {embedding!r}. Give a ShardedEmbedding, a DynamicEmbedding or "
-                "collection.tables[name]."
-            )
         if combiner not in COMBINERS[:-1]:
             raise ValueError(f"combiner is {combiner!r}. Use one of {COMBINERS[:-1]}.")
-        if kwargs.get("trainable") is False:
-            raise ValueError("A GroupEmbedding has no rows of its own. Freeze `embedding` instead.")
-        super().__init__(**kwargs)
+        super().__init__(embedding, **kwargs)
         self.combiner = combiner
-        self.store = embedding.store
-        self.embedding: Any = embedding if isinstance(embedding, OneTable) else embedding.collection
         ids, splits, members = _sorted_groups(groups, self.store)
         if len(bad := self.store.out_of_range(members)):
             group = shown(ids[np.searchsorted(splits, bad[0], "right") - 1])
@@ -109,11 +98,6 @@ class GroupEmbedding(IdLayer):
                 f"member {members[bad[0]]}. Raise input_dim, or mend the group."
             )
         self._memberships = Memberships(ids, splits, members)
-        self.built = True
-
-    @property
-    def _label(self) -> str:
-        return f"GroupEmbedding {quoted(self.name)}"
 
     @property
     def checksum(self) -> int:
@@ -123,14 +107,14 @@ class GroupEmbedding(IdLayer):
     def call(self, ids: Any, training: Any = None) -> tf.Tensor:
         """The class has the shapes. Only in training does a dynamic table create rows."""
         flat, reshape = flatten(
-            ids, None, False, None, self._label, False, self._memberships.has_texts
+            ids, None, False, None, self.label, False, self._memberships.has_texts
         )
         if self.store.counts_keys and interceptor.get() is None:
             # Admission and eviction count every occurrence, however the ranks share the batch.
             groups, positions = flat.ids, tf.range(tf.size(flat.ids, tf.int64))
         else:
             groups, positions = tf.unique(flat.ids, tf.int64)
-        bags = self._memberships.bags(groups, self._label)
+        bags = self._memberships.bags(groups, self.label)
         (pooled,) = self.embedding.look_up(
             [Lookup(None, self.store, bags, self.combiner)], training
         )
@@ -138,7 +122,7 @@ class GroupEmbedding(IdLayer):
 
     def compute_output_spec(self, ids: Any, training: Any = None) -> keras.KerasTensor:
         return self._spec(
-            ids, self.store.output_dim, False, self._label, self._memberships.has_texts
+            ids, self.store.output_dim, False, self.label, self._memberships.has_texts
         )
 
     def compute_output_shape(self, ids_shape: Any) -> tuple[int | None, ...]:
@@ -150,25 +134,18 @@ class GroupEmbedding(IdLayer):
     def get_config(self) -> dict[str, Any]:
         memberships = self._memberships
         members = np.split(_plain(memberships.members), memberships.splits.numpy()[1:-1])
-        # Keras marks a layer as shared when it meets it again, too late for an earlier copy.
-        keras.saving.serialize_keras_object(self.embedding)
         return {
-            "name": self.name,
-            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
-            "embedding": keras.saving.serialize_keras_object(self.embedding),
-            "table": None if isinstance(self.embedding, OneTable) else self.store.table.name,
+            **super().get_config(),
             "group_ids": _plain(memberships.ids).tolist(),
             "members": [group.tolist() for group in members],
             "combiner": self.combiner,
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "GroupEmbedding":
+    def from_config(cls, config: dict[str, Any]) -> Any:
         config = dict(config)
-        embedding = keras.saving.deserialize_keras_object(config.pop("embedding"))
-        table = config.pop("table")
         groups = dict(zip(config.pop("group_ids"), config.pop("members"), strict=True))
-        return cls(embedding if table is None else embedding.tables[table], groups, **config)
+        return super().from_config({**config, "groups": groups})
 
     def _repeat(self, pooled: tf.Tensor, positions: Bags) -> tf.Tensor:
         if interceptor.get() is not None:

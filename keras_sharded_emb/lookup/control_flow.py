@@ -15,6 +15,7 @@ from keras_sharded_emb.internals.variables import UnwatchedView
 from keras_sharded_emb.kernels.interface import Bags, Gradient
 from keras_sharded_emb.lookup.gradients import Backward, as_dense, with_table_gradients
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.tables.updates import Terms, merge, whole
 
 
 class Detour:
@@ -44,7 +45,7 @@ class Detour:
         def attached(*tensors: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[Any]]]:
             def gradient(*upstream: Any) -> list[Any]:
                 terms = backward(list(map(as_dense, upstream, outputs)))
-                merged = {store: store.kernels.merge([terms[store]])[0] for store in handles}
+                merged = {store: whole(merge({store: terms[store]})[store]) for store in handles}
                 writes = [
                     _append(handle, part)
                     for store, sums in merged.items()
@@ -59,7 +60,7 @@ class Detour:
 
         return list(attached(*outputs, self._token))
 
-    def _collect(self, upstream: list[tf.Tensor]) -> dict[Store, list[Gradient]]:
+    def _collect(self, upstream: list[tf.Tensor]) -> Terms:
         with tf.control_dependencies(upstream):
             return {store: [rows.take()] for store, rows in self._aside.items()}
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_sharded_emb.internals.graphs import custom_gradient
+from keras_sharded_emb.internals.graphs import custom_gradient, on_demand
 from keras_sharded_emb.internals.ops import parts_of
 from keras_sharded_emb.kernels.interface import Bags, Gradient
 from keras_sharded_emb.kernels.portable.rows import split_by_shard
+from keras_sharded_emb.tables.every_row import EveryRow, Term
 from keras_sharded_emb.tables.store import Store
-from keras_sharded_emb.tables.updates import Terms
+from keras_sharded_emb.tables.updates import Terms, merge
 
 # On a traced gradient tensor: the terms that it would sum. An optimizer that gets the tensor
 # untouched merges and updates in one pass, and TensorFlow prunes the separate merge.
@@ -42,11 +43,7 @@ def with_table_gradients(
         def gradient(*upstream: Any) -> list[Any]:
             terms = backward(list(map(as_dense, upstream, outputs)))
             terms = keep(terms) if keep else {store: terms[store] for store in stores}
-            merged = stores[0].kernels.merge(list(terms.values())) if terms else []
-            pieces = {
-                store: _as_slices(store, sums, terms[store])
-                for store, sums in zip(terms, merged, strict=True)
-            }
+            pieces = {x: _as_slices(x, _held(sums), terms[x]) for x, sums in merge(terms).items()}
             slices = [x for store in stores for x in pieces.get(store, [None] * len(store.anchors))]
             return [*[None] * len(outputs), *slices]
 
@@ -55,7 +52,7 @@ def with_table_gradients(
     return list(attach(*outputs, *(anchor.handle for anchor in anchors)))
 
 
-def terms_of(store: Store, gradients: list[Any]) -> list[Gradient]:
+def terms_of(store: Store, gradients: list[Any]) -> list[Term]:
     """A table's gradient, from what an optimizer got for each of its anchors."""
     for gradient in gradients:
         if not (gradient is None or isinstance(gradient, tf.IndexedSlices)):
@@ -64,10 +61,10 @@ def terms_of(store: Store, gradients: list[Any]) -> list[Gradient]:
                 "tf.IndexedSlices: change only its `values`, clip through the optimizer's "
                 "arguments, and penalise rows with embeddings_regularizer."
             )
-    deferred = _deferred_terms(gradients[0]) if len(gradients) == 1 else None
+    deferred = _deferred_terms(gradients)
     if deferred is not None:
         return deferred
-    terms = []
+    terms: list[Term] = []
     for place, gradient in enumerate(gradients):
         if gradient is not None:
             addresses = tf.cast(gradient.indices, tf.int64)
@@ -78,24 +75,43 @@ def terms_of(store: Store, gradients: list[Any]) -> list[Gradient]:
     return terms
 
 
-def _as_slices(store: Store, sums: Gradient, terms: list[Gradient]) -> list[tf.IndexedSlices]:
-    if not tf.executing_eagerly():
-        setattr(sums.values, TERMS, (sums.bags.ids, terms))
+def _held(term: Term) -> Gradient:
+    """A gradient for every row is made whole only if something besides our optimizer uses it."""
+    if not isinstance(term, EveryRow):
+        return term
+    if tf.executing_eagerly():
+        return term.whole()
+
+    def whole() -> tuple[tf.Tensor, tf.Tensor]:
+        bags, values = term.whole()
+        return bags.ids, values
+
+    width = term.scan.store.output_dim
+    addresses, values = on_demand(whole, lambda: (tf.zeros(0, tf.int64), tf.zeros((0, width))))
+    return Gradient(Bags(addresses), values)
+
+
+def _as_slices(store: Store, sums: Gradient, terms: list[Term]) -> list[tf.IndexedSlices]:
     parts = split_by_shard(len(store.anchors), sums.bags.ids, sums.values)
+    for offsets, values in () if tf.executing_eagerly() else parts:
+        setattr(values, TERMS, (offsets, terms))
     return [
         tf.IndexedSlices(values, offsets, tf.constant(anchor.shape.as_list(), tf.int64))
         for anchor, (offsets, values) in zip(store.anchors, parts, strict=True)
     ]
 
 
-def _deferred_terms(gradient: tf.IndexedSlices | None) -> list[Gradient] | None:
-    if gradient is None or not tf.is_symbolic_tensor(gradient.values):
-        return None
-    parts: list[Any] = [
-        (getattr(values, TERMS, (None, [])), ids) for values, ids in parts_of(gradient)
-    ]
-    is_untouched = all(marked is ids for (marked, _), ids in parts)
-    return [term for (_, terms), _ in parts for term in terms] if is_untouched else None
+def _deferred_terms(gradients: list[tf.IndexedSlices | None]) -> list[Term] | None:
+    """The terms behind the anchors' gradients, if all of those are as a tape gave them."""
+    found = []
+    for gradient in gradients:
+        if gradient is None or not tf.is_symbolic_tensor(gradient.values):
+            return None
+        parts: list[Any] = [(getattr(x, TERMS, (None, [])), ids) for x, ids in parts_of(gradient)]
+        if any(marked is not ids for (marked, _), ids in parts):
+            return None
+        found.append([term for (_, terms), _ in parts for term in terms])
+    return found[0] if len({tuple(map(id, terms)) for terms in found}) == 1 else None
 
 
 def as_dense(gradient: Any, output: tf.Tensor) -> tf.Tensor:

@@ -71,11 +71,11 @@ def flatten(
         values, flat_weights, splits, reshape = _from_sparse(ids, flat_weights, pooled)
     else:
         values, splits, reshape = _from_rows(ids, pooled)
-    bags = Bags(_widened(values), splits, flat_weights)
+    bags = Bags(widened(values), splits, flat_weights)
     if padding_id is None:
         return Flat(bags, reshape)
 
-    present = _is_present(bags.ids, padding_id)
+    present = is_present(bags.ids, padding_id)
     places = tf.where(present)
     kept = Bags(
         tf.gather_nd(bags.ids, places),
@@ -92,18 +92,18 @@ def flatten(
 def presence(ids: Any, padding_id: Padding) -> tf.Tensor:
     """The Keras mask of an unpooled feature."""
     if not isinstance(ids, (tf.RaggedTensor, tf.SparseTensor)) and padding_id is not None:
-        return _is_present(tf.convert_to_tensor(ids), padding_id)
+        return is_present(tf.convert_to_tensor(ids), padding_id)
     bags, reshape = flatten(ids, None, False, padding_id, "A mask", False, ids.dtype == tf.string)
     return reshape(tf.ones_like(bags.ids, tf.float32)[:, None])[..., 0] > 0
 
 
-def _widened(ids: tf.Tensor) -> tf.Tensor:
+def widened(ids: tf.Tensor) -> tf.Tensor:
     return ids if ids.dtype == tf.string else tf.cast(ids, tf.int64)
 
 
-def _is_present(ids: tf.Tensor, padding_id: int | str) -> tf.Tensor:
+def is_present(ids: tf.Tensor, padding_id: int | str) -> tf.Tensor:
     padding = padding_id.encode(errors=ERRORS) if isinstance(padding_id, str) else padding_id
-    return tf.not_equal(_widened(ids), padding)
+    return tf.not_equal(widened(ids), padding)
 
 
 def _well_formed(ids: Any, owner: str) -> Any:

@@ -1,16 +1,20 @@
-"""Lets an export trace a model with its lookups answered by something else."""
+"""Lets an export trace a model with its lookups and searches answered by something else."""
 
 import contextlib
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from keras_sharded_emb.internals.patches import setting
-from keras_sharded_emb.kernels.interface import Bags
+from keras_sharded_emb.kernels.interface import Bags, BestRows
 from keras_sharded_emb.kernels.portable.bags import bag_count
+from keras_sharded_emb.kernels.portable.top_k import no_rows
 from keras_sharded_emb.tables.store import Store
+
+# The name of an op whose value an export cannot give.
+UNSERVED = "kse_softmax_loss"
 
 
 class Lookup(NamedTuple):
@@ -22,10 +26,21 @@ class Lookup(NamedTuple):
     combiner: str | None = None
 
 
+class Search(NamedTuple):
+    """One call of `TopK`, with a matrix of queries. The ids in each excluded bag ascend."""
+
+    store: Store
+    queries: tf.Tensor
+    excluded: Bags
+    k: int
+
+
 # Returns the float32 `(bags, width)` weighted sums. The weights already include any divisor.
 Answer = Callable[[list[Lookup]], list[tf.Tensor]]
+Searcher = Callable[[Search], BestRows]
 
 interceptor: contextvars.ContextVar[Answer | None] = contextvars.ContextVar("answer", default=None)
+searcher: contextvars.ContextVar[Searcher] = contextvars.ContextVar("searcher")
 
 
 def zeros_for(lookups: list[Lookup]) -> list[tf.Tensor]:
@@ -33,6 +48,12 @@ def zeros_for(lookups: list[Lookup]) -> list[tf.Tensor]:
     return [tf.zeros((bag_count(each.bags), each.store.output_dim)) for each in lookups]
 
 
-def intercepted(answer: Answer) -> contextlib.AbstractContextManager[None]:
+def nothing_for(search: Search) -> BestRows:
+    return no_rows(search.queries, search.k, search.excluded.ids.dtype)
+
+
+@contextlib.contextmanager
+def intercepted(answer: Answer, search: Searcher = nothing_for) -> Iterator[None]:
     """Inside it, layers use stock ops only and touch neither their stores nor other ranks."""
-    return setting(interceptor, answer)
+    with setting(interceptor, answer), setting(searcher, search):
+        yield

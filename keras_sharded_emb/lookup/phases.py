@@ -146,7 +146,7 @@ def backward(passed: ForwardPass, learning: Collection[Store], upstream: list[tf
             served = exchange.pieces(exchange.requests.served, list(places))
             arrived = kernels.unpack(send_vectors(exchange, spread, served, "gradients"))
         by_place.update(zip(places.values(), arrived, strict=True))
-    terms = collections.defaultdict(list)
+    terms: Terms = collections.defaultdict(list)
     for place, lookup in enumerate(passed.lookups):
         terms[lookup.store].append(Gradient(passed.served[place], by_place[place]))
     return terms

@@ -1,26 +1,20 @@
 """A step's gradients, dense and per table, and what is done to all of them together."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
-from keras_sharded_emb.kernels.interface import Gradient
+from keras_sharded_emb.tables.every_row import EveryRow, Term
 from keras_sharded_emb.tables.store import Store
-from keras_sharded_emb.tables.updates import Terms, by_kernels
+from keras_sharded_emb.tables.updates import Terms, by_kernels, whole
 
-Merged = dict[Store, Gradient]
-
-
-def merge(tables: Terms) -> Merged:
-    merged: Merged = {}
-    for kernels, stores in by_kernels(tables).items():
-        merged.update(zip(stores, kernels.merge([tables[key] for key in stores]), strict=True))
-    return merged
+Merged = dict[Store, Term]
 
 
 def scaled(tables: Merged, factor: tf.Tensor | float) -> Merged:
-    return {key: each._replace(values=each.values * factor) for key, each in tables.items()}
+    return {key: _mapped(each, lambda values: values * factor) for key, each in tables.items()}
 
 
 def average_replicas(
@@ -36,7 +30,8 @@ def average_replicas(
     parts = [tf.math.multiply_no_nan(tf.cast(gradient, wide), weight) for gradient in dense]
     groups = by_kernels(key for key in tables if not key.is_remote)
     for kernels, stores in groups.items():
-        terms, scale = [tables[key] for key in stores], job.batch_fraction.read_value()
+        terms = [list(map(whole, tables[key])) for key in stores]
+        scale = job.batch_fraction.read_value()
         parts.append(tf.cast(kernels.pack_replicas(terms, _shapes(stores), scale), wide))
     sums = iter(job.sum_over_ranks([*parts, *riders], "kse_gradients"))
     dense = [tf.cast(next(sums), gradient.dtype) for gradient in dense]
@@ -54,8 +49,7 @@ def _shapes(stores: list[Store]) -> list[tuple[int, int]]:
 def squared_norms(job: Job, tables: Merged) -> dict[Store, tf.Tensor]:
     """Of each whole table's gradient; not finite if any of its values is not."""
     squares = [
-        tf.reduce_sum(tf.square(tf.cast(gradient.values, tf.float64)))
-        * (1.0 if store.is_remote or job.rank == 0 else 0.0)
+        _sum_of_squares(gradient) * (1.0 if store.is_remote or job.rank == 0 else 0.0)
         for store, gradient in tables.items()
     ]
     return dict(zip(tables, job.sum_over_ranks(squares, "kse_norms"), strict=True))
@@ -65,11 +59,23 @@ def clip_factor(squared_norm: tf.Tensor, limit: float) -> tf.Tensor:
     return tf.cast(limit / tf.maximum(tf.sqrt(squared_norm), limit), tf.float32)
 
 
-def clipped(gradient: Gradient, optimizer: Any, squared_norm: tf.Tensor | None) -> Gradient:
+def clipped(term: Term, optimizer: Any, squared_norm: tf.Tensor | None) -> Term:
     """Applies the `clipnorm` or `clipvalue` of a table's optimizer."""
-    values, limit = gradient.values, optimizer.clipvalue
     if optimizer.clipnorm:
-        values *= clip_factor(squared_norm, optimizer.clipnorm)
-    elif limit:
-        values = tf.clip_by_value(values, -limit, limit)
-    return gradient._replace(values=values)
+        factor = clip_factor(squared_norm, optimizer.clipnorm)
+        return _mapped(term, lambda values: values * factor)
+    if limit := optimizer.clipvalue:
+        return _mapped(term, lambda values: tf.clip_by_value(values, -limit, limit))
+    return term
+
+
+def _mapped(term: Term, change: Callable[[tf.Tensor], tf.Tensor]) -> Term:
+    if isinstance(term, EveryRow):
+        return term.mapped(change)
+    return term._replace(values=change(term.values))
+
+
+def _sum_of_squares(term: Term) -> tf.Tensor:
+    if isinstance(term, EveryRow):
+        return term.fold(lambda total, x: total + _sum_of_squares(x), tf.zeros((), tf.float64))
+    return tf.reduce_sum(tf.square(tf.cast(term.values, tf.float64)))

@@ -12,7 +12,7 @@ from keras_sharded_emb.internals.conventions import call_count
 from keras_sharded_emb.optimizers import gradients
 from keras_sharded_emb.optimizers.table_trainer import TableTrainer
 from keras_sharded_emb.tables.store import StepCounts, Store
-from keras_sharded_emb.tables.updates import Sizes, Terms, apply_gradients
+from keras_sharded_emb.tables.updates import Sizes, Terms, apply_gradients, merge, whole
 
 
 class TableStep:
@@ -51,19 +51,19 @@ class TableStep:
             return dense
 
         scale = tf.cast(self.optimizer.scale_loss(tf.constant(1.0)), tf.float32)
-        merged = gradients.scaled(gradients.merge(tables), 1 / scale)
+        merged = gradients.scaled(merge(tables), 1 / scale)
         finite = due = tf.constant(True)
         pending = {store: each for store in tables if (each := self._trainers[store].pending)}
         if pending:
             due = tf.equal((call_count(core) + 1) % steps, 0)
-            totals = gradients.merge({key: [pending[key].get(), merged[key]] for key in merged})
+            totals = merge({key: [pending[key].get(), whole(merged[key])] for key in merged})
             merged = gradients.scaled(totals, 1 / steps)
         norms = gradients.squared_norms(self._job, merged) if by_norm or may_skip else {}
         if may_skip:
             checks = [tf.reduce_all(tf.math.is_finite(part)) for part in (*dense, *norms.values())]
             finite = tf.reduce_all(checks)
         for store, each in pending.items():
-            when(finite, functools.partial(each.set, totals[store], due))
+            when(finite, functools.partial(each.set, whole(totals[store]), due))
         if core.global_clipnorm:
             squares = list(norms.values())
             dense, factor = self._clip_dense(variables, dense, squares, scale, finite, due)

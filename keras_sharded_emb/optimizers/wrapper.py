@@ -9,12 +9,12 @@ import tensorflow as tf
 from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.internals.conventions import count_after
 from keras_sharded_emb.internals.members import parts_of_optimizer, slot_owners
-from keras_sharded_emb.kernels.interface import Gradient
 from keras_sharded_emb.layers.variables import store_of
 from keras_sharded_emb.lookup.gradients import terms_of
 from keras_sharded_emb.optimizers import dense_watch, gradients
 from keras_sharded_emb.optimizers.table_step import TableStep, when
 from keras_sharded_emb.optimizers.table_trainer import TableTrainer, build_trainers
+from keras_sharded_emb.tables.every_row import EveryRow, Term
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.tables.updates import Terms, counted_rows
 
@@ -322,8 +322,10 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
         when(tf.equal(self._parts.calls.assign_add(1), 2), compare)
 
 
-def _awaited(term: Gradient) -> list[tf.Tensor]:
+def _awaited(term: Term) -> list[tf.Tensor]:
     """What shows that a lookup has succeeded. One that fails must not count as a step."""
+    if isinstance(term, EveryRow):
+        return [term.source]
     return [each for each in (term.bags.ids, term.values) if tf.is_tensor(each)]
 
 

@@ -11,10 +11,10 @@ import tensorflow as tf
 from keras_sharded_emb.dump.errors import DumpError
 from keras_sharded_emb.dump.export_format import (
     PREPROCESS,
+    QUERY,
     SERVE,
     Description,
     Field,
-    LookupNames,
     assemble,
     check_shards,
     mixed_export,
@@ -22,8 +22,7 @@ from keras_sharded_emb.dump.export_format import (
 )
 from keras_sharded_emb.dump.folders import SHARDS, surviving
 from keras_sharded_emb.dump.reader import Dump, TableReader
-from keras_sharded_emb.kernels.portable.bags import LONGEST_RUN
-from keras_sharded_emb.kernels.portable.texts import homes_of
+from keras_sharded_emb.serving.rows import pool, search
 from keras_sharded_emb.step.batches import array_to_tensor
 
 Tensors = dict[str, tf.Tensor]
@@ -34,7 +33,7 @@ class LoadedExport:
 
     def __init__(self, folder: Path, description: Description) -> None:
         self.description = description
-        self._tables = _open_tables(folder, description) if description.lookups else {}
+        self._tables = _open_tables(folder, description) if description.table_uses else {}
         try:
             self._model = _load_saved_model(folder)
         except Exception as error:
@@ -46,21 +45,31 @@ class LoadedExport:
         if found is None or found.numpy().decode() != description.id:
             raise mixed_export(folder, "SavedModel")
         self._signatures = dict(self._model.signatures)
-        self._served = list(self._signatures[SERVE].structured_input_signature[1])
+        self._taken = {
+            n: list(x.structured_input_signature[1]) for n, x in self._signatures.items()
+        }
 
     def run(self, arrays: dict[str, np.ndarray]) -> Any:
         tensors = {name: array_to_tensor(array) for name, array in arrays.items()}
         if self.description.lookups:
             requests = self._call(PREPROCESS, tensors)
             for lookup in self.description.lookups:
-                tensors[lookup.vectors] = _pool(self._tables[lookup.table], lookup, requests)
-        results = self._call(SERVE, {name: tensors[name] for name in self._served})
+                tensors[lookup.vectors] = pool(self._tables[lookup.table], lookup, requests)
+        if self.description.searches:
+            requests = self._call(QUERY, tensors)
+            for each in self.description.searches:
+                tensors[each.scores], tensors[each.ids] = search(
+                    self._tables[each.table], each, requests
+                )
+        results = self._call(SERVE, tensors)
         outputs = [_output(field, results) for field in self.description.outputs]
         return assemble(self.description.output_structure, outputs)
 
     def _call(self, signature: str, tensors: Tensors) -> Tensors:
         try:
-            return dict(self._signatures[signature](**tensors))
+            return dict(
+                self._signatures[signature](**{x: tensors[x] for x in self._taken[signature]})
+            )
         except tf.errors.InvalidArgumentError as error:
             assertion = re.search(r"assertion failed: \[(.*)\]", error.message)
             message = re.sub(r"\\(['\"\\])", r"\1", assertion[1]) if assertion else error.message
@@ -100,25 +109,6 @@ def _open_tables(folder: Path, description: Description) -> dict[str, TableReade
     dump = Dump(folder / SHARDS)
     check_shards(folder, description, dump.manifest)
     return dump.tables
-
-
-def _pool(table: TableReader, lookup: LookupNames, requests: Tensors) -> tf.Tensor:
-    ids, lengths, weights = (
-        np.asarray(requests[name]) for name in (lookup.ids, lookup.row_lengths, lookup.weights)
-    )
-    if table.table.has_texts:
-        rows = table.read_texts(ids, homes_of(requests[lookup.ids]).numpy())
-    else:
-        rows = table.read(ids)
-    rows = rows.astype(np.float32, copy=False)
-    if (weights != 1).any():
-        rows = rows * weights[:, None]
-    if (lengths == 1).all():
-        return tf.convert_to_tensor(rows)
-    bags = np.repeat(np.arange(len(lengths)), lengths)
-    rows = rows.astype(np.float64) if lengths.max() > LONGEST_RUN else rows
-    sums = tf.raw_ops.UnsortedSegmentSum(data=rows, segment_ids=bags, num_segments=len(lengths))
-    return tf.cast(sums, tf.float32)
 
 
 def _output(field: Field, results: Tensors) -> Any:

@@ -17,6 +17,8 @@ from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.distributed.job import Job, current_job
 from keras_sharded_emb.internals.conventions import mask_of, with_mask
 from keras_sharded_emb.internals.graphs import custom_gradient, in_control_flow
+from keras_sharded_emb.internals.ops import GATHER
+from keras_sharded_emb.kernels.portable.texts import bytes_of, texts_of
 from keras_sharded_emb.lookup import mode
 from keras_sharded_emb.lookup.interception import interceptor
 
@@ -113,7 +115,7 @@ def _sum(job: Job, x: Any) -> tf.Tensor:
     @custom_gradient
     def total(own: tf.Tensor) -> tuple[tf.Tensor, Callable[[Any], tf.Tensor]]:
         (summed,) = job.sum_over_ranks([_wide(own)], "kse_global_sum")
-        return tf.cast(summed, x.dtype), functools.partial(_of_all_losses, job)
+        return tf.cast(summed, x.dtype), functools.partial(of_all_losses, job)
 
     return total(x)
 
@@ -132,14 +134,14 @@ def _gather_dense(job: Job, x: tf.Tensor) -> tf.Tensor:
     start, shape = _joined_shape(job, x)
 
     def join(own: tf.Tensor) -> tf.Tensor:
-        joined = tf.reshape(_join_flat(job, tf.reshape(own, (-1,))), shape)
+        joined = tf.reshape(join_flat(job, tf.reshape(own, (-1,))), shape)
         joined.set_shape([None, *x.shape[1:]] if not tf.executing_eagerly() else None)
         return joined
 
     @custom_gradient
     def with_gradient(own: tf.Tensor) -> tuple[tf.Tensor, Callable[[Any], tf.Tensor]]:
         def gradient(upstream: Any) -> tf.Tensor:
-            part = _of_all_losses(job, upstream)[start : start + tf.shape(x, tf.int64)[0]]
+            part = of_all_losses(job, upstream)[start : start + tf.shape(x, tf.int64)[0]]
             return tf.reshape(part, tf.shape(x))
 
         return join(own), gradient
@@ -166,19 +168,17 @@ def _joined_shape(job: Job, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.reduce_sum(lengths[: job.rank]), shape
 
 
-def _join_flat(job: Job, flat: tf.Tensor) -> tf.Tensor:
+def join_flat(job: Job, flat: tf.Tensor, name: str = GATHER) -> tf.Tensor:
+    """`Job.join_over_ranks` for any type."""
     if flat.dtype == tf.bool:
-        return tf.cast(_join_flat(job, tf.cast(flat, tf.int8)), tf.bool)
+        return tf.cast(join_flat(job, tf.cast(flat, tf.int8), name), tf.bool)
     if flat.dtype != tf.string:
-        return job.join_over_ranks(flat, "kse_all_gather")
-    lengths = _join_flat(job, tf.strings.length(flat))
-    data = _join_flat(job, tf.io.decode_raw(tf.strings.reduce_join(flat), tf.uint8))
-    every_byte = tf.constant([bytes([value]) for value in range(256)])
-    text = tf.strings.reduce_join(tf.gather(every_byte, tf.cast(data, tf.int32)))
-    return tf.strings.substr(text, tf.cumsum(lengths, exclusive=True), lengths)
+        return job.join_over_ranks(flat, name)
+    return texts_of(*(job.join_over_ranks(part, name) for part in bytes_of(flat)))
 
 
-def _of_all_losses(job: Job, upstream: Any) -> tf.Tensor:
+def of_all_losses(job: Job, upstream: Any) -> tf.Tensor:
+    """From this rank's gradient for a value that all ranks hold, to that of all their losses."""
     given = tf.convert_to_tensor(upstream)
     weight = tf.cast(job.batch_fraction, _wide(given).dtype)
     # A rank without examples may have NaN gradients, and its fraction is zero.

@@ -20,6 +20,7 @@ from keras_sharded_emb.lookup import opening
 from keras_sharded_emb.step.global_batch import all_gather
 from keras_sharded_emb.step.idle import for_any_batch
 from keras_sharded_emb.step.loss_shapes import shape_of_values
+from keras_sharded_emb.step.precomputed import PrecomputedLoss
 from keras_sharded_emb.text import quoted
 
 # Keras's losses that compare a batch's examples with each other, as classes and as functions.
@@ -80,7 +81,10 @@ class GlobalLoss(keras.losses.Loss):
 
     def _start(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Unfinished:
         with setting(_is_joining, True):
-            value = self._join(self._resolve(y_true, y_pred), y_true, y_pred, sample_weight)
+            loss = self._resolve(y_true, y_pred)
+            if isinstance(loss, PrecomputedLoss):
+                loss, y_true, y_pred, sample_weight = loss.as_plain(y_pred, sample_weight)
+            value = self._join(loss, y_true, y_pred, sample_weight)
         return value if isinstance(value, Unfinished) else Unfinished([], lambda: value)
 
     def _join(self, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:

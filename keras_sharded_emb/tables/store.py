@@ -188,6 +188,10 @@ class Store:
         keys = self._keys()
         return addresses if keys is None else gather_rows(keys, addresses)[:, 0]
 
+    def peek(self, places: tf.Tensor) -> tf.Tensor:
+        """For `Scan.rows`, from a disk."""
+        return gather_rows(self.rows, places)
+
     def prefetch(self, keys: tf.Tensor) -> None:
         """A coming lookup will ask for these keys, which have not been checked."""
 

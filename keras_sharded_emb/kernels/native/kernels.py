@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import (
     Bags,
+    BestRows,
     Gradient,
     KeyedRows,
     Messages,
@@ -203,6 +204,12 @@ class NativeKernels:
             own_places = tf.gather(tf.constant(places, tf.int64), found[:, 0])
             spoiled.append(tf.stack([own_places, found[:, 1]], 1))
         return tf.concat(spoiled, 0)
+
+    def keep_best(
+        self, best: BestRows, queries: tf.Tensor, rows: tf.Tensor, ids: tf.Tensor, excluded: Bags
+    ) -> BestRows:
+        found = self._ops.kse_keep_best(*best, queries, rows, ids, excluded.ids, excluded.splits)
+        return BestRows(*(_shaped(each, None, None) for each in found))
 
     def new_shard(self, ids: range, column: Column, seed: int, initial: Uniform) -> tf.Variable:
         layout = (len(ids), column.width, ids.start, ids.step, seed)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_sharded_emb.internals.graphs import call_python
 from keras_sharded_emb.kernels.interface import (
     Bags,
+    BestRows,
     Gradient,
     KeyedRows,
     Messages,
@@ -24,7 +25,7 @@ from keras_sharded_emb.kernels.interface import (
     Update,
     Wanted,
 )
-from keras_sharded_emb.kernels.portable import bags, messages, replicas, rows
+from keras_sharded_emb.kernels.portable import bags, messages, replicas, rows, top_k
 from keras_sharded_emb.kernels.portable import texts as text_ops
 from keras_sharded_emb.kernels.portable.random import uniform_rows
 from keras_sharded_emb.kernels.portable.ranking import MinimumTree
@@ -117,6 +118,11 @@ class PortableKernels:
     def update(self, updates: list[Update]) -> tf.Tensor:
         spoiled = [apply_rule(x, bags.merge_gradients(x.gradients)) for x in updates]
         return tf.concat([rows.numbered(*each) for each in enumerate(spoiled)], 0)
+
+    def keep_best(
+        self, best: BestRows, queries: tf.Tensor, rows: tf.Tensor, ids: tf.Tensor, excluded: Bags
+    ) -> BestRows:
+        return top_k.keep_best(best, queries, rows, ids, excluded)
 
     def new_shard(self, ids: range, column: Column, seed: int, initial: Uniform) -> tf.Variable:
         width, fill = column.width, tf.cast(tf.constant(initial.offset, tf.float32), column.dtype)

@@ -104,6 +104,15 @@ class DiskFixedStore(OnDisk):
             scatter_rows(self.rows, fresh, self.initializer.rows(ids, self.output_dim, self.seed))
         return addresses
 
+    def peek(self, places: tf.Tensor) -> tf.Tensor:
+        written, (rows,) = self._tier.rows.read(self._known(places), self.rows)
+        if self._keyed is None and self.initializer.is_uniform:
+            return rows
+        lacking = tf.where(~written)
+        ids = ids_of(tf.gather_nd(places, lacking), self.row_ids())
+        initial = self.initializer.rows(ids, self.output_dim, self.seed)
+        return tf.tensor_scatter_nd_update(rows, lacking, tf.cast(initial, rows.dtype))
+
     def contains(self, ids: np.ndarray) -> np.ndarray:
         return np.ones(len(ids), bool)
 

@@ -86,17 +86,17 @@ def as_dataset(batches):
 
 
 def recording(results, find=gradients._deferred_terms):
-    return lambda gradient: (results.append(find(gradient)), results[-1])[1]
+    return lambda given: (results.append(find(given)), results[-1])[1]
 
 
-def assert_fused_update(model, shard_counts):
-    """One op merges and updates: no separate merge leads to it, unless it splits by shard."""
+def assert_fused_update(model):
+    """One op merges and updates: no separate merge leads to it."""
     for trace in runner_of(model).steps["train"]._traces:
         (update,) = (op for op in trace.function.graph.get_operations() if op.type == "KseUpdate")
         merges = [
             op for op in ancestors([update], with_control_inputs=True) if op.type == "KseMerge"
         ]
-        assert bool(merges) == (max(shard_counts) > 1)
+        assert not merges
 
 
 def check_fit(number):
@@ -134,10 +134,10 @@ def check_fit(number):
     held = (iter(own_held), as_dataset(joined_held)) if number % 5 == 0 else (None, None)
     with mock.patch.object(gradients, "_deferred_terms", side_effect=recording(fused := [])):
         logs = model.fit(iter(own), validation_data=held[0], **options).history
-    # The optimizer got the unmerged terms of every table that has one shard on this rank.
+    # The optimizer got the unmerged terms of every table.
     assert fused and all(fused)
     if number % len(OPTIONS) == 0 and kse.active_kernels() == "native":
-        assert_fused_update(model, [len(table.store.anchors) for table in tables])
+        assert_fused_update(model)
     expected = plain.fit(as_dataset(joined), validation_data=held[1], **options).history
 
     same_on_all_ranks([logs, [layer.get_weights() for layer in dense_layers(model)]])

@@ -45,6 +45,13 @@ struct Lanes {
   }
 };
 
+template <int kLanes, typename Bits>
+KSE_INLINE bool AnyNegative(Bits lanes) {
+  int32_t joined = 0;
+  for (int i = 0; i < kLanes; ++i) joined |= lanes[i];
+  return joined < 0;
+}
+
 // Calls body with the first of the constants that `accept` takes, or else with 0.
 template <int... kConstants, typename Accept, typename Body>
 void WithFirst(Accept accept, Body&& body) {

@@ -39,13 +39,6 @@ struct Spoiled {
 // Rows go in blocks: while one block is summed and updated, the next is on its way from memory.
 constexpr int64_t kBlockRows = 32;
 
-template <int kLanes, typename Bits>
-KSE_INLINE bool AnyNegative(Bits lanes) {
-  int32_t joined = 0;
-  for (int i = 0; i < kLanes; ++i) joined |= lanes[i];
-  return joined < 0;
-}
-
 // Returns a bit for each of the block's rows, which is set if it was spoiled.
 template <int kLanes, Rule kRule, typename Element>
 uint32_t UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t count,

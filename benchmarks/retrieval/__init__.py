@@ -1,0 +1,1 @@
+"""Top-k and the full softmax, against FAISS and stock Keras."""

@@ -1,0 +1,58 @@
+"""Going through many rows a block at a time, so that memory does not grow with their number."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import tensorflow as tf
+
+from keras_sharded_emb.specs.layout import VALUES_PER_CHUNK
+
+State = TypeVar("State")
+# Fewer rows than this make a matrix product slow, however many queries there are.
+LEAST_ROWS = 256
+
+
+def block_length(queries: tf.Tensor, scores: int) -> tf.Tensor:
+    """The rows in a block that has about so many scores for these queries."""
+    count = tf.maximum(tf.shape(queries, tf.int64)[0], 1)
+    return tf.minimum(
+        tf.maximum(scores // count, LEAST_ROWS), VALUES_PER_CHUNK // queries.shape[1] + 1
+    )
+
+
+def over_blocks(
+    count: tf.Tensor,
+    length: tf.Tensor | int,
+    step: Callable[[State, tf.Tensor], State],
+    state: State,
+) -> State:
+    """Calls `step` with the state and each block's places, which run from 0 to `count - 1`."""
+
+    def body(start: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        return start + length, step(state, tf.range(start, tf.minimum(start + length, count)))
+
+    first = (tf.constant(0, tf.int64), state)
+    shapes = tf.nest.map_structure(lambda x: tf.TensorShape([None] * x.shape.rank), first)
+    last: State = tf.while_loop(lambda start, _: start < count, body, first, shapes, 1)[1]
+    for before, after in zip(tf.nest.flatten(state), tf.nest.flatten(last), strict=True):
+        after.set_shape([None, *before.shape[1:]][: before.shape.rank])
+    return last
+
+
+def join_blocks(
+    count: tf.Tensor, length: tf.Tensor | int, width: int, make: Callable[[tf.Tensor], tf.Tensor]
+) -> tf.Tensor:
+    """The `(count, width)` matrix of what `make` gives for each block, without a second copy."""
+
+    def write(matrix: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.InplaceUpdate(x=matrix, i=tf.cast(places, tf.int32), v=make(places))
+
+    empty = tf.raw_ops.Empty(shape=[tf.cast(count, tf.int32), width], dtype=tf.float32)
+    return tf.ensure_shape(over_blocks(count, length, write, empty), (None, width))
+
+
+def places_among(known: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
+    """Where each of `wanted` is among the distinct `known`, or -1."""
+    count = tf.size(known, tf.int64)
+    places = tf.unique(tf.concat([known, wanted], 0), tf.int64)[1][count:]
+    return tf.where(places < count, places, -1)

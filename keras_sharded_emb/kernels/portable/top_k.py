@@ -1,0 +1,78 @@
+"""The rows with the highest dot products, a block at a time, with stock ops."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from keras_sharded_emb.kernels.interface import Bags, BestRows
+from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of, tally
+from keras_sharded_emb.kernels.portable.blocks import block_length, over_blocks, places_among
+from keras_sharded_emb.kernels.portable.texts import text_order
+
+SCORES_PER_BLOCK = 1 << 22
+NO_SCORE = float("-inf")
+
+# `Kernels.keep_best`.
+KeepBest = Callable[[BestRows, tf.Tensor, tf.Tensor, tf.Tensor, Bags], BestRows]
+# Gives the float32 rows at some consecutive places, and their ids.
+ReadRows = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+
+
+def no_rows(queries: tf.Tensor, k: int, dtype: tf.DType) -> BestRows:
+    shape = (tf.shape(queries)[0], k)
+    return BestRows(tf.fill(shape, NO_SCORE), tf.fill(shape, missing_id(dtype)))
+
+
+def missing_id(dtype: tf.DType) -> tf.Tensor:
+    return tf.constant("" if dtype == tf.string else -1, dtype)
+
+
+def keep_best(
+    best: BestRows, queries: tf.Tensor, rows: tf.Tensor, ids: tf.Tensor, excluded: Bags
+) -> BestRows:
+    # Of equal scores top_k takes the first, so the rows go by ascending id.
+    order = tf.argsort(_as_numbers(ids))
+    ids, k = tf.gather(ids, order), tf.shape(best.scores)[1]
+    scores = tf.matmul(queries, tf.gather(rows, order), transpose_b=True)
+    places = places_among(ids, excluded.ids)
+    pairs = tf.stack([tf.cast(bag_numbers(excluded), tf.int64), places], 1)
+    pairs = tf.boolean_mask(pairs, places >= 0)
+    scores = tf.where(tf.math.is_nan(scores), NO_SCORE, scores)
+    scores = tf.tensor_scatter_nd_update(scores, pairs, tf.fill(tf.shape(pairs)[:1], NO_SCORE))
+    scores, chosen = tf.math.top_k(scores, tf.minimum(k, tf.size(ids)))
+    both = tf.concat([best.scores, scores], 1), tf.concat([best.ids, tf.gather(ids, chosen)], 1)
+    return ranked(BestRows(*both), k)
+
+
+def search_blocks(
+    best: BestRows,
+    queries: tf.Tensor,
+    excluded: Bags,
+    count: tf.Tensor,
+    read: ReadRows,
+    keep: KeepBest = keep_best,
+) -> BestRows:
+    def step(best: BestRows, places: tf.Tensor) -> BestRows:
+        return keep(best, queries, *read(places), excluded)
+
+    return over_blocks(count, block_length(queries, SCORES_PER_BLOCK), step, best)
+
+
+def ranked(rows: BestRows, k: tf.Tensor | int) -> BestRows:
+    """Each query's first `k`: the highest score first, and of equal ones the lowest id."""
+    numbers = tf.reshape(_as_numbers(tf.reshape(rows.ids, (-1,))), tf.shape(rows.ids))
+    by_id = tf.argsort(numbers)
+    scores, places = tf.math.top_k(tf.gather(rows.scores, by_id, batch_dims=1), k)
+    ids = tf.gather(rows.ids, tf.gather(by_id, places, batch_dims=1), batch_dims=1)
+    return BestRows(scores, tf.where(scores > NO_SCORE, ids, missing_id(ids.dtype)))
+
+
+def sorted_bags(ids: tf.Tensor, numbers: tf.Tensor, count: tf.Tensor) -> Bags:
+    """`count` bags in which the ids ascend, from the bag of each id."""
+    order = tf.argsort(_as_numbers(ids))
+    order = tf.gather(order, tf.argsort(tf.gather(numbers, order)))
+    return Bags(tf.gather(ids, order), splits_of(tally(numbers, count)))
+
+
+def _as_numbers(ids: tf.Tensor) -> tf.Tensor:
+    return text_order(ids) if ids.dtype == tf.string else ids

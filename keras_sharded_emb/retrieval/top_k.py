@@ -1,0 +1,152 @@
+"""The rows of a table that score highest for each query."""
+
+import numbers
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharded_emb.internals.graphs import may_be_differentiated, unrecorded
+from keras_sharded_emb.kernels.interface import Bags, BestRows
+from keras_sharded_emb.kernels.portable import top_k
+from keras_sharded_emb.kernels.portable.bags import bag_count, bag_numbers, splits_of
+from keras_sharded_emb.lookup import phases
+from keras_sharded_emb.lookup.inputs import check_id_type, flatten
+from keras_sharded_emb.lookup.interception import Lookup, Search, interceptor, searcher
+from keras_sharded_emb.retrieval.base import ScoringLayer, with_gradients
+from keras_sharded_emb.retrieval.exchange import JoinedQueries
+from keras_sharded_emb.specs.texts import as_bytes
+from keras_sharded_emb.tables.addresses import Creation
+from keras_sharded_emb.tables.every_row import Term
+from keras_sharded_emb.tables.scans import scan_of
+
+MOST_ROWS = 1 << 24
+
+
+@keras.saving.register_keras_serializable("keras_sharded_emb")
+class TopK(ScoringLayer):
+    """Finds the `k` rows with the highest dot product for each query, exactly.
+
+    Every rank must make the layer, and every rank must call it on data.
+
+    ```python
+    scores, ids = kse.TopK(items, 100)(queries, exclude=history)
+    ```
+
+    Args:
+        embedding: A `ShardedEmbedding`, a `DynamicEmbedding` or `collection.tables[name]`.
+        k: How many rows to return. The table's padding is never among them.
+        **kwargs: Keras's `name` and `dtype`.
+
+    Shapes:
+        Queries `(batch, ..., output_dim)` give float32 scores and ids, each `(batch, ..., k)`: the
+        best first, and the lower id on a tie. A missing place has the score `-inf`, and the id -1
+        or `""`.
+    """
+
+    k: int
+
+    def __init__(self, embedding: Any, k: int, **kwargs: Any) -> None:
+        if isinstance(k, bool) or not (isinstance(k, numbers.Integral) and 0 < k <= MOST_ROWS):
+            raise ValueError(f"k is {k!r}. Use a whole number from 1 to {MOST_ROWS:,}.")
+        super().__init__(embedding, **kwargs)
+        self.k = int(k)
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, queries: Any, exclude: Any = None, **kwargs: Any) -> Any:
+        if isinstance(exclude, list | tuple):
+            exclude = tf.ragged.constant(
+                exclude, None if tf.nest.flatten(exclude) else self._id_type
+            )
+        given = [queries] if exclude is None else [queries, exclude]
+        return super().__call__(*self._as_tensors(*given), **kwargs)
+
+    def call(self, queries: Any, exclude: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
+        """The class has the shapes.
+
+        Args:
+            queries: Floats.
+            exclude: For each query, a bag of ids that must not be returned: dense, ragged or
+                sparse, `(batch, ..., length)`. An id that the table lacks does no harm.
+        """
+        flat = self._flat_queries(queries, self.store.is_remote)
+        search = Search(self.store, flat, self._excluded(exclude, tf.shape(flat)[0]), self.k)
+        if interceptor.get() is not None:
+            best = searcher.get()(search)
+        else:
+            with unrecorded():
+                best = BestRows(*map(tf.stop_gradient, _search(search)))
+            if may_be_differentiated():
+                best = best._replace(scores=self._differentiable(best, flat))
+        shape, static = (
+            tf.concat([tf.shape(queries)[:-1], [self.k]], 0),
+            (*queries.shape[:-1], self.k),
+        )
+        scores, ids = (tf.ensure_shape(tf.reshape(each, shape), static) for each in best)
+        return scores, ids
+
+    def compute_output_spec(self, queries: Any, exclude: Any = None) -> tuple[Any, Any]:
+        self._check_queries(queries)
+        if exclude is not None:
+            check_id_type(exclude.dtype, self.label, self.store.has_texts)
+        shape = (*queries.shape[:-1], self.k)
+        return keras.KerasTensor(shape, "float32"), keras.KerasTensor(shape, self._id_type.name)
+
+    def compute_mask(self, queries: Any, previous_mask: Any = None) -> Any:
+        return previous_mask, previous_mask
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "k": self.k}
+
+    def _excluded(self, exclude: Any, count: tf.Tensor) -> Bags:
+        """With the table's padding in every bag."""
+        padding = self.embedding.padding_ids(self.store)
+        padding = as_bytes(padding, self.label) if self.store.has_texts else padding
+        ids = [tf.tile(tf.constant(padding, self._id_type), [count])]
+        bags = [tf.repeat(tf.range(count), len(padding))]
+        if exclude is not None:
+            given = flatten(exclude, None, True, None, self.label, False, self.store.has_texts).bags
+            message = [f"{self.label} needs one bag to exclude for each query. Got:"]
+            facts = [bag_count(given), "for", count]
+            with tf.control_dependencies(
+                [tf.debugging.Assert(tf.equal(facts[0], count), message + facts)]
+            ):
+                ids, bags = [*ids, tf.identity(given.ids)], [*bags, bag_numbers(given)]
+        return top_k.sorted_bags(tf.concat(ids, 0), tf.concat(bags, 0), count)
+
+    def _differentiable(self, best: BestRows, queries: tf.Tensor) -> tf.Tensor:
+        """The scores' gradients are those of a lookup of the ids, weighted by theirs."""
+
+        def looked_up(upstream: tf.Tensor) -> phases.ForwardPass:
+            found = best.scores > top_k.NO_SCORE
+            splits = splits_of(tf.math.count_nonzero(found, 1))
+            bags = Bags(tf.boolean_mask(best.ids, found), splits, tf.boolean_mask(upstream, found))
+            return phases.forward([Lookup(None, self.store, bags)], None, Creation(), None)
+
+        def of_rows(upstream: tf.Tensor) -> Term:
+            terms = phases.backward(looked_up(upstream), [self.store], [tf.stop_gradient(queries)])
+            return terms[self.store][0]
+
+        def of_queries(upstream: tf.Tensor) -> tf.Tensor:
+            return looked_up(upstream).sums[0]
+
+        return with_gradients(
+            best.scores, queries, of_queries, self.store, of_rows if self._learns else None
+        )
+
+
+def _search(search: Search) -> BestRows:
+    store, queries, excluded, k = search
+    joined, scan = JoinedQueries(store.job, queries, store.is_remote), scan_of(store)
+    assert excluded.splits is not None
+    everyones, lengths = joined.gather(queries), excluded.splits[1:] - excluded.splits[:-1]
+    own = top_k.search_blocks(
+        top_k.no_rows(everyones, k, excluded.ids.dtype),
+        everyones,
+        Bags(joined.gather(excluded.ids), splits_of(joined.gather(lengths))),
+        scan.size(),
+        lambda places: (scan.rows(places), scan.ids(places)),
+        store.kernels.keep_best,
+    )
+    parts = (tf.concat(tf.unstack(joined.answer(each)), 1) for each in own)
+    return top_k.ranked(BestRows(*parts), k)
