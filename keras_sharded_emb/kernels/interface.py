@@ -241,6 +241,26 @@ class BestRows(NamedTuple):
     ids: tf.Tensor
 
 
+class ScoredBlock(NamedTuple):
+    """Some rows of a softmax. `targets` has the row that each query leaves out, if in range."""
+
+    queries: tf.Tensor
+    rows: tf.Tensor
+    targets: tf.Tensor
+
+
+class ExpSums(NamedTuple):
+    """For each query, sums over rows of `exp(logit - peak)`, where `peak` is its highest logit.
+
+    Attributes:
+        rows: The rows times those terms. Its width is 0 unless it was asked for.
+    """
+
+    peak: tf.Tensor
+    total: tf.Tensor
+    rows: tf.Tensor
+
+
 class Kernels(Protocol):
     name: str
     # How many variables share a dynamic table's column.
@@ -322,6 +342,14 @@ class Kernels(Protocol):
         A higher dot product is better, and then a lower id. NaN is no score. `excluded` has a bag
         of ascending ids for each query.
         """
+
+    def add_exp_sums(self, sums: ExpSums, block: ScoredBlock) -> ExpSums:
+        """The sums over the earlier rows and these."""
+
+    def softmax_gradient(
+        self, block: ScoredBlock, peak: tf.Tensor, weighed: tf.Tensor
+    ) -> tf.Tensor:
+        """For each row, the sum over the queries of `exp(logit - peak)` times `weighed`."""
 
     def new_shard(self, ids: range, column: Column, seed: int, initial: Uniform) -> tf.Variable:
         """A variable with the initial rows of `ids`, made without a second copy."""

@@ -12,13 +12,12 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.internals.graphs import custom_gradient, may_be_differentiated, unrecorded
-from keras_sharded_emb.kernels.interface import Bags, Gradient
-from keras_sharded_emb.kernels.portable import softmax
-from keras_sharded_emb.kernels.portable.blocks import join_blocks, places_among
-from keras_sharded_emb.kernels.portable.softmax import ExpSums, Rivals
+from keras_sharded_emb.kernels.interface import Bags, ExpSums, Gradient
+from keras_sharded_emb.kernels.portable.blocks import places_among
 from keras_sharded_emb.retrieval.base import with_gradients
 from keras_sharded_emb.retrieval.exchange import JoinedQueries
 from keras_sharded_emb.retrieval.sampling import Sample
+from keras_sharded_emb.retrieval.sums import Softmax, join_sums
 from keras_sharded_emb.step.global_batch import of_all_losses
 from keras_sharded_emb.tables.every_row import EveryRow, Term
 from keras_sharded_emb.tables.scans import Scan, scan_of
@@ -40,26 +39,27 @@ def in_table(
     with unrecorded():
         joined = JoinedQueries(store.job, queries, store.is_remote)
         everyones = joined.gather(queries)
-        rivals = Rivals(scan.size(), scan.rows, scan.find(joined.gather(ids)))
-        if sampler is not None:
+        targets = scan.find(joined.gather(ids))
+        if sampler is None:
+            softmax = Softmax(store.kernels, everyones, scan.size(), scan.rows, targets)
+        else:
             sample = sampler(scan, joined)
-            rivals = _among(scan.rows(sample.places), places_among(sample.places, rivals.targets))
-        sums = _answered(joined, softmax.exp_sums(everyones, rivals, with_rows))
+            rows, targets = scan.rows(sample.places), places_among(sample.places, targets)
+            softmax = Softmax.among(store.kernels, everyones, rows, targets)
+        sums = _answered(joined, softmax.sums(with_rows))
 
     def of_queries(upstream: tf.Tensor) -> tf.Tensor:
-        full = sums if with_rows else _answered(joined, softmax.exp_sums(everyones, rivals, True))
+        full = sums if with_rows else _answered(joined, softmax.sums(True))
         return full.rows * tf.math.divide_no_nan(upstream, full.total)[:, None]
 
     def of_rows(upstream: tf.Tensor) -> Term:
         weights = tf.math.divide_no_nan(upstream, sums.total)
         weights *= store.job.batch_fraction if store.is_remote else 1.0
         peak, weights = tf.unstack(joined.gather(tf.stack([sums.peak, weights], 1)), axis=1)
-        of_block = softmax.row_gradients(everyones, rivals, peak, weights)
-        length = softmax.length_for(everyones)
-        if sample is None:
-            return EveryRow(scan, rivals.count, length, of_block, weights)
-        values = join_blocks(rivals.count, length, store.output_dim, of_block)
-        return Gradient(Bags(scan.addresses(sample.places)), values)
+        if sample is not None:
+            return Gradient(Bags(scan.addresses(sample.places)), softmax.gradient(peak, weights))
+        of_block = softmax.block_gradient(peak, weights)
+        return EveryRow(scan, softmax.size, softmax.length(), of_block, weights)
 
     log_total = tf.math.log(sums.total / (sample.chance if sample else 1.0))
     return sums.peak, with_gradients(
@@ -93,15 +93,14 @@ def in_batch(
             # One more column adds the correction to the logits.
             wide = tf.pad(wide, [[0, 0], [0, 1]], constant_values=1.0)
             rows, shift = tf.concat([rows, biases[:, None]], 1), tf.gather(biases, own)
-        rivals = _among(rows, own)
-        sums = softmax.exp_sums(wide, rivals, with_rows=True)
+        softmax = Softmax.among(store.kernels, wide, rows, own)
+        sums = softmax.sums(with_rows=True)
 
     @custom_gradient
     def log_total(*_: tf.Tensor) -> tuple[tf.Tensor, Callable[[Any], list[tf.Tensor]]]:
         def gradient(upstream: Any) -> list[tf.Tensor]:
             weights = tf.math.divide_no_nan(tf.convert_to_tensor(upstream), sums.total)
-            of_block = softmax.row_gradients(wide, rivals, sums.peak, weights)
-            values = join_blocks(rivals.count, softmax.length_for(wide), wide.shape[1], of_block)
+            values = softmax.gradient(sums.peak, weights)
             values = of_all_losses(job, values) if joined.is_shared else values
             # A target's first example takes its gradient to the table.
             is_first = tf.equal(tf.gather(firsts, own), joined.start + tf.range(joined.own))
@@ -125,12 +124,8 @@ def _positive(chances: tf.Tensor, owner: str) -> tf.Tensor:
         return tf.identity(chances)
 
 
-def _among(rows: tf.Tensor, targets: tf.Tensor) -> Rivals:
-    return Rivals(tf.shape(rows, tf.int64)[0], lambda places: tf.gather(rows, places), targets)
-
-
 def _answered(joined: JoinedQueries, sums: ExpSums) -> ExpSums:
     """From one owner's sums for all queries, to all owners' for this rank's."""
     parts = joined.answer(tf.concat([sums.peak[:, None], sums.total[:, None], sums.rows], 1))
-    whole = softmax.join_sums(ExpSums(parts[..., 0], parts[..., 1], parts[..., 2:]))
+    whole = join_sums(ExpSums(parts[..., 0], parts[..., 1], parts[..., 2:]))
     return ExpSums(*map(tf.stop_gradient, whole))

@@ -6,8 +6,8 @@ from unittest import mock
 import numpy as np
 
 import keras_sharded_emb as kse
-from keras_sharded_emb.kernels.portable import blocks, softmax, top_k
-from keras_sharded_emb.retrieval import sampling
+from keras_sharded_emb.kernels.portable import blocks, top_k
+from keras_sharded_emb.retrieval import sampling, sums
 
 # The table of the shared cases.
 FIVE = np.float32([[1, 0], [0, 1], [1, 1], [-1, 0], [0, 1]])
@@ -52,7 +52,7 @@ def own_part(count):
 def small_blocks():
     with (
         mock.patch.object(blocks, "LEAST_ROWS", 4),
-        mock.patch.object(softmax, "LOGITS_PER_BLOCK", 1),
+        mock.patch.object(sums, "LOGITS_PER_BLOCK", 1),
         mock.patch.object(top_k, "SCORES_PER_BLOCK", 1),
         mock.patch.object(sampling, "KEYS_PER_BLOCK", 4),
     ):

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_sharded_emb.kernels.interface import (
     Bags,
     BestRows,
+    ExpSums,
     Gradient,
     KeyedRows,
     Messages,
@@ -18,6 +19,7 @@ from keras_sharded_emb.kernels.interface import (
     RequestForm,
     Requests,
     Routes,
+    ScoredBlock,
     Shards,
     Uniform,
     Update,
@@ -210,6 +212,15 @@ class NativeKernels:
     ) -> BestRows:
         found = self._ops.kse_keep_best(*best, queries, rows, ids, excluded.ids, excluded.splits)
         return BestRows(*(_shaped(each, None, None) for each in found))
+
+    def add_exp_sums(self, sums: ExpSums, block: ScoredBlock) -> ExpSums:
+        peak, total, rows = self._ops.kse_add_exp_sums(*block, *sums)
+        return ExpSums(_shaped(peak, None), _shaped(total, None), _shaped(rows, None, None))
+
+    def softmax_gradient(
+        self, block: ScoredBlock, peak: tf.Tensor, weighed: tf.Tensor
+    ) -> tf.Tensor:
+        return _like([self._ops.kse_softmax_gradient(*block, peak, weighed)], [weighed])[0]
 
     def new_shard(self, ids: range, column: Column, seed: int, initial: Uniform) -> tf.Variable:
         layout = (len(ids), column.width, ids.start, ids.step, seed)

@@ -5,4 +5,4 @@
 #include "ops/lookup.cc"
 #include "ops/storage.cc"
 #include "ops/texts.cc"
-#include "ops/top_k.cc"
+#include "ops/retrieval.cc"

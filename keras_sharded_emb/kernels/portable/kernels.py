@@ -11,6 +11,7 @@ from keras_sharded_emb.internals.graphs import call_python
 from keras_sharded_emb.kernels.interface import (
     Bags,
     BestRows,
+    ExpSums,
     Gradient,
     KeyedRows,
     Messages,
@@ -20,12 +21,13 @@ from keras_sharded_emb.kernels.interface import (
     RequestForm,
     Requests,
     Routes,
+    ScoredBlock,
     Shards,
     Uniform,
     Update,
     Wanted,
 )
-from keras_sharded_emb.kernels.portable import bags, messages, replicas, rows, top_k
+from keras_sharded_emb.kernels.portable import bags, messages, replicas, rows, softmax, top_k
 from keras_sharded_emb.kernels.portable import texts as text_ops
 from keras_sharded_emb.kernels.portable.random import uniform_rows
 from keras_sharded_emb.kernels.portable.ranking import MinimumTree
@@ -123,6 +125,14 @@ class PortableKernels:
         self, best: BestRows, queries: tf.Tensor, rows: tf.Tensor, ids: tf.Tensor, excluded: Bags
     ) -> BestRows:
         return top_k.keep_best(best, queries, rows, ids, excluded)
+
+    def add_exp_sums(self, sums: ExpSums, block: ScoredBlock) -> ExpSums:
+        return softmax.add_exp_sums(sums, block)
+
+    def softmax_gradient(
+        self, block: ScoredBlock, peak: tf.Tensor, weighed: tf.Tensor
+    ) -> tf.Tensor:
+        return softmax.softmax_gradient(block, peak, weighed)
 
     def new_shard(self, ids: range, column: Column, seed: int, initial: Uniform) -> tf.Variable:
         width, fill = column.width, tf.cast(tf.constant(initial.offset, tf.float32), column.dtype)

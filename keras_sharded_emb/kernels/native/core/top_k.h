@@ -1,19 +1,9 @@
 // The rows with the highest dot products. No score is stored unless it is among the best so far.
-//
-// A vector holds one score for each of several queries, so every score is summed in the same order
-// and equal rows tie exactly, wherever they lie.
 #pragma once
-
-#if defined(__FMA__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
-#include <arm_neon.h>
-#endif
 
 #include <limits>
 
-#include "common.h"
-#include "scratch.h"
+#include "products.h"
 
 namespace kse {
 
@@ -50,63 +40,25 @@ struct BestSearch {
   }
 };
 
-using Products = Lanes<kMostLanes>::Vector;
-// The sums of a tile, two vectors of queries and one of a row fill the 16 registers of AVX2.
-constexpr int kTileRows = 6, kTileQueries = 2 * kMostLanes;
-
-// Fused where the processor can, which is twice as fast on many.
-KSE_INLINE Products MultiplyAdd(Products a, Products b, Products sum) {
-#if defined(__AVX512F__)
-  return _mm512_fmadd_ps(a, b, sum);
-#elif defined(__FMA__)
-  return _mm256_fmadd_ps(a, b, sum);
-#elif defined(__aarch64__)
-  return vfmaq_f32(sum, a, b);
-#else
-  return a * b + sum;
-#endif
-}
-
 // All the rows, for the queries from `first` on that fit a tile.
 template <typename Id>
 void SearchTile(const BestSearch<Id>& search, int64_t first) {
-  using Vectors = Lanes<kMostLanes>;
   const int64_t width = search.width, count = search.row_count;
-  const int queries = std::min<int64_t>(kTileQueries, search.query_count - first);
+  const int queries = std::min<int64_t>(kTileColumns, search.query_count - first);
   std::vector<float> buffer;
-  float* const columns = AlignedFloats(buffer, width * kTileQueries);
-  std::fill_n(columns, width * kTileQueries, 0.0f);
+  float* const columns = AlignedFloats(buffer, width * kTileColumns);
+  AsColumns({search.queries, search.query_count, width, 1}, first, width, columns);
   // No score reaches the bar of a lane without a query.
-  float bars[kTileQueries];
-  std::fill_n(bars, kTileQueries, std::numeric_limits<float>::quiet_NaN());
-  for (int lane = 0; lane < queries; ++lane) {
-    bars[lane] = search.best_scores[(first + lane) * search.k];
-    const float* const query = search.queries + (first + lane) * width;
-    for (int64_t i = 0; i < width; ++i) columns[i * kTileQueries + lane] = query[i];
-  }
+  float bars[kTileColumns];
+  std::fill_n(bars, kTileColumns, std::numeric_limits<float>::quiet_NaN());
+  for (int i = 0; i < queries; ++i) bars[i] = search.best_scores[(first + i) * search.k];
   for (int64_t start = 0; start < count; start += kTileRows) {
-    const float* rows[kTileRows];
-    Products sums[kTileRows][2] = {};
-#pragma GCC unroll 6
-    for (int r = 0; r < kTileRows; ++r) rows[r] = search.rows + std::min(start + r, count - 1) * width;
-    for (int64_t i = 0; i < width; ++i) {
-      const Products low = Vectors::Load(columns + i * kTileQueries);
-      const Products high = Vectors::Load(columns + i * kTileQueries + kMostLanes);
-#pragma GCC unroll 6
-      for (int r = 0; r < kTileRows; ++r) {
-        const Products value = rows[r][i] - Products{};
-        sums[r][0] = MultiplyAdd(value, low, sums[r][0]);
-        sums[r][1] = MultiplyAdd(value, high, sums[r][1]);
-      }
-    }
-    const Products low = Vectors::Load(bars), high = Vectors::Load(bars + kMostLanes);
-    Vectors::Bits passed = {};
-    float scores[kTileRows][kTileQueries];
-#pragma GCC unroll 6
-    for (int r = 0; r < kTileRows; ++r) {
-      passed |= (sums[r][0] >= low) | (sums[r][1] >= high);
-      Vectors::Store(scores[r], sums[r][0]);
-      Vectors::Store(scores[r] + kMostLanes, sums[r][1]);
+    alignas(64) Tile scores;
+    MultiplyTile({search.rows, count, width, 1}, start, columns, width, scores);
+    const Wide::Vector low = Wide::Load(bars), high = Wide::Load(bars + kMostLanes);
+    Wide::Bits passed = {};
+    for (const float* row : scores) {
+      passed |= (Wide::Load(row) >= low) | (Wide::Load(row + kMostLanes) >= high);
     }
     if (!AnyNegative<kMostLanes>(passed)) continue;
     for (int lane = 0; lane < queries; ++lane) {
@@ -122,8 +74,8 @@ void SearchTile(const BestSearch<Id>& search, int64_t first) {
 
 template <typename Id>
 void KeepBest(const BestSearch<Id>& search, const Parallel& parallel) {
-  parallel((search.query_count + kTileQueries - 1) / kTileQueries,
-           [&](int64_t tile) { SearchTile(search, tile * kTileQueries); });
+  parallel(TilesFor(search.query_count),
+           [&](int64_t tile) { SearchTile(search, tile * kTileColumns); });
 }
 
 }  // namespace kse

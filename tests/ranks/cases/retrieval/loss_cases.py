@@ -210,5 +210,7 @@ def case_a_checkpoint_goes_on_with_the_same_draws(folder):
     kse.save(model, folder)
     again = kse.load_model(folder)
     assert again.train_on_batch(batch) == model.train_on_batch(batch)
-    assert (again.get_layer("items").read_rows(keys) == table.read_rows(keys)).all()
+    assert (
+        again.get_layer(model.layers[2].name).embedding.read_rows(keys) == table.read_rows(keys)
+    ).all()
     assert table.num_rows() == 20

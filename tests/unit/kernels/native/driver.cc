@@ -5,6 +5,7 @@
 #include "exchange_checks.h"
 #include "half_checks.h"
 #include "pool_checks.h"
+#include "retrieval_checks.h"
 #include "route_checks.h"
 #include "storage_checks.h"
 #include "text_checks.h"
@@ -31,7 +32,7 @@ int main(int count, char** arguments) {
       {"mapping", CheckMapping}, {"uniform", CheckUniform}, {"overrun", Overrun},
       {"race", Race},            {"exchange", CheckExchange}, {"replicas", CheckReplicas},
       {"ranking", CheckRanking}, {"halves", CheckHalves},   {"disk", CheckDisk},
-      {"texts", CheckTexts}};
+      {"texts", CheckTexts},     {"retrieval", CheckRetrieval}};
   CHECK(count == 2 && checks.count(arguments[1]));
   checks.at(arguments[1])();
   std::printf("%s passed\n", arguments[1]);
