@@ -23,20 +23,22 @@ class AttentionBlock(keras.Layer):
         super().__init__()
         self.supports_masking = True
         self.positions = self.add_weight((length, width), "zeros", name="positions")
-        self.attention = keras.layers.MultiHeadAttention(1, width)
+        self.query, self.key = (keras.layers.Dense(width) for _ in range(2))
+        self.attention = keras.layers.Attention()
         self.dropout = keras.layers.Dropout(DROPOUT)
-        self.before, self.after = (keras.layers.LayerNormalization() for _ in range(2))
 
     def call(self, vectors: Any, mask: Any = None) -> Any:
-        x = self.dropout(self.before(vectors + self.positions))
-        x += self.attention(x, x, value_mask=mask, use_causal_mask=True)
-        return self.after(x)
+        # The values are the rows themselves, so a query starts out near the items before it.
+        placed = vectors + self.positions
+        inputs = [self.query(placed), vectors, self.key(placed)]
+        return self.dropout(self.attention(inputs, mask=[mask, mask], use_causal_mask=True))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     defaults = {"length": 20, "learning_rate": 0.005, "batch_size": 64, "epochs": 6}
     parser = make_parser("Trains a sequence model for retrieval.", **defaults)
     parser.add_argument("--negatives", type=int, default=500, help="0 scores every item")
+    parser.add_argument("--temperature", type=float, default=0.2)
     options = parser.parse_args(arguments)
     kse.init()
     keras.utils.set_random_seed(options.seed)
@@ -45,7 +47,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     items = kse.ShardedEmbedding(split.num_ids, options.width, padding_id=PADDING, name="items")
     recent, following = (keras.Input((length,), dtype="int64") for _ in range(2))
     queries = AttentionBlock(length, options.width)(items(recent))
-    losses = kse.SoftmaxLoss(items, negatives=options.negatives or None)(queries, following)
+    softmax = kse.SoftmaxLoss(
+        items, negatives=options.negatives or None, temperature=options.temperature
+    )
+    losses = softmax(queries, following)
     model = kse.distribute(keras.Model([recent, following], losses))
     model.compile(keras.optimizers.Adam(options.learning_rate), kse.PrecomputedLoss())
 

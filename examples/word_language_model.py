@@ -24,27 +24,42 @@ from keras_sharded_emb.data import read_text
 PADDING, BOUNDARY, UNKNOWN, FIRST_WORD = range(4)
 
 
-def build_model(embedding: keras.layers.Layer, num_ids: int, units: int) -> keras.Model:
-    """The embedding's mask hides the padding from the LSTM and from the loss."""
-    words = keras.Input((None,), dtype="int64", name="words")
+def build_lstm(units: int) -> keras.layers.LSTM:
     lstm = keras.layers.LSTM(units, return_sequences=True)
     # Some Keras releases let an LSTM obey the mask, but not pass it on to the loss.
     lstm.supports_masking = True
-    return keras.Model(words, keras.layers.Dense(num_ids)(lstm(embedding(words))))
+    return lstm
+
+
+def build_model(embedding: keras.layers.Layer, num_ids: int, units: int) -> keras.Model:
+    """The embedding's mask hides the padding from the LSTM and from the loss."""
+    words = keras.Input((None,), dtype="int64", name="words")
+    return keras.Model(words, keras.layers.Dense(num_ids)(build_lstm(units)(embedding(words))))
+
+
+def build_tied_model(table: kse.ShardedEmbedding) -> keras.Model:
+    """The table's rows are also the output weights, so no rank holds a vector for every word."""
+    words, targets = (keras.Input((None,), dtype="int64") for _ in range(2))
+    states = build_lstm(table.output_dim)(table(words))
+    return keras.Model([words, targets], kse.SoftmaxLoss(table)(states, targets))
 
 
 class LossPerWord(keras.metrics.Mean):
     """Counts each word once. Keras's own masked metrics weigh a batch by its padded size."""
 
-    def update_state(self, targets: Any, logits: Any, sample_weight: Any = None) -> None:
-        losses = keras.ops.sparse_categorical_crossentropy(targets, logits, from_logits=True)
+    def update_state(self, targets: Any, outputs: Any, sample_weight: Any = None) -> None:
+        losses = outputs
+        if len(outputs.shape) == 3:
+            losses = keras.ops.sparse_categorical_crossentropy(targets, outputs, from_logits=True)
         super().update_state(keras.ops.ravel(losses), keras.ops.ravel(targets != PADDING))
 
 
-def compile_model(model: keras.Model, learning_rate: float) -> None:
+def compile_model(model: keras.Model, learning_rate: float, is_tied: bool = False) -> None:
     model.compile(
         keras.optimizers.SGD(learning_rate),
-        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        kse.PrecomputedLoss()
+        if is_tied
+        else keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         metrics=[LossPerWord(name="per_word")],
     )
 
@@ -94,14 +109,17 @@ def train_and_test(options: argparse.Namespace) -> None:
     def load(path: str, **selection: Any) -> tf.data.Dataset:
         batch_size = max(1, options.batch_size // kse.size())
         lines = read_text(path, batch_size, max_words=options.max_words, **selection)
-        return to_examples(lines, vocabulary)
+        examples = to_examples(lines, vocabulary)
+        return examples if options.untied else examples.map(lambda x, y: ((x, y), y))
 
     train = load(options.data, split=train_split, shuffle=100_000, seed=options.seed)
     test = load(options.test or options.data, split=test_split)
 
     table = kse.ShardedEmbedding(num_ids, options.width, padding_id=PADDING, name="vectors")
-    model = kse.distribute(build_model(table, num_ids, options.width))
-    compile_model(model, options.learning_rate)
+    model = (
+        build_model(table, num_ids, options.width) if options.untied else build_tied_model(table)
+    )
+    compile_model(kse.distribute(model), options.learning_rate, not options.untied)
     model.fit(train, epochs=options.epochs, shuffle=False)
     scores = model.evaluate(test, verbose=0, return_dict=True)
 
@@ -118,6 +136,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--vocabulary", type=int, default=10_000, help="the most words to keep")
     parser.add_argument("--max-words", type=int, default=35, help="longer lines are cut up")
     parser.add_argument("--width", type=int, default=64)
+    parser.add_argument("--untied", action="store_true", help="end in a Dense layer instead")
     parser.add_argument("--learning-rate", type=float, default=5.0)
     parser.add_argument("--batch-size", type=int, default=32, help="over all ranks")
     parser.add_argument("--epochs", type=int, default=3)

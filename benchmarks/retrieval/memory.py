@@ -32,21 +32,23 @@ def extra_mebibytes(name: str, rows: int) -> float:
         batch = random.standard_normal((QUERIES, WIDTH), np.float32)
     else:
         work, batch = our_step(rows), random.integers(rows, size=(BATCH, 2))
-    for _ in range(2):
+    # As many blocks at either size, since each thread that has run one keeps its buffers.
+    for _ in range(20 * SIZES[name][0] // rows):
         work(batch)
     return mebibytes("VmHWM") - before - SIZES[name][1] * rows * WIDTH * 4 / 2**20
 
 
 def main() -> int:
     verdicts, context = [], multiprocessing.get_context("spawn")
-    for name, (rows, _) in SIZES.items():
+    for name, (rows, copies) in SIZES.items():
         extras = []
         for count in (rows, 10 * rows):
             # A process for each, so that none reuses what another has freed.
             with concurrent.futures.ProcessPoolExecutor(1, context) as one:
                 extras.append(one.submit(extra_mebibytes, name, count).result())
-        claim = f"{name}, {extras[1]:.0f} MiB for {10 * rows:,} rows over {extras[0]:.0f} MiB"
-        verdicts.append(Verdict(claim, extras[1] / extras[0], None, 1.1))
+        claim = f"{name} takes {extras[0]:.0f} MiB, and {extras[1]:.0f} for {10 * rows:,} rows"
+        growth = max(extras[1] - extras[0], 0) / (copies * 9 * rows * WIDTH * 4 / 2**20)
+        verdicts.append(Verdict(f"{claim}; its growth over the table's", growth, None, 0.01))
     return report(verdicts)
 
 

@@ -61,8 +61,8 @@ class OneTable(RowAccess, TableLayer):
         if not self.store.rows_are_weights or self.store.job.size > 1 or len(self._shards) > 1:
             raise AttributeError(
                 f"{self.store.label} is not one variable, so it has no `embeddings`. Call the "
-                "layer on ids for their vectors, or use read_rows, write_rows or "
-                "kse.to_keras_embedding."
+                "layer on ids for their vectors, score all rows with kse.SoftmaxLoss or kse.TopK, "
+                "or use read_rows, write_rows or kse.to_keras_embedding."
             )
         return self._shards[0]
 

@@ -42,6 +42,9 @@ def report_of(job, name):
         ("group_average", "rmse", 0, 0.25),
         ("matrix_factorization", "rmse", 0, 0.5),
         ("string_keys", "rmse", 0, 0.5),
+        # A list of 100 among 1,000 items finds a tenth by chance.
+        ("two_towers", "recall", 0.6, 1.01),
+        ("sequence_attention", "recall", 0.6, 1.01),
         ("wide_logistic_regression", "accuracy", 0.85, 1),
         ("word_language_model", "perplexity", 3, 15),
     ],
@@ -68,6 +71,14 @@ def test_matrix_factorization_on_movielens(job):
     train = np.delete(rows, slice(4, None, 5), axis=0)
     assert (report["users"], report["items"]) == (len(set(train[:, 0])), len(set(train[:, 1])))
     assert "User 1 may like the items" in job.result("case_real_movielens")[0]
+
+
+@needs_real_data
+@pytest.mark.parametrize("name", ["two_towers", "sequence_attention"])
+def test_retrieval_on_movielens_beats_popularity(job, name):
+    report = report_of(job, f"real_{name}")
+    assert report["popularity"] == pytest.approx(0.174, abs=0.002)
+    assert report["recall"] >= 1.7 * 0.174
 
 
 @needs_real_data

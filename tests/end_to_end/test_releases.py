@@ -111,3 +111,10 @@ def test_a_weights_file_trains_on():
     model.load_weights(RELEASE / "model.weights.h5")
     expected = json.loads((RELEASE / "keras.json").read_text())["now"]
     close(model.predict_on_batch(batch()[0]), np.array(expected))
+
+
+def test_an_export_of_version_2_searches():
+    folder = FIXTURES / "export_v2"
+    assert json.loads((folder / "export.json").read_text())["version"] == 2
+    scores, ids = kse.Predictor(folder).predict([2, 3])
+    assert (scores.tolist(), ids.tolist()) == ([[1, 1], [0, 0]], [[0, 1], [1, 4]])

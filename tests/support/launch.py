@@ -49,7 +49,7 @@ class Outcome:
 
 
 def environment(**extra):
-    paths = [str(TESTS.parent), str(TESTS)]
+    paths = [str(TESTS.parent), str(TESTS), str(TESTS.parent / "examples")]
     return {
         **os.environ,
         "PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}",

@@ -78,6 +78,12 @@ def answers(model):
     return {"now": now.tolist(), "later": model.predict_on_batch(batch()[0]).tolist()}
 
 
+def export_a_search(folder):
+    items = kse.ShardedEmbedding(5, 2, weights=[[1, 0], [0, 1], [1, 1], [-1, 0], [0, 1]])
+    item = keras.Input((), dtype="int64")
+    kse.export(keras.Model(item, kse.TopK(items, 2)(items(item), exclude=item)), folder)
+
+
 def main(folder):
     kse.init()
     folder.mkdir(parents=True, exist_ok=True)
@@ -94,6 +100,7 @@ def main(folder):
     kse.save(model, folder / "checkpoint", incremental=True)
     for name, arguments in EXPORTS.items():
         kse.export(model, folder / name, **arguments)
+    export_a_search(folder / "export_search")
     found = answers(model)
     if kse.rank() == 0:
         (folder / "checkpoint.json").write_text(json.dumps(found) + "\n")

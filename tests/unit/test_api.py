@@ -15,6 +15,8 @@ METHODS = {
     "DynamicEmbedding": ["call", *ROW_METHODS],
     "EmbeddingCollection": ["call"],
     "GroupEmbedding": ["call"],
+    "SoftmaxLoss": ["call"],
+    "TopK": ["call"],
     "Predictor": ["predict", "reload"],
 }
 

@@ -9,7 +9,7 @@ from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of, tall
 from keras_sharded_emb.kernels.portable.blocks import block_length, over_blocks, places_among
 from keras_sharded_emb.kernels.portable.texts import text_order
 
-SCORES_PER_BLOCK = 1 << 22
+SCORES_PER_BLOCK = 1 << 23
 NO_SCORE = float("-inf")
 
 # `Kernels.keep_best`.
@@ -33,7 +33,9 @@ def keep_best(
     # Of equal scores top_k takes the first, so the rows go by ascending id.
     order = tf.argsort(_as_numbers(ids))
     ids, k = tf.gather(ids, order), tf.shape(best.scores)[1]
-    scores = tf.matmul(queries, tf.gather(rows, order), transpose_b=True)
+    # A product's last bit depends on its place in the matrix, and equal rows must tie.
+    wide = [tf.cast(each, tf.float64) for each in (queries, tf.gather(rows, order))]
+    scores = tf.cast(tf.matmul(*wide, transpose_b=True), tf.float32)
     places = places_among(ids, excluded.ids)
     pairs = tf.stack([tf.cast(bag_numbers(excluded), tf.int64), places], 1)
     pairs = tf.boolean_mask(pairs, places >= 0)

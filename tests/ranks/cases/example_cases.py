@@ -14,7 +14,9 @@ from examples import (
     dlrm,
     group_average,
     matrix_factorization,
+    sequence_attention,
     string_keys,
+    two_towers,
     wide_logistic_regression,
     word_language_model,
 )
@@ -44,6 +46,14 @@ def case_generated_string_keys(folder):
     return output_of(string_keys, "--out", folder)
 
 
+def case_generated_two_towers():
+    return output_of(two_towers, "--epochs", 8)
+
+
+def case_generated_sequence_attention():
+    return output_of(sequence_attention)
+
+
 def case_generated_wide_logistic_regression():
     return output_of(wide_logistic_regression, "--features", 1_000_000)
 
@@ -58,6 +68,14 @@ def case_real_criteo(folder):
 
 def case_real_movielens():
     return output_of(matrix_factorization, "--data", REAL_DATA / "movielens/ratings.csv")
+
+
+def case_real_two_towers():
+    return output_of(two_towers, "--data", REAL_DATA / "movielens/ratings.csv")
+
+
+def case_real_sequence_attention():
+    return output_of(sequence_attention, "--data", REAL_DATA / "movielens/ratings.csv")
 
 
 def case_real_movietweetings():
