@@ -107,7 +107,7 @@ def report(encoder: keras.Model, items: Any, split: Split) -> None:
         tf.RaggedTensor.from_row_lengths(np.concatenate(histories), list(map(len, histories))),
         targets,
     ]
-    logs = judge.evaluate(inputs, dict.fromkeys(outputs, targets), 256, verbose=0, return_dict=True)
+    logs = judge.evaluate(inputs, {"ids": targets}, 256, verbose=0, return_dict=True)
     if kse.rank() == 0:
         scores = {name: logs[f"ids_{name}_at_{K}"] for name in ("recall", "ndcg", "mrr")}
         print(json.dumps({**scores, "popularity": popularity_recall(split), "ranks": kse.size()}))

@@ -134,7 +134,8 @@ def _from_arrays(
     steps: int | None,
     order: Callable[[int, int], np.ndarray],
 ) -> BatchSource:
-    count, take = _indexed(keras.utils.pack_x_y_sample_weight(*data))
+    # Without y, Keras would drop the weights too.
+    count, take = _indexed(keras.utils.pack_x_y_sample_weight(*data) if data[2] is None else data)
     size = batch_size or (max(math.ceil(count / steps), 1) if steps else 32)
 
     def batches(epoch: int, skip: int) -> Iterator[Any]:

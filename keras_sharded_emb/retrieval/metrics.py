@@ -13,7 +13,7 @@ from keras_sharded_emb.text import quoted
 
 
 class RetrievalMetric(keras.metrics.Mean):
-    """The mean over the examples that have a target."""
+    """The mean over the lists that have a target. In a sequence, each position has a list."""
 
     stem: str
 
@@ -52,7 +52,8 @@ class RetrievalMetric(keras.metrics.Mean):
             given = tf.cast(sample_weight, tf.float32)
             given = given[..., 0] if given.shape.rank > weights.shape.rank else given
             weights *= given[(..., *[None] * (weights.shape.rank - given.shape.rank))]
-        super().update_state(values, weights)
+        # Flat, or Keras would weigh each example by one over its padded length.
+        super().update_state(tf.reshape(values, (-1,)), tf.reshape(weights, (-1,)))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "k": self.k, "padding_id": self.padding_id}
@@ -64,6 +65,8 @@ class RetrievalMetric(keras.metrics.Mean):
     def _tensors(self, y_true: Any, y_pred: Any) -> tuple[tf.Tensor, tf.Tensor]:
         """The targets with an axis for their bag, and the first `k` ids."""
         label = f"The metric {quoted(self.name)}"
+        if y_true is None:
+            raise ValueError(f"{label} got no targets. Give them as y, under its output's name.")
         if isinstance(y_true, tf.SparseTensor):
             y_true = tf.sparse.reorder(y_true.with_values(widened(y_true.values)))
             y_true = tf.sparse.to_dense(y_true, missing_id(y_true.dtype))

@@ -67,10 +67,11 @@ class TopK(ScoringLayer):
         Args:
             queries: Floats.
             exclude: For each query, a bag of ids that must not be returned: dense, ragged or
-                sparse, `(batch, ..., length)`. An id that the table lacks does no harm.
+                sparse, `(batch, ..., length)`. A bag `(batch, length)` holds for all positions of a
+                sequence. An id that the table lacks does no harm.
         """
         flat = self._flat_queries(queries, self.store.is_remote)
-        search = Search(self.store, flat, self._excluded(exclude, tf.shape(flat)[0]), self.k)
+        search = Search(self.store, flat, self._excluded(exclude, tf.shape(queries)), self.k)
         if interceptor.get() is not None:
             best = searcher.get()(search)
         else:
@@ -98,20 +99,23 @@ class TopK(ScoringLayer):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "k": self.k}
 
-    def _excluded(self, exclude: Any, count: tf.Tensor) -> Bags:
-        """With the table's padding in every bag."""
+    def _excluded(self, exclude: Any, shape: tf.Tensor) -> Bags:
+        """For queries of this shape, with the table's padding in every bag."""
+        count = tf.reduce_prod(shape[:-1])
         padding = self.embedding.padding_ids(self.store)
         padding = as_bytes(padding, self.label) if self.store.has_texts else padding
         ids = [tf.tile(tf.constant(padding, self._id_type), [count])]
         bags = [tf.repeat(tf.range(count), len(padding))]
         if exclude is not None:
             given = flatten(exclude, None, True, None, self.label, False, self.store.has_texts).bags
-            message = [f"{self.label} needs one bag to exclude for each query. Got:"]
-            facts = [bag_count(given), "for", count]
-            with tf.control_dependencies(
-                [tf.debugging.Assert(tf.equal(facts[0], count), message + facts)]
-            ):
-                ids, bags = [*ids, tf.identity(given.ids)], [*bags, bag_numbers(given)]
+            # One bag for each example serves all its positions.
+            copies = tf.reduce_prod(shape[1:-1]) if exclude.shape.rank <= 2 else 1
+            numbers = bag_numbers(given)[:, None] * copies + tf.range(copies)
+            message = f"{self.label} needs one bag to exclude for each example, or for each query."
+            check = tf.debugging.Assert(tf.equal(bag_count(given) * copies, count), [message])
+            with tf.control_dependencies([check]):
+                ids.append(tf.repeat(given.ids, copies))
+            bags.append(tf.reshape(numbers, (-1,)))
         return top_k.sorted_bags(tf.concat(ids, 0), tf.concat(bags, 0), count)
 
     def _differentiable(self, best: BestRows, queries: tf.Tensor) -> tf.Tensor:

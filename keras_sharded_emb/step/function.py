@@ -27,6 +27,7 @@ from keras_sharded_emb.step.idle import padding_empty_inputs
 from keras_sharded_emb.step.losses import joining_loss_objects, only_averaged
 from keras_sharded_emb.step.metrics import Join, OutputLossWeight, SharedState, weighing_by_fraction
 from keras_sharded_emb.step.own_steps import checking_gradients
+from keras_sharded_emb.step.precomputed import with_dummy_targets
 from keras_sharded_emb.step.sequences import folding_time, sizing_stateful_rnns
 from keras_sharded_emb.step.traces import Trace, Traces, frozen_parts
 from keras_sharded_emb.tables.store import Store
@@ -152,6 +153,7 @@ class Step:
         """The step's Python code. `is_empty` says that this rank's batch has no examples."""
         job, model, kind = self._job, self._model, self._kind
         step, update = getattr(model, f"{kind}_step"), self._deferred_update()
+        batch = with_dummy_targets(getattr(model, "loss", None), batch)
         with contextlib.ExitStack() as stack:
             stack.enter_context(mode.stepping(kind == "train"))
             stack.enter_context(folding_time())

@@ -1,5 +1,6 @@
 """The compiled loss of a model whose output is already each example's loss."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -45,8 +46,24 @@ class PrecomputedLoss(_OutputAsLoss):
 
     def as_plain(self, y_pred: Any, sample_weight: Any) -> tuple[Any, Any, Any, Any]:
         """A loss with Keras's own `__call__`, which would cast `y` to floats, and its arguments."""
+        if "float" not in (dtype := keras.backend.standardize_dtype(y_pred.dtype)):
+            raise TypeError(
+                f"PrecomputedLoss got an output of {dtype}, which is no loss. Name the output that "
+                'is, as in loss={"loss": kse.PrecomputedLoss()}.'
+            )
         if sample_weight is not None:
             sample_weight = keras.ops.convert_to_tensor(sample_weight)
             lacking = len(y_pred.shape) - len(sample_weight.shape)
             sample_weight = sample_weight[(..., *[None] * lacking)]
         return _OutputAsLoss(self.name, self.reduction, self.dtype), y_pred, y_pred, sample_weight
+
+
+def with_dummy_targets(losses: Any, batch: Any) -> Any:
+    """Keras wants a target under each output's name, also where the loss has no use for one."""
+    if not (isinstance(losses, Mapping) and isinstance(batch, tuple) and len(batch) > 1):
+        return batch
+    x, y, *weights = batch
+    names = [name for name, loss in losses.items() if isinstance(loss, PrecomputedLoss)]
+    if not (names and isinstance(y, dict) and y):
+        return batch
+    return x, {**dict.fromkeys(names, keras.tree.flatten(y)[0]), **y}, *weights

@@ -65,6 +65,26 @@ def test_ragged_targets_and_masks_reach_the_next_layer():
     close(found[1] / np.log(5), [[1], [1]])
 
 
+def test_an_examples_bag_is_excluded_at_all_its_positions():
+    ids = kse.TopK(five(), 1)(np.ones((2, 2, 2), np.float32), exclude=[[2, 0], []])[1]
+    assert ids.numpy().tolist() == [[[1], [1]], [[2], [2]]]
+
+
+def test_the_loss_needs_no_target_and_keeps_its_weights():
+    table, queries, ids = five(), keras.Input((2,)), keras.Input((), dtype="int64")
+    outputs = {"loss": kse.SoftmaxLoss(table)(queries, ids), "ids": kse.TopK(table, 1)(queries)[1]}
+    x, weights = [np.zeros((2, 2)), np.array([0, 1])], np.array([1.0, 5.0])
+    trainer = kse.distribute(keras.Model([queries, ids], outputs["loss"]))
+    trainer.compile(loss=kse.PrecomputedLoss())
+    close(trainer.evaluate(x, sample_weight=weights, verbose=0), 3 * np.log(5))
+    judge = kse.distribute(keras.Model([queries, ids], outputs))
+    judge.compile(loss={"loss": kse.PrecomputedLoss()}, metrics={"ids": [kse.RecallAtK(1)]})
+    logs = judge.evaluate(x, {"ids": x[1]}, verbose=0, return_dict=True)
+    close([logs["loss"], logs["ids_recall_at_1"]], [np.log(5), 0.5])
+    with pytest.raises(TypeError, match="int64, which is no loss"):
+        kse.PrecomputedLoss()(None, tf.constant(x[1]))
+
+
 def test_a_table_stays_tied_in_a_keras_file_and_in_a_checkpoint(tmp_path):
     table, ids = five(), keras.Input((), dtype="int64")
     tower = keras.Sequential([keras.Input((), dtype="int64"), table])
@@ -101,7 +121,7 @@ def test_retrieving_and_then_ranking_is_served_whole(tmp_path):
         (lambda: kse.TopK(keras.layers.Embedding(5, 2), 1), "Give a ShardedEmbedding"),
         (lambda: kse.TopK(five(), 0), "k is 0"),
         (lambda: kse.TopK(five(), 1)(FIVE[:, :1]), "rows have width 2"),
-        (lambda: kse.TopK(five(), 1)(FIVE, [[1]]), "one bag to exclude for each query"),
+        (lambda: kse.TopK(five(), 1)(FIVE, [[1]]), "one bag to exclude for each"),
         (lambda: kse.TopK(five(), 1)(FIVE, FIVE), "Ids must be integers"),
         (lambda: kse.SoftmaxLoss(five(), negatives="all"), "negatives is 'all'"),
         (lambda: kse.SoftmaxLoss(five(), temperature=0), "temperature is 0"),

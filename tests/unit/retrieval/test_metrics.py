@@ -37,6 +37,8 @@ def test_every_position_of_a_sequence_counts_unless_it_is_masked():
     ids, metric = tf.constant(IDS.reshape(2, 2, 4)), kse.MeanReciprocalRank()
     ids._keras_mask = tf.constant([[True, True], [True, False]])
     close(metric(np.array([[7, 4], [0, 1]]), ids), 1 / 3)
+    # A position weighs as much in a shorter sequence.
+    close(metric(np.array([[5]]), IDS[None, :1]), 2 / 4)
 
 
 @pytest.mark.parametrize(

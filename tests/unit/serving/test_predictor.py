@@ -156,7 +156,7 @@ def swap(path, name):
     [
         (shutil.rmtree, "does not exist"),
         (lambda path: (path / "export.json").unlink(), "has no export.json"),
-        (lambda path: edit(path, version=2), "version 2.*Upgrade"),
+        (lambda path: edit(path, version=3), "version 3.*Upgrade"),
         (lambda path: edit(path, lookups=[]), "export.json is damaged"),
         (lambda path: next(path.glob("shards/*.npy")).write_bytes(b""), r"\.npy"),
         (lambda path: (path / "saved_model.pb").write_bytes(b"?"), "cannot be loaded"),

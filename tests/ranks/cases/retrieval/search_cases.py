@@ -107,9 +107,7 @@ def case_a_model_predicts_evaluates_and_serves_its_best_ids(folder):
         metrics = [kse.RecallAtK(10), kse.NDCGAtK(12), kse.MeanReciprocalRank()]
         judge.compile(loss={"loss": kse.PrecomputedLoss()}, metrics={"ids": metrics})
         y = keys[targets][own]
-        logs = judge.evaluate(
-            [x[0][own], x[1][own], y], {"loss": y, "ids": y}, 4, verbose=0, return_dict=True
-        )
+        logs = judge.evaluate([x[0][own], x[1][own], y], {"ids": y}, 4, verbose=0, return_dict=True)
         best = numpy_top_k(QUERIES, rows, keys, 12, [[0, *bag] for bag in SEEN])[1]
         places = 1 + np.nonzero(np.array(best, keys.dtype) == keys[targets][:, None])[1]
         expected = [places <= 10, 1 / np.log2(1 + places), 1 / places]
