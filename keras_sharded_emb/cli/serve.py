@@ -1,0 +1,108 @@
+"""`serve`: answers requests from an export, under TensorFlow Serving's protocols."""
+
+import argparse
+import dataclasses
+import importlib.util
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from keras_sharded_emb.cli.errors import CommandError
+from keras_sharded_emb.server.settings import ServerSettings
+
+_EXTRAS = {"serve": ("aiohttp", "grpc", "prometheus_client"), "store": ("redis",)}
+
+
+def add_commands(subparsers: Any) -> None:
+    summary = "serve an export over HTTP and gRPC, and follow it as it changes"
+    parser = subparsers.add_parser("serve", help=summary, description=summary)
+    parser.set_defaults(run=serve, **dataclasses.asdict(ServerSettings()))
+
+    def add(flag: str, kind: Any, metavar: str, meaning: str) -> None:
+        has_default = parser.get_default(flag[2:].replace("-", "_")) is not None
+        meaning += " (default: %(default)s)" if has_default else ""
+        parser.add_argument(flag, type=kind, metavar=metavar, help=meaning)
+
+    parser.add_argument("path", type=Path, help="a folder that kse.export wrote")
+    add("--name", _name, "NAME", "the model's name in requests")
+    add("--host", str, "HOST", "the address to listen on")
+    add("--port", _port, "N", "for HTTP; 0 takes any free port")
+    add("--grpc-port", _port, "N", "also serve gRPC; 0 takes any free port")
+    add("--store", str, "URL", "read the rows from this redis:// address")
+    add("--cache-bytes", _size, "N", "memory for the rows read from the store")
+    parser.add_argument(
+        "--no-batching", dest="batching", action="store_false", help="run each request alone"
+    )
+    add("--max-batch-size", _count, "N", "examples that requests are joined up to")
+    add("--max-request-bytes", _count, "N", "the largest request")
+    add("--max-request-values", _count, "N", "the most ids and other values in a request")
+    add("--max-queue", _count, "N", "the most requests in hand at once")
+    add("--threads", _count, "N", "batches that may run at once")
+    add("--poll-seconds", _seconds, "SECONDS", "between looks for a newer export")
+
+
+def serve(arguments: argparse.Namespace) -> int:
+    _require("serve")
+    if arguments.store is not None:
+        _require("store")
+    elif arguments.cache_bytes is not None:
+        raise CommandError("--cache-bytes applies only with --store.")
+
+    import asyncio
+
+    from keras_sharded_emb.server import refusals, running
+    from keras_sharded_emb.serving.following import DEFAULT_CACHE_BYTES, FollowedExport
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    refusals.log.addHandler(handler)
+    refusals.log.setLevel(logging.INFO)
+    refusals.log.propagate = False
+
+    cache_bytes = DEFAULT_CACHE_BYTES if arguments.cache_bytes is None else arguments.cache_bytes
+    try:
+        followed = FollowedExport(arguments.path, arguments.store, cache_bytes)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    chosen = {x.name: getattr(arguments, x.name) for x in dataclasses.fields(ServerSettings)}
+    asyncio.run(running.serve(followed, ServerSettings(**chosen)))
+    return 0
+
+
+def _require(extra: str) -> None:
+    missing = [name for name in _EXTRAS[extra] if importlib.util.find_spec(name) is None]
+    if missing:
+        raise CommandError(
+            f'This needs {", ".join(missing)}. Run: pip install "keras_sharded_emb[{extra}]"'
+        )
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[^/:]+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be part of a URL: leave out / and :")
+    return text
+
+
+def _port(text: str) -> int:
+    if _size(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _size(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _count(text: str) -> int:
+    if not _size(text):
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+    return float(text)

@@ -1,0 +1,1 @@
+"""The model server, which speaks the protocols of TensorFlow Serving."""

@@ -1,0 +1,151 @@
+"""Joining requests never changes an answer. A NumPy function stands in for the export."""
+
+import asyncio
+import json
+import time
+import types
+
+import numpy as np
+import pytest
+
+from keras_sharded_emb.dump.export_format import Description, Field
+from keras_sharded_emb.server import version as version_module
+from keras_sharded_emb.server.batching import Batcher
+from keras_sharded_emb.server.json_answers import answer_body
+from keras_sharded_emb.server.service import ModelService
+from keras_sharded_emb.server.settings import ServerSettings
+from keras_sharded_emb.server.version import ModelVersion
+from keras_sharded_emb.serving.errors import StoreError, VersionGoneError
+
+
+def export_of(function, output_shape=(None,), padding=None, created=1.0):
+    inputs = [Field("x", "dense", "int64", [None, None], "x", [], is_id=True, padding=padding)]
+    outputs = [Field("y", "dense", "float32", list(output_shape), "y", [])]
+    return types.SimpleNamespace(
+        description=Description("id", False, inputs, 0, outputs, 0, []),
+        run_flat=lambda arrays: {"y": np.asarray(function(arrays["x"]), np.float32)},
+        created=created,
+    )
+
+
+def read(version, rows):
+    return version.json_reader.read(json.dumps({"inputs": rows}).encode())[0]
+
+
+def serve(export, requests, **settings):
+    """Each request's answer or error when all come at once, and the sizes of the batches."""
+
+    async def run():
+        batcher = Batcher(ServerSettings(threads=1, **settings), sizes.append)
+        version = ModelVersion(export, 1, 1000)
+        futures = [batcher.submit(version, read(version, rows)) for rows in requests]
+        results = await asyncio.gather(*futures, return_exceptions=True)
+        batcher.close()
+        return [x if isinstance(x, Exception) else x["y"].tolist() for x in results]
+
+    sizes = []
+    return asyncio.run(run()), sizes
+
+
+def total(x):
+    return x.sum(axis=1)
+
+
+UNEVEN = [[[1, 2]], [[3]], [[4, 5], [6, 7]], [[8]]]
+
+
+@pytest.mark.parametrize(
+    ("padding", "settings", "sizes"),
+    [
+        (0, {}, [5]),
+        (None, {}, [3, 2]),
+        (0, {"batching": False}, [1, 1, 2, 1]),
+        (0, {"max_batch_size": 2}, [2, 2, 1]),
+        (0, {"max_request_values": 6}, [3, 2]),
+    ],
+)
+def test_requests_are_joined_as_far_as_shapes_and_limits_allow(padding, settings, sizes):
+    answers = [[3], [3], [9, 13], [8]]
+    assert serve(export_of(total, padding=padding), UNEVEN, **settings) == (answers, sizes)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: x.sum(), ()),
+        (lambda x: x.sum(axis=0), (None,)),
+        (lambda x: np.sort(total(x))[::-1], (None,)),
+        (lambda x: x @ x.T, (None, None)),
+        (lambda x: total(x) - total(x).mean(), (None,)),
+        (lambda x: x.mean(axis=1), (None,)),
+    ],
+    ids=["scalar", "other axis", "reordered", "pairs", "batch mean", "longest bag"],
+)
+def test_a_model_that_mixes_examples_answers_each_request_as_if_alone(function, shape):
+    alone = [np.float32(function(np.array(rows))).tolist() for rows in UNEVEN]
+    assert serve(export_of(function, shape, padding=0), UNEVEN)[0] == alone
+
+
+def test_copies_of_one_request_do_not_end_the_trial():
+    version = ModelVersion(export_of(lambda x: total(x) - total(x).mean()), 1, 1000)
+    for _ in range(20):
+        version.answer([read(version, [[1]])] * 20)
+    answers = version.answer([read(version, [[1]]), read(version, [[5]])])
+    assert [answer["y"].tolist() for answer in answers] == [[0], [0]]
+
+
+@pytest.mark.parametrize("error", [ValueError, MemoryError, StoreError, RuntimeError])
+def test_a_failure_stays_with_its_request(error):
+    def picky(x):
+        if 13 in x:
+            raise error("unlucky")
+        return total(x)
+
+    answers, sizes = serve(export_of(picky), [[[number]] for number in range(10, 20)])
+    assert sizes == [10] and isinstance(answers.pop(3), error)
+    assert answers == [[number] for number in range(10, 20) if number != 13]
+
+
+def test_a_store_that_does_not_answer_is_asked_once(monkeypatch):
+    def stuck(x):
+        calls.append(time.sleep(0.002))
+        raise StoreError("timed out")
+
+    calls = []
+    monkeypatch.setattr(version_module, "QUICK_FAILURE_SECONDS", 0.001)
+    answers, _ = serve(export_of(stuck), [[[1]]] * 8)
+    assert len(calls) == 1 and [type(answer) for answer in answers] == [StoreError] * 8
+
+
+def test_a_request_starts_over_when_the_store_drops_its_version():
+    def gone(x):
+        raise VersionGoneError("dropped")
+
+    followed = types.SimpleNamespace(export=export_of(gone))
+    followed.reload = lambda: setattr(followed, "export", export_of(total, created=2.0))
+
+    async def run():
+        async def attempt():
+            return await service.batcher.submit(service.version, read(service.version, [[1, 2]]))
+
+        service = ModelService(followed, ServerSettings())
+        answers = await asyncio.gather(*(service.on_live_version(attempt) for _ in range(3)))
+        service.close()
+        return [answer["y"].tolist() for answer in answers], service.version.number
+
+    assert asyncio.run(run()) == ([[3]] * 3, 2000)
+
+
+def test_two_wrong_lengths_cannot_cancel_in_a_batch():
+    field = Field("x", "ragged", "int64", [None, None], "x_values", ["x_row_lengths"])
+    export = types.SimpleNamespace(description=Description("id", False, [field], 0, [field], 0, []))
+    for lengths in ([1], [3], [2**63 - 1, 2**63 - 1, 4]):
+        with pytest.raises(ValueError, match="add up to the 2"):
+            read(ModelVersion(export, 1, 1000), {"x_values": [1, 2], "x_row_lengths": lengths})
+
+
+def test_an_output_without_a_batch_axis_needs_the_column_form():
+    fields, outputs = [Field("id_bytes", "dense", "string", [], "id_bytes", [])], {"id_bytes": b"a"}
+    assert json.loads(answer_body(fields, outputs, False)) == {"outputs": {"b64": "YQ=="}}
+    with pytest.raises(ValueError, match='Ask with "inputs"'):
+        answer_body(fields, outputs, True)
