@@ -17,8 +17,10 @@ setup: .venv/.ready
 
 demo: setup
 	$(IN_VENV) horovodrun -np 2 --gloo python examples/dlrm.py --out build/demo
+	$(IN_VENV) .venv/bin/python examples/dlrm_client.py --serve build/demo/serving
 
 test: setup
+	scripts/install_redis.sh .venv
 	$(IN_VENV) ruff check
 	$(IN_VENV) ruff format --check
 	$(IN_VENV) mypy

@@ -23,10 +23,17 @@ settings.read(sys.argv[1])
 chosen = sys.argv[2]
 comma = "," if re.search("[<=>]", chosen) else ""
 print(settings["options"]["install_requires"].replace("tensorflow", chosen + comma))
-print(settings["options.extras_require"]["dev"])
+for extra in ("serve", "store", "dev"):
+    print(settings["options.extras_require"][extra])
 PYTHON
 "$python" -m pip install --requirement "$folder/requirements.txt"
 "$python" -m pip install --no-deps --editable "$checkout"
+
+# The tests' gRPC client, whose requirements would replace the chosen TensorFlow. Its generated
+# code needs a protobuf at least as new as its own release's, so it must not be ahead of TensorFlow.
+newest=$("$python" -m pip list --format freeze |
+    sed -nE 's/^tensorflow([-_]cpu)?==([0-9]+\.[0-9]+).*/\2.99/p' | head -n 1)
+"$python" -m pip install --no-deps "tensorflow-serving-api<=${newest:-99}"
 
 # TensorFlow imports far more slowly without bytecode, which PYTHONDONTWRITEBYTECODE would keep
 # Python from ever writing. Some packages ship files that are not meant to compile.

@@ -45,5 +45,6 @@ for version in "$@"; do (
         exit 2
         ;;
     esac
+    scripts/install_redis.sh "$environment"
     PATH="$environment/bin:$PATH" "$environment/bin/python" -m pytest
 ) done
