@@ -21,6 +21,7 @@ __all__ = [  # noqa: F405
     "NDCGAtK",
     "PrecomputedLoss",
     "Predictor",
+    "Publisher",
     "RecallAtK",
     "RowWiseAdagrad",
     "ShardedEmbedding",

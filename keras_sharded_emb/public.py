@@ -20,6 +20,7 @@ from keras_sharded_emb.retrieval.metrics import MeanReciprocalRank, NDCGAtK, Rec
 from keras_sharded_emb.retrieval.softmax_loss import SoftmaxLoss
 from keras_sharded_emb.retrieval.top_k import TopK
 from keras_sharded_emb.serving.predictor import Predictor
+from keras_sharded_emb.serving.publisher import Publisher
 from keras_sharded_emb.specs.disk import Disk
 from keras_sharded_emb.step.global_batch import all_gather, global_sum
 from keras_sharded_emb.step.precomputed import PrecomputedLoss

@@ -63,6 +63,11 @@ class DumpWrite:
             self._close()
             raise
 
+    @property
+    def earlier_metadata(self) -> dict[str, Any]:
+        """That of the dump which this one adds to, if it does."""
+        return next((earlier.metadata for earlier in self._earlier.values()), {})
+
     def run(self, job: Job, metadata: dict[str, Any], state: SavedState | None = None) -> Manifest:
         """The dump is a checkpoint if it has `state`. All ranks get its manifest."""
         purpose, folder = self._purpose, self._folder
@@ -86,8 +91,10 @@ class DumpWrite:
                 table = self._join(key, [report["parts"][index] for report in reports])
                 getattr(manifest, key[0])[table.name] = table
             if job.rank == 0:
-                for earlier in self._earlier.values():
-                    carry_over(earlier.reader.table.files(), earlier.folder, folder)
+                for (section, name), earlier in self._earlier.items():
+                    kept = getattr(manifest, section)[name].files()
+                    older = (file for file in kept if not file.name.startswith(self._id))
+                    carry_over(older, earlier.folder, folder)
                 write_manifest(folder, manifest)
         return manifest
 
@@ -95,7 +102,10 @@ class DumpWrite:
         store, names = self._saves[key].store, self._saves[key].names
         earlier, size = self._earlier.get(key), store.address_limit()
         if job.rank == 0 or not store.partition.replicated:
-            changes = store.changes.since(earlier.base, size) if earlier and earlier.base else None
+            changes = None
+            if earlier and earlier.base:
+                changes = store.changes.since(earlier.base, size)
+                changes = self._saves[key].with_merged(changes, earlier.reader)
             self._rows[key] = Snapshot(store, names, changes)
             if self._in_background:
                 self._rows[key].keep(self._folder)
@@ -125,7 +135,8 @@ class DumpWrite:
         if earlier.base is not None and before.error:
             written = sum(piece.size for piece in pieces if piece.columns)
             error = _mixed_error(before.error, error, written / max(self._sizes[key], written, 1))
-        increments = before.increments + ((tuple(pieces),) if pieces else ())
+        kept = self._saves[key].kept_increments(before) if earlier.base else None
+        increments = before.increments[:kept] + ((tuple(pieces),) if pieces else ())
         return replace(table, error=error, pieces=before.pieces, increments=increments)
 
     def _close(self) -> None:

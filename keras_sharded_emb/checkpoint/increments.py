@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keras_sharded_emb.checkpoint.shared_folder import checking_files, shared_dump
 from keras_sharded_emb.checkpoint.table_save import TableSave
@@ -31,6 +31,7 @@ class Earlier(NamedTuple):
     folder: Path
     reader: TableReader
     base: tuple[str, ...] | None
+    metadata: dict[str, Any]
 
 
 def earlier_tables(
@@ -72,7 +73,12 @@ def _extendable(
     covered = map(all, zip(*job.all_gather_object(purpose, own), strict=True))
     folder = Path(dump.folder)
     return {
-        key: Earlier(folder, TableReader(folder, table, True), bases[key] if is_covered else None)
+        key: Earlier(
+            folder,
+            TableReader(folder, table, True),
+            bases[key] if is_covered else None,
+            dump.manifest.metadata,
+        )
         for (key, table), is_covered in zip(tables.items(), covered, strict=True)
     }
 

@@ -11,17 +11,21 @@ from keras_sharded_emb.dump.manifest import ROWS, Piece, StoredColumn, StoredTab
 from keras_sharded_emb.dump.reader import TableReader
 from keras_sharded_emb.dump.writer import Chunk, DumpWriter
 from keras_sharded_emb.specs.texts import TEXT
+from keras_sharded_emb.tables.saving.changes import Changes
 from keras_sharded_emb.tables.saving.snapshot import Snapshot
 from keras_sharded_emb.tables.store import Store
 
 MAX_INCREMENTS = 32
+MERGING_FROM = 8
 
 
 class TableSave:
     """How a store is saved: `table` describes it, without pieces, and `names` are its columns."""
 
-    def __init__(self, name: str, store: Store, rows_only: bool, dtype: str | None) -> None:
-        self.store = store
+    def __init__(
+        self, name: str, store: Store, rows_only: bool, dtype: str | None, merges: bool = False
+    ) -> None:
+        self.store, self._merges = store, merges
         columns = {
             key: StoredColumn(column.dtype, column.width)
             for key, column in store.columns().items()
@@ -45,6 +49,31 @@ class TableSave:
         changed = sum(piece.size for group in earlier.increments for piece in group)
         held = sum(piece.size for piece in earlier.pieces)
         return changed < held and len(earlier.increments) < MAX_INCREMENTS
+
+    def kept_increments(self, earlier: StoredTable) -> int:
+        """The next increment takes in the others: the latest, as far as their sizes are alike.
+
+        So a row is written again only a few times, and frequent exports need no full one.
+        """
+        sizes = [sum(piece.size for piece in group) for group in earlier.increments]
+        if not self._merges or len(sizes) < MERGING_FROM:
+            return len(sizes)
+        kept = len(sizes) - 1
+        while kept and sizes[kept - 1] <= 2 * sum(sizes[kept:]):
+            kept -= 1
+        return kept
+
+    def with_merged(self, changes: Changes, earlier: TableReader) -> Changes:
+        """Adds this rank's rows from the increments that are taken in."""
+        removed, table = [changes.removed], earlier.table
+        for group in table.increments[self.kept_increments(table) :]:
+            for keys in (earlier.contents(piece.keys) for piece in group if piece.keys):
+                for start, stop in spans(len(keys), 64):
+                    ids = keys[start:stop][self.store.owns(keys[start:stop])]
+                    addresses = self.store.addresses_of(ids)
+                    changes.addresses.add(addresses[addresses >= 0])
+                    removed.append(ids[addresses < 0] if table.input_dim is None else ids[:0])
+        return changes._replace(removed=np.unique(np.concatenate(removed)))
 
     def write_all(self, writer: DumpWriter, rows: Snapshot) -> list[Piece]:
         return [

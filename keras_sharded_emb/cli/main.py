@@ -14,6 +14,8 @@ _COMMAND_MODULES: tuple[str, ...] = (
     "doctor",
     "files",
     "plan",
+    "publish",
+    "serve",
 )
 
 

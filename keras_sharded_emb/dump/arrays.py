@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from keras_sharded_emb.dump.errors import DumpError
-from keras_sharded_emb.dump.files import open_regular
+from keras_sharded_emb.dump.files import map_file, open_regular
 from keras_sharded_emb.specs.texts import cut_texts
 
 CHUNK_BYTES = 8 << 20
 # Mapped pages count as the process's memory, so streaming never maps more than this at once.
 WINDOW_BYTES = 32 << 20
+SMALL_BYTES = 32 << 10
 
 
 def spans(count: int, row_bytes: int, limit: int | None = None) -> Iterator[tuple[int, int]]:
@@ -105,10 +106,14 @@ class MappedArray:
     """A `FileArray` mapped once. It stays readable after its file is replaced or removed."""
 
     def __init__(self, array: FileArray) -> None:
-        self._rows = array.window(0, len(array))
-        # Lookups are scattered: reading ahead would evict useful pages of a large table.
-        if isinstance(self._rows.base, mmap.mmap):
-            self._rows.base.madvise(mmap.MADV_RANDOM)
+        size = len(array) * array.row_bytes
+        with open_regular(array.path, follow_links=array.follow_links) as file:
+            if os.fstat(file.fileno()).st_size < array.offset + size:
+                raise DumpError(f"{array.path} is cut short. Copy it again.")
+            # A process may have only so many maps, and increments leave many small files.
+            data = file.read() if size <= SMALL_BYTES else map_file(file, array.offset + size)
+        self._rows = np.ndarray(array.shape, array.dtype, data, array.offset)
+        self._rows.flags.writeable = False
 
     def __len__(self) -> int:
         return len(self._rows)

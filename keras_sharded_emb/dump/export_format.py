@@ -20,6 +20,10 @@ FORMAT = "keras_sharded_emb.export"
 VERSION = 2
 DESCRIPTION_NAME = "export.json"
 PREPROCESS, QUERY, SERVE = "preprocess", "queries", "serving_default"
+JOINED, PADDED = "joined_requests", "padded"
+ID_VARIABLE = "export_id/.ATTRIBUTES/VARIABLE_VALUE"
+# In the dump's metadata: the exports that this one is an increment of, the latest first.
+FOLLOWS, MOST_FOLLOWED = "follows", 256
 GRAPH_NAME = "saved_model.pb"
 VARIABLE_NAMES = ("variables/variables.index", "variables/variables.data-*")
 # The user's own files, such as the requests that TensorFlow Serving warms up with.
@@ -37,6 +41,7 @@ class Field:
         packed: The model reads the columns of this sparse input, but they do not travel: each
             row's values must fill its first columns.
         is_id: Ids derive from this input, so a float must not be cast to it.
+        padding: Set for a dense input that is only pooled, and so may be padded with this id.
     """
 
     name: str
@@ -48,11 +53,16 @@ class Field:
     columns: str | None = None
     packed: bool = False
     is_id: bool = False
+    padding: int | str | None = None
 
 
 @dataclass(frozen=True)
 class LookupNames:
-    """Three outputs of `preprocess`, and the input of `serving_default` that answers them."""
+    """Three outputs of `preprocess`, and the input of `serving_default` that answers them.
+
+    Attributes:
+        place: Its turn in `joined_requests`.
+    """
 
     table: str
     width: int
@@ -60,6 +70,7 @@ class LookupNames:
     row_lengths: str
     weights: str
     vectors: str
+    place: int = 0
 
 
 @dataclass(frozen=True)
@@ -100,6 +111,12 @@ class Description:
             del document["searches"]
         text = json.dumps({**document, "checksum": checksum(document)}, indent=1)
         (folder / DESCRIPTION_NAME).write_text(text + "\n")
+
+
+def joined_names(are_texts: bool) -> list[str]:
+    """The outputs of `joined_requests` for one type of key."""
+    names = ["ids", *["keys"] * are_texts, "row_lengths", "weights", "id_counts", "bag_counts"]
+    return ["text_" * are_texts + name for name in names]
 
 
 def read_description(folder: Path) -> Description:

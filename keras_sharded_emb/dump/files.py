@@ -4,12 +4,17 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import functools
+import mmap
 import os
 import shutil
 import stat
+import weakref
 from collections.abc import Iterator
 from pathlib import Path, PosixPath
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from keras_sharded_emb.dump.errors import DumpError
 
@@ -64,13 +69,39 @@ def open_regular(path: Path, *, follow_links: bool = False) -> BinaryIO:
     return os.fdopen(descriptor, "rb", buffering=0)
 
 
+def map_file(file: BinaryIO, size: int) -> Any:
+    """A buffer for scattered reads. Unlike Python's own maps, it holds no descriptor."""
+    library, numbers = _mapping_calls(), (mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    address = library.mmap(None, size, *numbers)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    # Reading ahead would evict useful pages of a large table.
+    library.madvise(address, size, mmap.MADV_RANDOM)
+    return np.asarray(_Mapping(address, size))
+
+
+class _Mapping:
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {"shape": (size,), "typestr": "u1", "data": (address, True)}
+        # At exit, a thread may still be reading.
+        weakref.finalize(self, _mapping_calls().munmap, address, size).atexit = False
+
+
+@functools.cache
+def _mapping_calls() -> Any:
+    library, word, number = ctypes.CDLL(None, use_errno=True), ctypes.c_ssize_t, ctypes.c_int
+    library.mmap.argtypes = [ctypes.c_void_p, word, number, number, number, word]
+    library.mmap.restype, library.munmap.argtypes = word, [word, word]
+    library.madvise.argtypes = [word, word, number]
+    return library
+
+
 def allow_open_files(count: int) -> None:
     """Raises the soft limit on descriptors, often 1,024, when `count` more could pass it."""
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # Two readers overlap while a server changes over to a newer dump.
-    wanted = 4 * count + 512
+    wanted = count + 512
     if soft != resource.RLIM_INFINITY and wanted > soft:
         allowed = wanted if hard == resource.RLIM_INFINITY else hard
         with contextlib.suppress(ValueError, OSError):

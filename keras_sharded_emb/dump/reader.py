@@ -21,7 +21,7 @@ from keras_sharded_emb.dump.arrays import (
 )
 from keras_sharded_emb.dump.encoding import decode, encode
 from keras_sharded_emb.dump.errors import DumpError
-from keras_sharded_emb.dump.files import HeldPath, allow_open_files
+from keras_sharded_emb.dump.files import HeldPath
 from keras_sharded_emb.dump.folders import find_dump
 from keras_sharded_emb.dump.manifest import ROWS, SCALE, File, Piece, StoredTable
 from keras_sharded_emb.dump.parsing import read_manifest
@@ -61,10 +61,7 @@ class Dump:
                     raise
 
     def _open(self, streaming: bool) -> None:
-        files = list(self.manifest.files())
-        if not streaming:
-            allow_open_files(len(files))
-        for file in files:
+        for file in self.manifest.files():
             check_file(self.folder, file)
         self.tables, self.candidates = (
             {name: TableReader(self.folder, table, streaming) for name, table in section.items()}
@@ -116,7 +113,7 @@ class TableReader:
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         """The rows of `ids`, of any shape, as floats. Unknown keys give zeros."""
-        ids = self._checked(ids)
+        ids = self.checked(ids)
         names = [name for name in (ROWS, SCALE) if name in self.table.columns]
         if len(self._pieces) == 1 and not self._keyed:
             files = self._pieces[0].columns
@@ -145,8 +142,12 @@ class TableReader:
                 values[name][lacking] = column
         return values, lacking
 
+    def contents(self, file: File) -> np.ndarray:
+        """One of the table's files, whole."""
+        return self._array(file).window(0, file.shape[0])
+
     def contains(self, ids: np.ndarray) -> np.ndarray:
-        ids = self._checked(ids)
+        ids = self.checked(ids)
         is_held = self.locate(ids.reshape(-1)) != ABSENT
         return np.asarray(is_held | (self.input_dim is not None)).reshape(ids.shape)
 
@@ -302,7 +303,8 @@ class TableReader:
                 rows = self._array(piece.columns[name]).take(chosen + (first + start))
                 column[distances[chosen] // ids.step] = rows
 
-    def _checked(self, ids: np.ndarray) -> np.ndarray:
+    def checked(self, ids: np.ndarray) -> np.ndarray:
+        """As int64. Raises unless they are integers within the table's range."""
         ids = np.asarray(ids)
         if ids.size and ids.dtype.kind not in "iu":
             raise TypeError(f"Ids of table {quoted(self.table.name)} must be integers.")

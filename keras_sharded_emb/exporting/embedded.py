@@ -88,10 +88,9 @@ class EmbeddedTable:
         opening = f"Table {quoted(self._table.name)} has {limit:,} rows, but id "
         wrong = tf.strings.as_string(tf.where(least < 0, least, most))
         message = tf.strings.join([opening, wrong, " was asked for."])
-        with tf.control_dependencies(
-            [tf.debugging.Assert((least >= 0) & (most < limit), [message])]
-        ):
-            return tf.identity(ids)
+        tf.raw_ops.Assert(condition=(least >= 0) & (most < limit), data=[message])
+        # Grappler lets the read go ahead of the check, and its own error would come first.
+        return tf.clip_by_value(ids, 0, (limit or 1) - 1)
 
 
 def _write(variable: tf.Variable, start: int, rows: np.ndarray) -> None:

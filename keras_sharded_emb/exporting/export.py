@@ -6,29 +6,30 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from keras_sharded_emb.checkpoint.dump_write import DumpWrite
 from keras_sharded_emb.checkpoint.shared_folder import NewFolder
 from keras_sharded_emb.checkpoint.spoilage import CAUSES, find_spoilage
 from keras_sharded_emb.checkpoint.table_save import TableSave
-from keras_sharded_emb.distributed.job import current_job
+from keras_sharded_emb.distributed.job import Job, current_job
 from keras_sharded_emb.dump.encoding import check_dtype
 from keras_sharded_emb.dump.export_format import (
     EXTRA,
+    FOLLOWS,
+    MOST_FOLLOWED,
     Description,
-    LookupNames,
-    SearchNames,
     export_objection,
 )
 from keras_sharded_emb.dump.folders import SHARDS
 from keras_sharded_emb.dump.manifest import Manifest, new_id
 from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.exporting.embedded import EmbeddedTable
-from keras_sharded_emb.exporting.signatures import Signatures, Stages, whole_signature
+from keras_sharded_emb.exporting.joined import settled
+from keras_sharded_emb.exporting.saved_models import SavedModelWriter
+from keras_sharded_emb.exporting.signatures import Stages, whole_signatures
 from keras_sharded_emb.exporting.tracing import ModelGraph, trace_model
-from keras_sharded_emb.internals.members import captured_objects
 from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.replicas import layer_state
 from keras_sharded_emb.tables.store import Store
 
 EXPORT = "kse.export"
@@ -72,46 +73,82 @@ def export(
         The signatures take any batch size. A ragged or sparse input `x` is served as `x_values`
         `(values, ...)` and `x_row_lengths` `(batch,)`.
     """
-    job = current_job()
-    folder = NewFolder(job, path, export_objection, EXPORT)
-    with folder.committing(job):
-        draft = None
+    options = self_contained, dtype, incremental, input_signature
+    return Exporter(current_job(), model, *options).write(path)
+
+
+class Exporter:
+    """Exports one model any number of times, and traces it once. Every rank calls it together."""
+
+    def __init__(
+        self,
+        job: Job,
+        model: keras.Model,
+        self_contained: bool = False,
+        dtype: str = "float32",
+        incremental: bool = False,
+        input_signature: Any = None,
+    ) -> None:
+        self._job, self._model, self._input_signature = job, model, input_signature
+        self._self_contained, self._dtype, self._incremental = self_contained, dtype, incremental
+        self._draft: _Draft | None = None
+        self._version: Any = None
         with job.fail_on_all_ranks(EXPORT):
             _check_arguments(model, self_contained, dtype, incremental)
-            stores = named_stores(model)
-            if job.rank == 0:
-                draft = _Draft(trace_model(model, input_signature), stores, self_contained)
-        told = draft and [draft.id, list(draft.tables.values())]
-        export_id, used = job.all_gather_object(EXPORT, told)[0]
-        stores = {name: store for name, store in stores.items() if name in used}
-        if spoilage := find_spoilage(job, EXPORT, model, stores, weights_only=True):
+
+    def write(self, path: str | os.PathLike[str]) -> dict[str, Any]:
+        job = self._job
+        folder = NewFolder(job, path, export_objection, EXPORT)
+        with folder.committing(job):
+            with job.fail_on_all_ranks(EXPORT):
+                stores = named_stores(self._model)
+                draft = self._current_draft(stores) if job.rank == 0 else None
+            told = draft and [new_id(), list(draft.tables.values())]
+            export_id, used = job.all_gather_object(EXPORT, told)[0]
+            manifest = self._write_rows({name: stores[name] for name in used}, folder, export_id)
+            with job.fail_on_all_ranks(EXPORT):
+                if draft is not None:
+                    draft.write(folder.staging, export_id)
+                    if (folder.path / EXTRA).exists():
+                        shutil.copytree(folder.path / EXTRA, folder.staging / EXTRA, symlinks=True)
+        return _report(manifest)
+
+    def _current_draft(self, stores: dict[str, Store]) -> "_Draft":
+        if not self._model.built:
+            raise ValueError("The model is not built. Call it on a batch, or restore it, first.")
+        # A trace holds the vocabularies and constants of its moment.
+        if self._draft is None or self._version != layer_state.version():
+            trace = trace_model(self._model, self._input_signature)
+            self._draft = _Draft(trace, stores, self._self_contained)
+            self._version = layer_state.version()
+        return self._draft
+
+    def _write_rows(self, stores: dict[str, Store], folder: NewFolder, export_id: str) -> Manifest:
+        job = self._job
+        if spoilage := find_spoilage(job, EXPORT, self._model, stores, weights_only=True):
             raise ValueError(
-                f"{spoilage.describe()} Nothing was written to {path}. Export a good save, after "
-                f"kse.restore. {CAUSES}"
+                f"{spoilage.describe()} Nothing was written to {folder.path}. Export a good save, "
+                f"after kse.restore. {CAUSES}"
             )
         with job.fail_on_all_ranks(EXPORT):
             saves = {
-                ("tables", name): TableSave(name, x, True, dtype) for name, x in stores.items()
+                ("tables", name): TableSave(name, store, True, self._dtype, merges=True)
+                for name, store in stores.items()
             }
         staging, shards = folder.staging / SHARDS, folder.path / SHARDS
-        dump = DumpWrite(
-            job, saves, staging, shards, EXPORT, previous=shards if incremental else None
-        )
-        manifest = dump.run(job, {"export": export_id})
-        with job.fail_on_all_ranks(EXPORT):
-            if draft is not None:
-                draft.write(folder.staging)
-                if (folder.path / EXTRA).exists():
-                    shutil.copytree(folder.path / EXTRA, folder.staging / EXTRA, symlinks=True)
-    return _report(manifest)
+        previous = shards if self._incremental else None
+        dump = DumpWrite(job, saves, staging, shards, EXPORT, previous=previous)
+        metadata: dict[str, Any] = {"export": export_id}
+        if "export" in (earlier := dump.earlier_metadata):
+            metadata[FOLLOWS] = [earlier["export"], *earlier.get(FOLLOWS, [])][:MOST_FOLLOWED]
+        return dump.run(job, metadata)
 
 
 class _Draft:
     """Rank 0's part. It finds what is wrong with a model before any row is written."""
 
     def __init__(self, trace: ModelGraph, stores: dict[str, Store], self_contained: bool) -> None:
-        self.id = new_id()
-        self._trace, self._self_contained = trace, self_contained
+        self._trace = trace
         used = {x.store for x in trace.lookups} | {x.store for x in trace.searches}
         self.tables = {store: name for name, store in stores.items() if store in used}
         for store in used - self.tables.keys():
@@ -119,56 +156,44 @@ class _Draft:
                 f"{store.label} is looked up, but its layer is no part of the model. Make the "
                 "layer an attribute of the model or of the layer that calls it."
             )
-        self._lookups: list[LookupNames] = []
-        self._searches: list[SearchNames] = []
-        if not self_contained:
-            stages = Stages(trace, self.tables)
-            self._lookups, self._searches = stages.lookups, stages.searches
-            self._signatures = stages.signatures()
+        self._stages = None if self_contained else Stages(trace, self.tables)
+        self._writer = self._stages and SavedModelWriter(self._stages.signatures())
 
-    def write(self, folder: Path) -> None:
-        trace = self._trace
-        if self._self_contained:
-            dump = Dump(folder / SHARDS, streaming=True)
-            held = {store: EmbeddedTable(dump.tables[name]) for store, name in self.tables.items()}
-            shutil.rmtree(folder / SHARDS)
-            self._signatures = whole_signature(
-                trace,
-                lambda lookups: [held[each.store].pool(each.bags) for each in lookups],
-                lambda search: held[search.store].search(search),
-            )
-        _save(self._signatures, self.id, folder)
+    def write(self, folder: Path, export_id: str) -> None:
+        trace, stages = self._trace, self._stages
+        (self._writer or self._with_tables(folder / SHARDS)).write(folder, export_id)
         Description(
-            self.id,
-            self._self_contained,
+            export_id,
+            stages is None,
             trace.inputs,
             trace.input_structure,
             trace.outputs,
             trace.output_structure,
-            self._lookups,
-            self._searches,
+            stages.lookups if stages else [],
+            stages.searches if stages else [],
         ).write(folder)
+
+    def _with_tables(self, shards: Path) -> SavedModelWriter:
+        dump = Dump(shards, streaming=True)
+        held = {store: EmbeddedTable(dump.tables[name]) for store, name in self.tables.items()}
+        shutil.rmtree(shards)
+        return SavedModelWriter(
+            whole_signatures(
+                self._trace,
+                lambda lookups: [held[each.store].pool(settled(each)) for each in lookups],
+                lambda search: held[search.store].search(search),
+            )
+        )
 
 
 def _check_arguments(model: Any, self_contained: bool, dtype: str, incremental: bool) -> None:
     if not isinstance(model, keras.Model):
         raise TypeError(f"model is {model!r:.80}. Give a keras.Model, and the path second.")
-    if not model.built:
-        raise ValueError("The model is not built. Call it on a batch, or restore it, first.")
     check_dtype(dtype)
     if self_contained and incremental:
         raise ValueError(
             "A self-contained export is always written whole. Drop incremental or self_contained."
         )
-
-
-def _save(signatures: Signatures, export_id: str, folder: Path) -> None:
-    # Tracking the model would bring in its shards and its optimizer.
-    root = tf.Module()
-    root.captured = captured_objects(signatures.values())
-    root.export_id = tf.Variable(export_id, trainable=False)
-    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-    tf.saved_model.save(root, str(folder), signatures, options)
 
 
 def _report(manifest: Manifest) -> dict[str, Any]:

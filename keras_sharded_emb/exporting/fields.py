@@ -10,6 +10,8 @@ import tensorflow as tf
 from keras_sharded_emb.dump.export_format import Field
 from keras_sharded_emb.text import quoted
 
+LENGTHS_CHECK = "kse_check_lengths"
+
 Tensors = dict[str, tf.Tensor]
 Keys = tuple[Any, ...]
 
@@ -115,7 +117,8 @@ def join_input(field: Field, tensors: Tensors) -> Any:
         count = value.nrows() if ragged else tf.shape(value, tf.int64)[0]
         sound = tf.equal(tf.reduce_sum(lengths), count) & (tf.reduce_min(lengths) >= 0)
         message = f"{name} must have no negative length, and add up to the values that it divides."
-        with tf.control_dependencies([tf.debugging.Assert(sound, [message])]):
+        check = tf.raw_ops.Assert(condition=sound, data=[message], name=LENGTHS_CHECK)
+        with tf.control_dependencies([check]):
             value = tf.RaggedTensor.from_row_lengths(value, tf.identity(lengths), validate=False)
     if field.kind != "sparse":
         return value

@@ -1,25 +1,41 @@
 """The signatures of the two kinds of export."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from keras_sharded_emb.dump.export_format import PREPROCESS, QUERY, SERVE, LookupNames, SearchNames
-from keras_sharded_emb.exporting.fields import Names, Tensors, tensor_specs
+from keras_sharded_emb.dump.export_format import (
+    JOINED,
+    PADDED,
+    PREPROCESS,
+    QUERY,
+    SERVE,
+    LookupNames,
+    SearchNames,
+    joined_names,
+)
+from keras_sharded_emb.exporting.fields import LENGTHS_CHECK, Names, Tensors, tensor_specs
+from keras_sharded_emb.exporting.joined import join, joining_order
+from keras_sharded_emb.exporting.padded import padded_specs, with_padding, without_padding
 from keras_sharded_emb.exporting.tracing import ModelGraph
 from keras_sharded_emb.internals.ops import ancestors, is_check
-from keras_sharded_emb.kernels.interface import Bags, BestRows
-from keras_sharded_emb.lookup.interception import Answer, Lookup, Search, Searcher
+from keras_sharded_emb.kernels.interface import BestRows
+from keras_sharded_emb.lookup.interception import Answer, Search, Searcher
 from keras_sharded_emb.tables.store import Store
 
 Signatures = dict[str, Any]
 
 
-def whole_signature(trace: ModelGraph, answer: Answer, search: Searcher) -> Signatures:
+def whole_signatures(trace: ModelGraph, answer: Answer, search: Searcher) -> Signatures:
     """From raw inputs to outputs."""
-    specs = tensor_specs(trace.inputs)
-    return {SERVE: _signature(lambda tensors: trace.call(tensors, answer, search), specs)}
+    serve = _signature(lambda x: trace.call(x, answer, search), tensor_specs(trace.inputs))
+
+    def padded(tensors: Tensors) -> Tensors:
+        return with_padding(trace.outputs, serve(**without_padding(trace.inputs, tensors)))
+
+    return {SERVE: serve, PADDED: _signature(padded, padded_specs(trace.inputs))}
 
 
 class Stages:
@@ -31,8 +47,8 @@ class Stages:
         self._stand_ins = {tensor.op for tensor in trace.stand_ins} | self._found
         self._outputs = Names()
         self._answers: Tensors = {}
-        self._requests: dict[str, Tensors] = {PREPROCESS: {}, QUERY: {}}
-        self.lookups = list(map(self._add_lookup, trace.lookups, trace.stand_ins))
+        self._requests: dict[str, Tensors] = {PREPROCESS: {}, JOINED: {}, QUERY: {}}
+        self.lookups = self._add_lookups()
         self.searches = list(map(self._add_search, trace.searches, trace.found))
 
     def signatures(self) -> Signatures:
@@ -49,6 +65,9 @@ class Stages:
         if self.lookups:
             requests = self._requests[PREPROCESS]
             signatures[PREPROCESS] = _cut(trace, trace.feeds, requests, checks[PREPROCESS])
+            # The joined lengths are checked all at once.
+            kept = [op for op in checks[PREPROCESS] if LENGTHS_CHECK not in op.name]
+            signatures[JOINED] = _cut(trace, trace.feeds, self._requests[JOINED], kept)
         if self.searches:
             signatures[QUERY] = self._later(vectors, self._requests[QUERY], checks[QUERY])
         return signatures
@@ -62,20 +81,39 @@ class Stages:
         stops = self._stand_ins
         return {*ends} | ancestors({*ends} - stops, lambda x: x.op not in stops, True)
 
-    def _add_lookup(self, lookup: Lookup, stand_in: tf.Tensor) -> LookupNames:
-        store, parts = lookup.store, self._request(lookup.store, lookup.bags, stand_in)
-        if self._behind(*(part.op for part in parts)) & self._stand_ins:
-            raise _needs_one_graph(
-                f"{store.label} gets ids or weights that depend on another lookup's result"
-            )
-        stem = self._tables[store] if lookup.feature is None else lookup.feature
-        asked = self._name(PREPROCESS, stem, ("_ids", "_row_lengths", "_weights"), parts)
-        answer = self._name_answer(stem, "_vectors", stand_in)
-        return LookupNames(self._tables[store], store.output_dim, *asked, answer)
+    def _add_lookups(self) -> list[LookupNames]:
+        trace, order = self._trace, joining_order(self._trace.lookups)
+        for lookup, stand_in in zip(trace.lookups, trace.stand_ins, strict=True):
+            self._require_here(lookup.store, stand_in)
+            if self._behind(*(x.op for x in lookup.bags[:3] if x is not None)) & self._stand_ins:
+                raise _needs_one_graph(
+                    f"{lookup.store.label} gets ids or weights that depend on another lookup"
+                )
+        parts: dict[int, tuple[int, Any]] = {}
+        for is_text, group in itertools.groupby(order, lambda n: trace.lookups[n].store.has_texts):
+            places = list(group)
+            with self._graph.as_default():
+                joined = join([trace.lookups[place] for place in places], trace.fed_lengths())
+                tensors = [*[joined.numbers()] * is_text, *joined]
+                parts.update(zip(places, enumerate(joined.split(len(places))), strict=True))
+            self._requests[JOINED].update(zip(joined_names(is_text), tensors, strict=True))
+        named = []
+        for place, (lookup, stand_in) in enumerate(
+            zip(trace.lookups, trace.stand_ins, strict=True)
+        ):
+            table, (turn, own) = self._tables[lookup.store], parts[place]
+            stem = table if lookup.feature is None else lookup.feature
+            asked = self._name(PREPROCESS, stem, ("_ids", "_row_lengths", "_weights"), own)
+            answer = self._name_answer(stem, "_vectors", stand_in)
+            named.append(LookupNames(table, lookup.store.output_dim, *asked, answer, turn))
+        return named
 
     def _add_search(self, search: Search, found: BestRows) -> SearchNames:
         store, stem = search.store, self._tables[search.store]
-        parts = [search.queries, *self._request(store, search.excluded, found.ids)[:2]]
+        self._require_here(store, found.ids)
+        splits: Any = search.excluded.splits
+        with self._graph.as_default():
+            parts = [search.queries, search.excluded.ids, splits[1:] - splits[:-1]]
         if self._behind(*(part.op for part in parts)) & self._found:
             raise _needs_one_graph(f"A TopK of {store.label} depends on another one's result")
         asked = self._name(QUERY, stem, ("_queries", "_excluded", "_excluded_row_lengths"), parts)
@@ -83,11 +121,9 @@ class Stages:
         ids = self._name_answer(stem, "_top_ids", found.ids)
         return SearchNames(stem, store.output_dim, search.k, *asked, scores, ids)
 
-    def _request(self, store: Store, bags: Bags, stand_in: tf.Tensor) -> list[tf.Tensor]:
+    def _require_here(self, store: Store, stand_in: tf.Tensor) -> None:
         if stand_in.graph is not self._graph:
             raise _needs_one_graph(f"{store.label} is looked up in a condition or a loop")
-        with self._graph.as_default():
-            return _request(bags)
 
     def _name(
         self, signature: str, stem: str, suffixes: tuple[str, ...], parts: list[tf.Tensor]
@@ -99,15 +135,6 @@ class Stages:
     def _name_answer(self, stem: str, suffix: str, stand_in: tf.Tensor) -> str:
         self._answers[name := self._trace.names.take(stem, suffix)] = stand_in
         return name
-
-
-def _request(bags: Bags) -> list[tf.Tensor]:
-    splits = bags.splits
-    return [
-        bags.ids,
-        tf.ones_like(bags.ids, tf.int64) if splits is None else splits[1:] - splits[:-1],
-        tf.ones_like(bags.ids, tf.float32) if bags.weights is None else bags.weights,
-    ]
 
 
 def _cut(trace: ModelGraph, feeds: Tensors, fetches: Tensors, checks: list[tf.Operation]) -> Any:

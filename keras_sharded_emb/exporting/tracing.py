@@ -35,8 +35,6 @@ from keras_sharded_emb.lookup.interception import (
     Search,
     Searcher,
     intercepted,
-    nothing_for,
-    zeros_for,
 )
 from keras_sharded_emb.step.sequences import folding_time
 from keras_sharded_emb.tables.store import Store
@@ -64,7 +62,11 @@ class ModelGraph:
             for keys, leaf in leaves_of(inputs)
         ]
         self._record()
-        fields = list(map(self._as_used, self.inputs, self._joined))
+        id_ops, paddings = self._behind_ids(), self._paddings()
+        fields = [
+            replace(self._as_used(field, joined, id_ops), padding=paddings.get(field.values))
+            for field, joined in zip(self.inputs, self._joined, strict=True)
+        ]
         changed = tensor_specs(fields).keys() != self.feeds.keys()
         self.inputs = fields
         if changed:
@@ -104,38 +106,66 @@ class ModelGraph:
         self.function = tf.compat.v1.wrap_function(run, list(specs.values()))
 
     def _stand_in(self, lookups: list[Lookup]) -> list[tf.Tensor]:
-        stand_ins = [
-            self._fed(zeros, lookup.store, lookup.store.output_dim)
-            for zeros, lookup in zip(zeros_for(lookups), lookups, strict=True)
-        ]
+        stand_ins = [self._fed(tf.float32, x.store, x.store.output_dim) for x in lookups]
         self.lookups += lookups
         self.stand_ins += stand_ins
         return stand_ins
 
     def _stand_in_for_search(self, search: Search) -> BestRows:
         self.searches.append(search)
-        self.found.append(
-            BestRows(*(self._fed(x, search.store, search.k) for x in nothing_for(search)))
-        )
+        dtypes = tf.float32, search.excluded.ids.dtype
+        self.found.append(BestRows(*(self._fed(x, search.store, search.k) for x in dtypes)))
         return self.found[-1]
 
-    def _fed(self, default: tf.Tensor, store: Store, width: int) -> tf.Tensor:
+    def _fed(self, dtype: tf.DType, store: Store, width: int) -> tf.Tensor:
         if not self._inline and tf.compat.v1.get_default_graph() is not self._graph:
             # The function would keep this trace, and go on to train with it.
             raise ValueError(
                 f"{store.label} is looked up inside a tf.function of a model that needs "
                 "AutoGraph. Call the layer outside that function."
             )
-        return tf.compat.v1.placeholder_with_default(default, (None, width))
+        return tf.compat.v1.placeholder(dtype, (None, width))
 
-    def _as_used(self, field: Field, joined: Any) -> Field:
-        """The field, with what the graph shows of the way that the model reads it."""
+    def fed_lengths(self) -> dict[Any, tf.Tensor]:
+        """For the reference of each ragged input's splits, the lengths that they come from."""
+        return {
+            joined.row_splits.ref(): self.feeds[field.row_lengths[0]]
+            for field, joined in zip(self.inputs, self._joined, strict=True)
+            if field.kind == "ragged"
+        }
+
+    def _behind_ids(self) -> set[tf.Operation] | None:
+        """None if some are inside control flow, and so could come from any input."""
         ids = [lookup.bags.ids.op for lookup in self.lookups]
         ids += [search.excluded.ids.op for search in self.searches]
-        behind = ancestors(ids, lambda tensor: not tensor.dtype.is_floating, True)
-        # Ids inside control flow are in another graph, so they could come from any input.
-        hidden = any(op.graph is not self._graph for op in ids)
-        is_id = "int" in field.dtype and (hidden or self.feeds[field.values].op in behind)
+        if any(op.graph is not self._graph for op in ids):
+            return None
+        return ancestors(ids, lambda tensor: not tensor.dtype.is_floating, True)
+
+    def _paddings(self) -> dict[str, int | str]:
+        """For each input that is only pooled, the id that all its lookups skip."""
+        names = {tensor.ref(): name for name, tensor in self.feeds.items()}
+        found: dict[str, set[Any]] = {}
+        others = [
+            *self.results.values(),
+            *(x for s in self.searches for x in (s.queries, s.excluded.ids)),
+        ]
+        for lookup in self.lookups:
+            ids, splits, weights, _ = lookup.bags
+            if lookup.matrix is not None and lookup.matrix.ref() in names and weights is None:
+                found.setdefault(names[lookup.matrix.ref()], set()).add(lookup.padding)
+            else:
+                others += [x for x in (ids, splits, weights) if x is not None]
+        used = ancestors([tensor.op for tensor in others], with_control_inputs=True)
+        return {
+            x: own.pop()
+            for x, own in found.items()
+            if len(own) == 1 and self.feeds[x].op not in used
+        }
+
+    def _as_used(self, field: Field, joined: Any, id_ops: set[tf.Operation] | None) -> Field:
+        """The field, with what the graph shows of the way that the model reads it."""
+        is_id = "int" in field.dtype and (id_ops is None or self.feeds[field.values].op in id_ops)
         if field.kind != "sparse":
             return replace(field, is_id=is_id)
         if reads_columns(joined.indices):

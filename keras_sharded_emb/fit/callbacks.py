@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from keras_sharded_emb.fit.best_weights import EarlyStoppingView
-from keras_sharded_emb.fit.hooks import resuming
+from keras_sharded_emb.fit.hooks import attentive, resuming
 from keras_sharded_emb.fit.runner import runner_of
 from keras_sharded_emb.layers.base import check_keras_files
 from keras_sharded_emb.layers.discovery import named_stores
@@ -68,13 +68,13 @@ def check_callbacks(model: keras.Model, callbacks: Any) -> list[str]:
 
 
 def end_training(model: keras.Model, callbacks: keras.callbacks.CallbackList, logs: Any) -> None:
-    """Checkpoints go last, so that they hold the weights that `fit` returns."""
+    """Checkpoints and exports go last, so that they hold the weights that `fit` returns."""
     savers = resuming(callbacks)
     restores = any(getattr(each, "restore_best_weights", False) for each in callbacks.callbacks)
     if restores or getattr(model.optimizer, "use_ema", False):
         for saver in savers:
             saver.on_weights_replaced()
-    callbacks.callbacks.sort(key=savers.__contains__)
+    callbacks.callbacks.sort(key=attentive(callbacks).__contains__)
     callbacks.on_train_end(logs)
 
 

@@ -32,7 +32,18 @@ class Progress(Protocol):
 
 
 @runtime_checkable
-class Resuming(Protocol):
+class Attentive(Protocol):
+    """A callback that acts on all ranks when one of them sees a need, at no cost until then."""
+
+    def needs_attention(self) -> bool:
+        """Whether this rank has news, such as a preemption. The loop asks for each vote."""
+
+    def on_attention(self) -> None:
+        """Runs on every rank, between steps, once any such callback has news on any rank."""
+
+
+@runtime_checkable
+class Resuming(Attentive, Protocol):
     """`kse.Checkpoint`, as the loop sees it.
 
     Attributes:
@@ -50,12 +61,6 @@ class Resuming(Protocol):
     def watching(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the training, however that ends."""
 
-    def needs_attention(self) -> bool:
-        """Whether this rank has news, such as a preemption. The loop asks for each vote."""
-
-    def on_attention(self) -> None:
-        """Runs on every rank, between steps, once any of them has news."""
-
     def after_callbacks(self) -> None:
         """Every callback has been told that a batch or an epoch has ended."""
 
@@ -68,6 +73,10 @@ class Resuming(Protocol):
 
 def resuming(callbacks: keras.callbacks.CallbackList) -> list[Resuming]:
     return [callback for callback in callbacks.callbacks if isinstance(callback, Resuming)]
+
+
+def attentive(callbacks: keras.callbacks.CallbackList) -> list[Attentive]:
+    return [callback for callback in callbacks.callbacks if isinstance(callback, Attentive)]
 
 
 @contextlib.contextmanager

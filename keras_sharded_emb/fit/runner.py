@@ -16,7 +16,7 @@ from keras_sharded_emb.distributed.job import Job, current_job
 from keras_sharded_emb.fit import overlap
 from keras_sharded_emb.fit.feed import Feed, Round, Turn
 from keras_sharded_emb.fit.float_ids import overflow_check, refuse_float_ids
-from keras_sharded_emb.fit.hooks import ending, resuming
+from keras_sharded_emb.fit.hooks import attentive, ending, resuming
 from keras_sharded_emb.fit.resume.metrics import ResumedMetrics
 from keras_sharded_emb.fit.sources import BatchSource
 from keras_sharded_emb.fit.votes import Ballot, Offer, Wishes, take_vote
@@ -186,7 +186,8 @@ class Runner:
         """Steps until the data ends, `limit` is reached or a rank stops. Yields each result."""
         model, first = self.model, done
         per_call, end = model.steps_per_execution or 1, math.inf if limit is None else limit
-        watchers, is_unwatched = resuming(callbacks), overlap.is_unwatched(callbacks, kind)
+        watchers, is_unwatched = attentive(callbacks), overlap.is_unwatched(callbacks, kind)
+        savers = resuming(callbacks)
         may_overlap = overlap.is_enabled() and feed.source.may_read_ahead
         may_overlap = may_overlap and self.step_of(kind).looks_ahead
 
@@ -218,7 +219,7 @@ class Runner:
 
         def end_batch() -> None:
             logs = {"outputs": results[-1]} if kind == "predict" else results[-1]
-            with ending(watchers if kind == "train" else []):
+            with ending(savers if kind == "train" else []):
                 getattr(callbacks, f"on_{kind}_batch_end")(done - 1, logs)
 
         with contextlib.closing(overlap.EarlyVotes()) as early:
@@ -228,8 +229,8 @@ class Runner:
                     watcher.on_attention()
                 if wishes.stop:
                     setattr(model, STOP_FLAGS[kind], True)
-                    for watcher in watchers if kind == "train" else []:
-                        watcher.on_cut_short()
+                    for saver in savers if kind == "train" else []:
+                        saver.on_cut_short()
                     break
                 if wishes.waiting:
                     continue

@@ -15,7 +15,7 @@ class Wishes(NamedTuple):
 
     Attributes:
         stop: It holds if it does on any rank, as the next one does.
-        needs_attention: See `hooks.Resuming`.
+        needs_attention: See `hooks.Attentive`.
         may_overlap: Whether the next vote may be taken during these steps. All must agree.
         waiting: The number of ranks whose input has yet to come. Then no step is taken.
     """

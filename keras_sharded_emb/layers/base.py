@@ -14,7 +14,7 @@ from keras_sharded_emb.layers import fusion, keras_files
 from keras_sharded_emb.layers.variables import as_weights, refuse_unsynchronised_fit
 from keras_sharded_emb.lookup import inputs, mode
 from keras_sharded_emb.lookup.engine import look_up
-from keras_sharded_emb.lookup.interception import Lookup
+from keras_sharded_emb.lookup.interception import Lookup, interceptor
 from keras_sharded_emb.lookup.penalty import Penalty
 from keras_sharded_emb.specs.layout import ROW_DTYPE
 from keras_sharded_emb.specs.texts import as_bytes
@@ -120,10 +120,16 @@ class TableLayer(IdLayer):
         for name, feature, store, own_ids, own_weights in self._feature_calls(ids, weights):
             owner = store.label if name is None else f"Feature {quoted(name)}"
             pooled, native = feature.combiner is not None, store.kernels.name == "native"
+            is_raw = pooled and interceptor.get() is not None
+            padding = None if is_raw else feature.padding_id
             bags, reshape = inputs.flatten(
-                own_ids, own_weights, pooled, feature.padding_id, owner, native, store.has_texts
+                own_ids, own_weights, pooled, padding, owner, native, store.has_texts
             )
             lookups.append(Lookup(name, store, bags, feature.combiner))
+            if is_raw:
+                is_matrix = isinstance(own_ids, tf.Tensor) and own_ids.shape.rank == 2
+                matrix = own_ids if is_matrix else None
+                lookups[-1] = lookups[-1]._replace(padding=feature.padding_id, matrix=matrix)
             reshapes.append(reshape)
         return fusion.LayerCall((ids, weights), lookups, reshapes, self.learning_stores())
 

@@ -21,14 +21,3 @@ def divisors(bags: Bags, combiner: str | None) -> tf.Tensor | None:
     # The root's gradient at zero is infinite, so zero never reaches it.
     empty = tf.equal(totals, 0)
     return tf.where(empty, 0.0, tf.sqrt(tf.where(empty, 1.0, totals)))
-
-
-def with_divisors_in_weights(bags: Bags, combiner: str | None) -> Bags:
-    """Bags whose plain weighted sum is the combiner's result."""
-    by_bag = divisors(bags, combiner)
-    if by_bag is None:
-        return bags
-    weights = 1.0 if bags.weights is None else bags.weights
-    return bags._replace(
-        weights=tf.math.divide_no_nan(weights, tf.gather(by_bag, bag_numbers(bags)))
-    )

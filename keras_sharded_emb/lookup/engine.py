@@ -11,7 +11,7 @@ from keras_sharded_emb.internals.graphs import custom_gradient, tape_graph
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.kernels.portable.bags import bag_numbers
 from keras_sharded_emb.lookup import guards, mode, phases
-from keras_sharded_emb.lookup.combiners import divisors, with_divisors_in_weights
+from keras_sharded_emb.lookup.combiners import divisors
 from keras_sharded_emb.lookup.control_flow import Detour
 from keras_sharded_emb.lookup.gradients import with_table_gradients
 from keras_sharded_emb.lookup.interception import Lookup, interceptor
@@ -32,11 +32,7 @@ def look_up(
     """
     answer = interceptor.get()
     if answer is not None:
-        folded = [
-            lookup._replace(bags=with_divisors_in_weights(lookup.bags, lookup.combiner))
-            for lookup in map(guards.with_checked_lengths, lookups)
-        ]
-        return answer(folded), {}
+        return answer(lookups), {}
 
     # A bag of one id is weighed here, so that its row travels only once.
     plain = [

@@ -9,7 +9,7 @@ from keras_sharded_emb.internals.graphs import in_control_flow
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.lookup import mode
 from keras_sharded_emb.lookup.interception import Lookup
-from keras_sharded_emb.specs.texts import MAX_KEY_BYTES, too_long
+from keras_sharded_emb.specs.texts import too_long
 from keras_sharded_emb.tables.addresses import Creation
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
@@ -43,17 +43,6 @@ def refuse_bad_ids(lookups: list[Lookup], faults: tf.Tensor) -> tf.Tensor:
         )
 
     return refuse_if(tf.reduce_any(faults[:, 0] >= 0), describe, faults)
-
-
-def with_checked_lengths(lookup: Lookup) -> Lookup:
-    """For an export, which has stock ops alone."""
-    if not lookup.store.has_texts:
-        return lookup
-    longest = tf.reduce_max(tf.strings.length(lookup.bags.ids))
-    opening, _, ending = too_long(lookup.store.label, "\0").partition("\0")
-    message = tf.strings.join([opening, tf.strings.as_string(longest), ending])
-    with tf.control_dependencies([tf.debugging.Assert(longest <= MAX_KEY_BYTES, [message])]):
-        return lookup._replace(bags=lookup.bags._replace(ids=tf.identity(lookup.bags.ids)))
 
 
 def in_lockstep(lookups: list[Lookup]) -> list[Lookup]:

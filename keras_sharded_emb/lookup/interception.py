@@ -18,12 +18,19 @@ UNSERVED = "kse_softmax_loss"
 
 
 class Lookup(NamedTuple):
-    """One feature's ids in one call. `feature` is None outside a collection."""
+    """One feature's ids in one call. `feature` is None outside a collection.
+
+    Attributes:
+        padding: Only an interceptor is left to skip this id, which it does for all at once.
+        matrix: For an interceptor, the dense ids whose rows are the bags, if there are such.
+    """
 
     feature: str | None
     store: Store
     bags: Bags
     combiner: str | None = None
+    padding: int | str | None = None
+    matrix: tf.Tensor | None = None
 
 
 class Search(NamedTuple):
@@ -35,7 +42,7 @@ class Search(NamedTuple):
     k: int
 
 
-# Returns the float32 `(bags, width)` weighted sums. The weights already include any divisor.
+# Returns the float32 `(bags, width)` results.
 Answer = Callable[[list[Lookup]], list[tf.Tensor]]
 Searcher = Callable[[Search], BestRows]
 

@@ -168,7 +168,7 @@ def _remote(lookups: list[Lookup]) -> dict[int, Lookup]:
 def _fault(lookups: list[Lookup]) -> tf.Tensor:
     """For strings, it is their lengths that must be in range."""
     values, limits = [], []
-    for _, store, (ids, *_), _ in lookups:
+    for _, store, (ids, *_), *_ in lookups:
         values.append(tf.cast(tf.strings.length(ids), tf.int64) if store.has_texts else ids)
         limits.append(MAX_KEY_BYTES + 1 if store.has_texts else store.partition.rows)
     return lookups[0].store.kernels.find_bad_id(values, limits)

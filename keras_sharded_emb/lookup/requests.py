@@ -60,7 +60,7 @@ def _forms(lookups: list[Lookup]) -> list[RequestForm]:
             bags.splits is not None,
             bags.weights is not None,
         )
-        for _, store, bags, _ in lookups
+        for _, store, bags, *_ in lookups
     ]
 
 

@@ -1,15 +1,12 @@
 """The public face of serving."""
 
-import contextlib
 import os
-import threading
-from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
-from keras_sharded_emb.serving.loaded import export_id, load_export
-from keras_sharded_emb.serving.requests import empty_arrays, signature_arrays
+from keras_sharded_emb.serving.following import DEFAULT_CACHE_BYTES, FollowedExport
+from keras_sharded_emb.serving.requests import signature_arrays
 
 
 class Predictor:
@@ -26,12 +23,19 @@ class Predictor:
 
     Args:
         path: A folder that `export` wrote. A SavedModel is a program: load only ones you trust.
+        store: A `redis://` address to which the export has been published. Lookups then read their
+            rows there, and not in the folder.
+        cache_bytes: The most memory for the store's rows.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path).absolute()
-        self._reloading = threading.Lock()
-        self._export = load_export(self._path)
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        store: str | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> None:
+        self._followed = FollowedExport(path, store, cache_bytes)
 
     def predict(self, inputs: Any) -> Any:
         """Runs the model on one batch.
@@ -44,9 +48,17 @@ class Predictor:
             Each input has the batch axis first. The result is NumPy arrays, nested as the
             model's outputs; a ragged output is a `tf.RaggedTensor`.
         """
-        # Read once, so that a reload cannot change the export halfway through a batch.
-        export = self._export
+        export = self._followed.export
         return export.run(signature_arrays(export.description, inputs))
+
+    def read_rows(self, table: str, ids: Any) -> np.ndarray:
+        """Returns float32 rows, with zeros for a key that a dynamic table lacks.
+
+        Args:
+            table: The name of one of a default export's tables.
+            ids: Integers or string keys, of any shape.
+        """
+        return self._followed.export.read_rows(table, ids)
 
     def reload(self, path: str | os.PathLike[str] | None = None) -> bool:
         """Changes over to a newer export or increment, while other threads go on predicting.
@@ -59,14 +71,4 @@ class Predictor:
         Returns:
             Whether the export changed. Finding that it did not costs one small file read.
         """
-        with self._reloading:
-            source = self._path if path is None else Path(path).absolute()
-            changed = export_id(source) != self._export.description.id
-            if changed:
-                export = load_export(source)
-                # TensorFlow optimises a graph on its first call. No request should wait for that.
-                with contextlib.suppress(ValueError, tf.errors.OpError):
-                    export.run(empty_arrays(export.description))
-                self._export = export
-            self._path = source
-            return changed
+        return self._followed.reload(path)

@@ -1,7 +1,8 @@
 """A batch, as a model takes it, turned into the arrays of a signature."""
 
+import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,11 @@ import tensorflow as tf
 
 from keras_sharded_emb.dump.export_format import Description, Field
 from keras_sharded_emb.specs.partition import is_hashed
+from keras_sharded_emb.specs.texts import ERRORS, objects
 from keras_sharded_emb.step import frames
 from keras_sharded_emb.text import quoted
+
+ANY_MATRIX = [None, None]
 
 
 class RaggedRows(NamedTuple):
@@ -24,6 +28,11 @@ class RaggedRows(NamedTuple):
 def signature_arrays(description: Description, batch: Any) -> dict[str, np.ndarray]:
     fields, arrays, sizes = description.inputs, {}, {}
     for field, value in zip(fields, _match(description, batch), strict=True):
+        if type(value) is np.ndarray and _is_ready(field, value):
+            arrays[field.values] = value
+            sizes[len(value)] = field.name
+            continue
+        value = list(value) if isinstance(value, Iterator) else value
         if frames.is_column(value):
             value = frames.column_values(value, field.name, _declaration(field))
         if field.kind == "dense":
@@ -57,7 +66,8 @@ def _match(description: Description, batch: Any) -> list[Any]:
         is_alone = len(fields) == 1 and not (isinstance(structure, dict) and "dict" in structure)
         if not (is_alone and frames.is_matrix(batch, names[0], _declaration(fields[0]))):
             batch = frames.pick_columns(batch, frames.column_names(batch))
-    if isinstance(batch, Mapping) and all(name in batch for name in names):
+    batch = list(batch) if isinstance(batch, Iterator) else batch
+    if isinstance(batch, Mapping) and all(map(batch.__contains__, names)):
         return [batch[name] for name in names]
     if len(fields) == 1 and not isinstance(batch, Mapping):
         listed = isinstance(batch, (list, tuple)) and len(batch) == 1
@@ -87,6 +97,34 @@ def _match(description: Description, batch: Any) -> list[Any]:
         ) from None
 
 
+def _is_ready(field: Field, array: np.ndarray) -> bool:
+    """The usual case, which must be quick."""
+    if field.kind != "dense" or array.dtype is not _dtype(field.dtype) or array.dtype.hasobject:
+        return False
+    return array.ndim == len(field.shape) > 0 and field.shape in (
+        ANY_MATRIX,
+        [None, *array.shape[1:]],
+    )
+
+
+@functools.cache
+def _dtype(name: str) -> np.dtype:
+    return np.dtype(tf.as_dtype(name).as_numpy_dtype)
+
+
+def _padded(field: Field, value: Any) -> Any:
+    """Bags of any lengths as a matrix, for an input that is only pooled."""
+    are_lists = isinstance(value, list | tuple) or (
+        isinstance(value, np.ndarray) and value.dtype.hasobject and value.ndim == 1
+    )
+    if not (are_lists and all(isinstance(bag, list | tuple | np.ndarray) for bag in value)):
+        return value
+    width = field.shape[1] or max(map(len, value), default=0)
+    return [
+        bag if len(bag) >= width else [*bag, *[field.padding] * (width - len(bag))] for bag in value
+    ]
+
+
 def _declaration(field: Field) -> frames.Declared:
     return frames.Declared(field.dtype, field.shape, field.kind)
 
@@ -104,7 +142,7 @@ def _dense(field: Field, value: Any) -> np.ndarray:
         value = value.to_list()
     elif hasattr(value, "toarray"):
         value = value.toarray()
-    array = _typed(field, value)
+    array = _typed(field, value if field.padding is None else _padded(field, value))
     # Keras adds or drops a last axis of size 1.
     if array.ndim == len(field.shape) + 1 and array.shape[-1] == 1:
         array = array[..., 0]
@@ -142,12 +180,12 @@ def _uneven(field: Field, value: Any) -> dict[str, np.ndarray]:
 def _rows(field: Field, value: Any, depth: int) -> RaggedRows:
     if hasattr(value, "tocoo"):
         entries = value.tocsr().tocoo()
-        return _sparse_rows(entries.row, entries.col, entries.data, entries.shape[0])
+        return _sparse_rows(field, entries.row, entries.col, entries.data, entries.shape[0])
     if isinstance(value, tf.SparseTensor):
         if value.shape.rank != 2:
             raise _shape_error(field, f"has the shape {value.shape}")
         rows, columns = value.indices.numpy().T
-        return _sparse_rows(rows, columns, value.values.numpy(), value.shape[0])
+        return _sparse_rows(field, rows, columns, value.values.numpy(), value.shape[0])
     lengths = []
     while isinstance(value, tf.RaggedTensor):
         lengths.append(np.diff(value.row_splits.numpy()).astype(np.int64))
@@ -162,47 +200,66 @@ def _rows(field: Field, value: Any, depth: int) -> RaggedRows:
             isinstance(row, (str, bytes)) or not np.iterable(row) for row in value
         ):
             raise _shape_error(field, "lacks a list for each example")
+        value = [row if isinstance(row, Sized) else list(row) for row in value]
         lengths.append(np.array([len(row) for row in value], np.int64))
         value = list(itertools.chain.from_iterable(value))
     return RaggedRows(value, lengths)
 
 
 def _sparse_rows(
-    rows: np.ndarray, columns: np.ndarray, values: np.ndarray, count: int
+    field: Field, rows: np.ndarray, columns: np.ndarray, values: np.ndarray, count: int
 ) -> RaggedRows:
+    width = field.shape[1] if field.columns else None
+    for place in np.flatnonzero(
+        (rows < 0) | (rows >= count) | (columns < 0) | (columns >= (width or np.inf))
+    ):
+        raise ValueError(
+            f"The sparse input {quoted(field.name)} has the index ({rows[place]}, "
+            f"{columns[place]}), outside its shape ({count}, {width}). Mend the indices."
+        )
     order = np.lexsort((columns, rows))
     lengths = np.bincount(rows, minlength=count).astype(np.int64)
     return RaggedRows(values[order], [lengths], columns[order].astype(np.int64))
 
 
 def _typed(field: Field, value: Any) -> np.ndarray:
-    dtype, name = np.dtype(tf.as_dtype(field.dtype).as_numpy_dtype), quoted(field.name)
+    dtype = _dtype(field.dtype)
     try:
         array = np.asarray(value, object if field.dtype == "string" else None)
         if array.dtype == object and field.dtype != "string":
             array = np.array(array.tolist())
     except ValueError:
         raise ValueError(
-            f"The input {name} is dense, but its rows differ in length. Pad them, or declare it "
-            "with ragged=True and export again."
+            f"The input {quoted(field.name)} is dense, but its rows differ in length. Pad them, "
+            "or declare it with ragged=True and export again."
         ) from None
     if field.dtype == "string":
-        if not all(isinstance(item, (str, bytes)) for item in array.flat):
-            raise TypeError(f"The input {name} takes text, in rows of its shape {field.shape}.")
-        return array
+        kinds = set(map(type, array.flat))
+        if not all(issubclass(kind, str | bytes) for kind in kinds):
+            raise TypeError(
+                f"The input {quoted(field.name)} takes text, in rows of its shape {field.shape}."
+            )
+        if kinds <= {bytes}:
+            return array
+        texts = (x if isinstance(x, bytes) else x.encode(errors=ERRORS) for x in array.flat)
+        return objects(texts, array.size).reshape(array.shape)
     if array.dtype == dtype or not array.size or is_hashed(value, dtype):
         return array.astype(dtype, copy=False)
     if array.dtype.kind in "OSU":
-        raise TypeError(f"The input {name} takes numbers that fit {field.dtype}, and got others.")
+        raise TypeError(
+            f"The input {quoted(field.name)} takes numbers that fit {field.dtype}, and got others."
+        )
     if field.is_id and array.dtype.kind not in "iu":
         raise TypeError(
-            f"The input {name} got ids of type {array.dtype}. Ids must be integers from the "
-            "start, since a float cannot hold a large id."
+            f"The input {quoted(field.name)} got ids of type {array.dtype}. Ids must be integers "
+            "from the start, since a float cannot hold a large id."
         )
     if dtype.kind in "iu" and array.dtype.kind in "iu":
         for extreme in (int(array.min()), int(array.max())):
             if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
-                raise ValueError(f"The input {name} is {field.dtype}, too narrow for {extreme}.")
+                raise ValueError(
+                    f"The input {quoted(field.name)} is {field.dtype}, too narrow for {extreme}."
+                )
     return array.astype(dtype)
 
 

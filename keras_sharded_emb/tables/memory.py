@@ -1,6 +1,7 @@
 """Refusing tables that cannot fit, before any of their rows or state is allocated."""
 
 import math
+import resource
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -86,6 +87,14 @@ def check_room(size: float, subject: str, cure: str) -> None:
         raise MemoryError(
             f"{subject} takes {format_bytes(size)}, and the host has {format_bytes(total)}. {cure}"
         )
+
+
+def free_bytes() -> float:
+    """What this process can still allocate, also under a limit on its address space."""
+    limit, available = resource.getrlimit(resource.RLIMIT_AS)[0], _host_memory()[1]
+    if limit == resource.RLIM_INFINITY:
+        return available
+    return min(available, limit - psutil.Process().memory_info().vms)
 
 
 def _cache_bytes(needs: list[Need], rank: int) -> float:

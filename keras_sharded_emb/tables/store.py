@@ -275,6 +275,10 @@ class Store:
             return np.zeros(0, np.int64)
         return np.flatnonzero((ids < 0) | (ids >= self.input_dim))
 
+    def addresses_of(self, ids: np.ndarray) -> np.ndarray:
+        """For owned ids, with -1 where there is none."""
+        return np.asarray(self._addresses(ids))
+
     def contains(self, ids: np.ndarray) -> np.ndarray:
         return np.asarray(self._addresses(ids)) >= 0
 

@@ -17,7 +17,7 @@ METHODS = {
     "GroupEmbedding": ["call"],
     "SoftmaxLoss": ["call"],
     "TopK": ["call"],
-    "Predictor": ["predict", "reload"],
+    "Predictor": ["predict", "read_rows", "reload"],
 }
 
 

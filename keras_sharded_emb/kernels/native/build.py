@@ -36,27 +36,36 @@ def library_path() -> Path:
     """Returns the cached library, building it if need be. Ranks that start together take turns."""
     import tensorflow as tf
 
-    digest = hashlib.sha256()
-    identity = (tf.__version__, tf.__git_version__, tf.sysconfig.get_build_info(), _processor())
-    digest.update(repr((identity, FLAGS)).encode())
-    for source in sorted([*SOURCES.rglob("*.cc"), *SOURCES.rglob("*.h")]):
-        digest.update(source.read_bytes())
-    library = cache_folder() / f"kernels-{tf.__version__}-{digest.hexdigest()[:16]}.so"
+    identity = (tf.__version__, tf.__git_version__, tf.sysconfig.get_build_info())
+    flags = tf.sysconfig.get_compile_flags(), tf.sysconfig.get_link_flags()
+    return _built(f"kernels-{tf.__version__}", "library.cc", identity, *flags)
+
+
+def serving_library_path() -> Path:
+    """A `Predictor`'s few functions, which take seconds to build."""
+    return _built("serving", "serving.cc", (), [], [])
+
+
+def _built(stem: str, source: str, identity: object, *flags: list[str]) -> Path:
+    digest = hashlib.sha256(repr((identity, _processor(), FLAGS)).encode())
+    for path in sorted([*SOURCES.rglob("*.cc"), *SOURCES.rglob("*.h")]):
+        digest.update(path.read_bytes())
+    library = cache_folder() / f"{stem}-{digest.hexdigest()[:16]}.so"
     if not library.exists():
         with exclusive(library.with_suffix(".lock")):
             if not library.exists():
-                _compile(library, tf.sysconfig.get_compile_flags(), tf.sysconfig.get_link_flags())
+                _compile(library, source, *flags)
     return library
 
 
-def _compile(library: Path, compile_flags: list[str], link_flags: list[str]) -> None:
+def _compile(library: Path, source: str, compile_flags: list[str], link_flags: list[str]) -> None:
     compiler = find_compiler()
     if compiler is None:
         raise BuildError("no C++ compiler was found. Install g++ or clang++, or name one in CXX")
     print("keras_sharded_emb: building the native kernels, once...", file=sys.stderr, flush=True)
     partial = library.with_suffix(".partial")
     command = [compiler, *FLAGS, *processor_flags(), "-shared", "-fPIC", "-DNDEBUG", "-w"]
-    command += [*compile_flags, str(SOURCES / "library.cc"), "-o", str(partial), *link_flags]
+    command += [*compile_flags, str(SOURCES / source), "-o", str(partial), *link_flags]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         log = library.with_suffix(".log")

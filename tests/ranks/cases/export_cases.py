@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from support.reference import close
 
 import keras_sharded_emb as kse
 from keras_sharded_emb.distributed.job import current_job
@@ -122,3 +123,26 @@ def case_export_on_rank_0_only_says_that_every_rank_must_call_it(folder):
         if kse.rank() == 0:
             kse.export(model, folder / "export")
         current_job().all_gather_object("the next step")
+
+
+def case_a_publisher_follows_the_clock_and_merges_its_increments(folder):
+    ids, table = keras.Input((), dtype="int64"), kse.DynamicEmbedding(2, name="E", capacity=300)
+    model, exports = kse.distribute(keras.Model(ids, keras.layers.Dense(1)(table(ids)))), []
+    model.compile("sgd", "mse")
+    table.write_rows(np.arange(100, 400), np.ones((300, 2)))
+
+    def note(*_):
+        exports.append(Dump(folder).manifest if (folder / "export.json").exists() else None)
+
+    callbacks = [
+        kse.Publisher(folder, every_seconds=1e-6),
+        keras.callbacks.LambdaCallback(on_train_batch_end=note),
+    ]
+    keys = np.arange(kse.rank(), 14 * kse.size(), kse.size())[: 14 - 5 * kse.rank()]
+    model.fit(keys, np.ones(len(keys)), 1, verbose=0, callbacks=callbacks)
+    assert exports[0] is None and len({manifest.id for manifest in exports[1:]}) == 13
+    assert len({repr(manifest.tables["E"].pieces) for manifest in exports[1:]}) == 1
+    assert max(len(manifest.tables["E"].increments) for manifest in exports[1:]) == 8
+    everything = np.arange(400)
+    assert (kse.Predictor(folder).read_rows("E", everything) == table.read_rows(everything)).all()
+    close(kse.Predictor(folder).predict(everything), model.predict_on_batch(everything))

@@ -12,7 +12,7 @@ from keras_sharded_emb.kernels.native.build import FLAGS, SOURCES, find_compiler
 
 DRIVER = Path(__file__).parent / "native" / "driver.cc"
 CHECKS = ("pool", "spread", "merge", "update", "route", "index", "mapping", "uniform")
-CHECKS += ("exchange", "replicas", "ranking", "halves", "disk", "texts", "retrieval")
+CHECKS += ("exchange", "replicas", "ranking", "halves", "disk", "texts", "retrieval", "export")
 # Each build, with a mistake that it must report.
 BUILDS = {
     "thread": ("race", "data race"),

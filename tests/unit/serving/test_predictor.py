@@ -13,6 +13,7 @@ from ranks.cases.export_cases import tags_model
 from support.paths import FIXTURES
 
 import keras_sharded_emb as kse
+from keras_sharded_emb.serving import loaded
 
 VERSION_1 = FIXTURES / "export_v1"
 BAGS = [[0, 5], [], [1]]
@@ -132,12 +133,12 @@ def test_an_export_that_arrives_during_loading_is_taken_whole(folder, tmp_path, 
     def replace_first(path):
         monkeypatch.undo()
         kse.export(model, tmp_path / "export")
-        return tf.saved_model.load(path)
+        return loaded.SavedSession(path)
 
     model, layer = tags_model()
     layer.write_rows([0], [[-1.0]])
     shutil.copytree(folder, tmp_path / "export")
-    monkeypatch.setattr(tf.saved_model, "load", replace_first)
+    monkeypatch.setattr(loaded, "SavedSession", replace_first)
     assert kse.Predictor(tmp_path / "export").predict([[0]])["total"].tolist() == [[-1]]
 
 
@@ -177,3 +178,10 @@ def test_a_damaged_export_leaves_the_earlier_one_in_service(
 @pytest.fixture(scope="module")
 def earlier():
     return kse.Predictor(VERSION_1)
+
+
+def test_an_iterator_is_read_once_and_a_sparse_index_is_checked(predictor):
+    for batch in (iter(BAGS), {"tags": map(iter, BAGS)}):
+        assert predictor.predict(batch)["total"].tolist() == [[70], [0], [20]]
+    with pytest.raises(ValueError, match=r"index \(5, 0\), outside its shape \(2,"):
+        predictor.predict(tf.SparseTensor([[5, 0]], [1], (2, 1)))

@@ -3,6 +3,7 @@
 
 #include "disk_checks.h"
 #include "exchange_checks.h"
+#include "export_checks.h"
 #include "half_checks.h"
 #include "pool_checks.h"
 #include "retrieval_checks.h"
@@ -32,7 +33,7 @@ int main(int count, char** arguments) {
       {"mapping", CheckMapping}, {"uniform", CheckUniform}, {"overrun", Overrun},
       {"race", Race},            {"exchange", CheckExchange}, {"replicas", CheckReplicas},
       {"ranking", CheckRanking}, {"halves", CheckHalves},   {"disk", CheckDisk},
-      {"texts", CheckTexts},     {"retrieval", CheckRetrieval}};
+      {"texts", CheckTexts},     {"retrieval", CheckRetrieval}, {"export", CheckExportRows}};
   CHECK(count == 2 && checks.count(arguments[1]));
   checks.at(arguments[1])();
   std::printf("%s passed\n", arguments[1]);

@@ -1,0 +1,1 @@
+"""Predictor against its dense part, and as its export grows and changes."""

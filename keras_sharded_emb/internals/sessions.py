@@ -1,0 +1,52 @@
+"""Running a SavedModel's signatures as TensorFlow Serving does: in a session, on NumPy arrays.
+
+`tf.saved_model.load` makes a Python object of every op, which is slow and is freed only by the
+garbage collector. A session's public calls check each input in Python, as a callable's do not.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2, saved_model_pb2
+
+INITIALIZER = "__saved_model_init_op"
+
+Run = Callable[..., list[np.ndarray]]
+
+
+class SavedSession:
+    """`inputs` has the names that each signature takes."""
+
+    def __init__(self, folder: Path) -> None:
+        saved = saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes())
+        (meta,) = saved.meta_graphs
+        with tf.Graph().as_default() as graph:
+            tf.graph_util.import_graph_def(meta.graph_def, name="")
+        session = self._session = tf.compat.v1.Session(graph=graph)
+        weakref.finalize(self, session.close)
+        # Copies, which let the parsed graph go.
+        self._tensors = {
+            name: [{key: x.name for key, x in side.items()} for side in (own.inputs, own.outputs)]
+            for name, own in meta.signature_def.items()
+        }
+        self.inputs = {name: list(sides[0]) for name, sides in self._tensors.items()}
+        saver, variables = meta.saver_def, str(folder / "variables" / "variables")
+        session.run(saver.restore_op_name, {saver.filename_tensor_name: variables})
+        assets = {
+            x.tensor_info.name: str(folder / "assets" / x.filename) for x in meta.asset_file_def
+        }
+        session.run(self._tensors[INITIALIZER][1][INITIALIZER], assets)
+
+    def callable(self, signature: str, outputs: Sequence[str]) -> Run:
+        """Takes arrays of the exact types in the order of `inputs`, and returns `outputs`."""
+        feeds, fetches = self._tensors[signature]
+        # The caller's own thread runs the ops, since most take less time than waking another.
+        options = config_pb2.CallableOptions(
+            feed=feeds.values(),
+            fetch=[fetches[name] for name in outputs],
+            run_options=config_pb2.RunOptions(inter_op_thread_pool=-1),
+        )
+        return self._session._make_callable_from_options(options)  # type: ignore[no-any-return]

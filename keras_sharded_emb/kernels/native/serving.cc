@@ -1,0 +1,25 @@
+// The C functions that a Predictor calls through ctypes. They need no TensorFlow.
+#include "core/export_rows.h"
+
+extern "C" {
+
+void kse_fill_slots(const kse::KeyedPieces* pieces) { pieces->FillSlots(); }
+
+bool kse_pool_lookups(const kse::MappedTable* const* tables, const int64_t* id_counts,
+                      const int64_t* bag_counts, int64_t count, const int64_t* ids,
+                      const int64_t* lengths, const float* weights, const char* texts,
+                      const int64_t* text_ends, float* sums) {
+  const kse::JoinedBags bags{ids, lengths, weights, texts, text_ends};
+  return kse::PoolLookups(tables, id_counts, bag_counts, count, bags, sums);
+}
+
+// `rows` has one for each id.
+void kse_pool_rows(const float* rows, int64_t width, const int64_t* lengths, int64_t count,
+                   const float* weights, float* sums) {
+  const auto row_at = [=](int64_t i) {
+    return kse::MappedRow{reinterpret_cast<const char*>(rows + i * width), 1};
+  };
+  kse::SumMappedBags<float>(row_at, {nullptr, lengths, weights}, count, width, sums);
+}
+
+}

@@ -1,0 +1,99 @@
+"""A request's lookups, end to end, and adding up their rows."""
+
+import ctypes
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.kernels import KERNELS_VARIABLE
+from keras_sharded_emb.kernels.native.build import BuildError, serving_library_path
+from keras_sharded_emb.kernels.portable.bags import LONGEST_RUN
+
+
+class JoinedBags(NamedTuple):
+    """Lookups of one width and one type of key. All arrays are contiguous.
+
+    Attributes:
+        ids: int64. For string keys they are their homes, and `texts` has the strings.
+        id_counts: For each lookup, as `bag_counts` is.
+    """
+
+    ids: np.ndarray
+    texts: np.ndarray | None
+    lengths: np.ndarray
+    weights: np.ndarray
+    id_counts: np.ndarray
+    bag_counts: np.ndarray
+
+    def cut(self, sizes: list[int]) -> Iterator["JoinedBags"]:
+        """Into runs of so many lookups."""
+        if len(sizes) == 1:
+            yield self
+            return
+        first = id_start = bag_start = 0
+        for size in sizes:
+            id_counts, bag_counts = (
+                x[first : first + size] for x in (self.id_counts, self.bag_counts)
+            )
+            ids = slice(id_start, id_start := id_start + sum(id_counts.tolist()))
+            lengths = self.lengths[bag_start : (bag_start := bag_start + sum(bag_counts.tolist()))]
+            texts = None if self.texts is None else self.texts[ids]
+            yield JoinedBags(
+                self.ids[ids], texts, lengths, self.weights[ids], id_counts, bag_counts
+            )
+            first += size
+
+
+# From each run's bags to their sums.
+Pooler = Callable[[list[JoinedBags]], list[np.ndarray]]
+
+
+@functools.cache
+def _library(choice: str | None) -> Any:
+    if choice == "portable":
+        return None
+    try:
+        library = ctypes.CDLL(str(serving_library_path()))
+    except (BuildError, OSError) as error:
+        warnings.warn(
+            f"Rows are read in Python, which is several times slower: {error}. "
+            f"{KERNELS_VARIABLE}=portable silences this.",
+            stacklevel=1,
+        )
+        return None
+    pointer, number = ctypes.c_void_p, ctypes.c_int64
+    library.kse_fill_slots.argtypes = [pointer]
+    library.kse_pool_lookups.argtypes = [*[pointer] * 3, number, *[pointer] * 6]
+    library.kse_pool_lookups.restype = ctypes.c_bool
+    library.kse_pool_rows.argtypes = [pointer, number, pointer, number, pointer, pointer]
+    return library
+
+
+def native_library() -> Any:
+    """kernels/native/serving.cc, or None where it is not to be had."""
+    return _library(os.environ.get(KERNELS_VARIABLE))
+
+
+def address(array: np.ndarray | None) -> int:
+    return 0 if array is None else array.ctypes.data
+
+
+def sum_rows(rows: np.ndarray, bags: JoinedBags) -> np.ndarray:
+    """`rows` has one for each id."""
+    rows, lengths = np.ascontiguousarray(rows, np.float32), bags.lengths
+    if (library := native_library()) is not None:
+        sums = np.empty((len(lengths), rows.shape[1]), np.float32)
+        arguments = address(lengths), len(lengths), address(bags.weights), address(sums)
+        library.kse_pool_rows(address(rows), rows.shape[1], *arguments)
+        return sums
+    rows = rows * bags.weights[:, None]
+    if (lengths == 1).all():
+        return rows
+    numbers = np.repeat(np.arange(len(lengths)), lengths)
+    rows = rows.astype(np.float64) if lengths.max() > LONGEST_RUN else rows
+    return np.asarray(tf.math.unsorted_segment_sum(rows, numbers, len(lengths)), np.float32)

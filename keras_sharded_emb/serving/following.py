@@ -1,0 +1,52 @@
+"""An export that changes while it is served."""
+
+import contextlib
+import ctypes
+import os
+import threading
+from pathlib import Path
+
+import tensorflow as tf
+
+from keras_sharded_emb.serving.loaded import LoadedExport, export_id, load_export
+from keras_sharded_emb.serving.requests import empty_arrays
+from keras_sharded_emb.serving.store.reading import CachedStore
+
+DEFAULT_CACHE_BYTES = 256 << 20
+
+
+class FollowedExport:
+    """Read `export` once for each answer, so that a reload cannot change it halfway."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        store: str | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> None:
+        self._path, self._reloading = Path(path).absolute(), threading.Lock()
+        self._store = None if store is None else CachedStore(store, cache_bytes)
+        self.export = self._load(self._path)
+
+    def reload(self, path: str | os.PathLike[str] | None = None) -> bool:
+        with self._reloading:
+            source = self._path if path is None else Path(path).absolute()
+            changed = export_id(source) != self.export.description.id
+            if changed:
+                self.export = self._load(source)
+                # glibc would keep much of the old export's memory, in the gaps of its heaps.
+                getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+            self._path = source
+            return changed
+
+    def cache_counts(self) -> tuple[int, int]:
+        """How many ids the store's cache has had, and how many it has lacked."""
+        return (0, 0) if self._store is None else (self._store.hits, self._store.misses)
+
+    def _load(self, path: Path) -> LoadedExport:
+        export = load_export(path, self._store)
+        # TensorFlow prepares its kernels in their first call. No request should wait for that.
+        with contextlib.suppress(ValueError, tf.errors.OpError):
+            export.run_flat(empty_arrays(export.description))
+        export.take_over()
+        return export

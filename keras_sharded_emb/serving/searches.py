@@ -1,0 +1,37 @@
+"""Answering an export's searches from the tables in its files."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.dump.encoding import decode
+from keras_sharded_emb.dump.export_format import SearchNames
+from keras_sharded_emb.dump.reader import TableReader
+from keras_sharded_emb.kernels.interface import Bags, BestRows
+from keras_sharded_emb.kernels.portable import top_k
+from keras_sharded_emb.kernels.portable.bags import splits_of
+from keras_sharded_emb.specs.texts import TEXT
+
+
+def search(
+    table: TableReader, names: SearchNames, requests: Mapping[str, np.ndarray]
+) -> list[np.ndarray]:
+    """The scores and the ids."""
+    dtype = tf.string if table.table.has_texts else tf.int64
+    queries, lengths = tf.constant(requests[names.queries]), requests[names.row_lengths]
+    bags = Bags(tf.constant(requests[names.excluded], dtype), splits_of(lengths))
+    best = top_k.no_rows(queries, names.k, dtype)
+    for ids, values in table.chunks(table.table.vector_columns) if len(queries) else ():
+        keys = tf.constant(values[TEXT][:, 0] if TEXT in values else ids, dtype)
+        best = _search_chunk(best, queries, bags, tf.constant(decode(values), tf.float32), keys)
+    return [each.numpy() for each in best]
+
+
+def _search_chunk(
+    best: BestRows, queries: tf.Tensor, excluded: Bags, rows: tf.Tensor, ids: tf.Tensor
+) -> BestRows:
+    def read(places: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.gather(rows, places), tf.gather(ids, places)
+
+    return top_k.search_blocks(best, queries, excluded, tf.size(ids, tf.int64), read)

@@ -1,0 +1,85 @@
+"""A bounded cache of rows, which takes a whole request's ids at once."""
+
+import secrets
+
+import numpy as np
+
+from keras_sharded_emb.specs.texts import CHUNK_BYTES_PER_TEXT
+
+# A row can be in this many slots. Of those, the one that was used longest ago gives way.
+WAYS = 8
+# For its id, its table and its age.
+SLOT_BYTES = 16
+
+
+def slot_bytes(width: int, has_texts: bool) -> int:
+    return 4 * width + SLOT_BYTES + CHUNK_BYTES_PER_TEXT * has_texts
+
+
+class RowShelf:
+    """For rows of one width and one type of key. It is not safe for threads.
+
+    A row is known by its table's *tag*, which is positive, its id and any string key.
+    """
+
+    def __init__(self, width: int, has_texts: bool, slots: int) -> None:
+        self._sets = min(max(slots // WAYS, 1), 1 << 31)
+        size = self._sets * WAYS
+        # The ways come one after another, so a small set of rows touches few pages.
+        self._ways = np.arange(WAYS) * self._sets
+        self._rows = np.zeros((size, width), np.float32)
+        self._ids, self._tags = np.zeros(size, np.int64), np.zeros(size, np.int32)
+        self._texts = np.empty(size, object) if has_texts else None
+        self._used, self._clock = np.zeros(size, np.uint32), 0
+        self._multiplier = np.int64(secrets.randbits(63) | 1)
+
+    def read(
+        self, tags: np.ndarray, ids: np.ndarray, texts: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rows, and the places of those that it lacks, which hold anything."""
+        slots = self._homes(tags, ids)
+        pending = np.flatnonzero(self._differs(slots, tags, ids, texts))
+        if len(pending):
+            others = slots[pending, None] + self._ways[1:]
+            own_texts = None if texts is None else texts[pending, None]
+            differs = self._differs(others, tags[pending, None], ids[pending, None], own_texts)
+            slots[pending] += (differs.argmin(1) + 1) * self._sets
+            pending = pending[differs.all(1)]
+        self._clock = self._clock % (2**32 - 1) + 1
+        # A miss does not count as a use of the slot that stands in for it.
+        self._used[np.delete(slots, pending) if len(pending) else slots] = self._clock
+        return self._rows.take(slots, 0), pending
+
+    def write(
+        self, tags: np.ndarray, ids: np.ndarray, texts: np.ndarray | None, rows: np.ndarray
+    ) -> None:
+        """The keys are distinct."""
+        homes, pending = self._homes(tags, ids), self.read(tags, ids, texts)[1]
+        for _ in range(WAYS):
+            sets, firsts = np.unique(homes[pending], return_index=True)
+            slots = sets + self._used[sets[:, None] + self._ways].argmin(1) * self._sets
+            chosen, pending = pending[firsts], np.delete(pending, firsts)
+            self._ids[slots], self._tags[slots] = ids[chosen], tags[chosen]
+            self._rows[slots], self._used[slots] = rows[chosen], self._clock
+            if self._texts is not None and texts is not None:
+                self._texts[slots] = texts[chosen]
+            if not len(pending):
+                break
+
+    def forget(self, tag: int, ids: np.ndarray) -> None:
+        slots = self._homes(np.full(len(ids), tag), ids)[:, None] + self._ways
+        slots = slots[(self._ids[slots] == ids[:, None]) & (self._tags[slots] == tag)]
+        self._tags[slots] = self._used[slots] = 0
+
+    def _homes(self, tags: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        bits = ids * self._multiplier + tags
+        bits = ((bits ^ (bits >> 29)) * self._multiplier).view(np.uint64) >> np.uint64(32)
+        return np.asarray(bits.view(np.int64) * self._sets >> 32)
+
+    def _differs(
+        self, slots: np.ndarray, tags: np.ndarray, ids: np.ndarray, texts: np.ndarray | None
+    ) -> np.ndarray:
+        differs = (self._ids.take(slots) != ids) | (self._tags.take(slots) != tags)
+        return np.asarray(
+            differs if self._texts is None else differs | (self._texts[slots] != texts)
+        )

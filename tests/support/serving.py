@@ -1,0 +1,50 @@
+"""A model that shows its rows, with one table of each kind, and random changes to them."""
+
+import keras
+import numpy as np
+from support.keys import colliding_keys
+
+import keras_sharded_emb as kse
+
+KEYS = {
+    "mod": np.arange(300),
+    "div": np.arange(300),
+    "disk": np.arange(300),
+    "dynamic": np.arange(-150, 150) * 2**55,
+    "words": np.array(["", "\0", *colliding_keys(2), *(f"é{n}" for n in range(296))], object),
+}
+
+
+class EveryKind:
+    def __init__(self, folder):
+        self.tables = {
+            "mod": kse.ShardedEmbedding(300, 2, name="mod", num_shards=7),
+            "div": kse.ShardedEmbedding(300, 3, name="div", num_shards=7, partition="div"),
+            "disk": kse.ShardedEmbedding(300, 2, name="disk", disk=kse.Disk(folder, 1 << 20)),
+            "dynamic": kse.DynamicEmbedding(2, name="dynamic"),
+            "words": kse.DynamicEmbedding(2, name="words", key_dtype="string"),
+        }
+        dtypes = {name: "string" if name == "words" else "int64" for name in KEYS}
+        inputs = {name: keras.Input((), dtype=dtypes[name], name=name) for name in KEYS}
+        for name, table in self.tables.items():
+            table.name = f"{name}_table"
+        self.model = keras.Model(inputs, {x: self.tables[x](inputs[x]) for x in KEYS})
+        self._random = np.random.default_rng(0)
+        self.change(200)
+
+    def change(self, count=4):
+        for name, table in self.tables.items():
+            keys = self._random.permutation(KEYS[name])
+            table.write_rows(keys[:count], self._random.normal(size=(count, table.output_dim)))
+            if table.input_dim is None:
+                table.delete_rows(keys[-2:])
+
+    def rows(self):
+        return {name: table.read_rows(KEYS[name]) for name, table in self.tables.items()}
+
+
+def assert_serves(predictor, rows, tolerance=0.0):
+    found = predictor.predict(KEYS)
+    for name, expected in rows.items():
+        np.testing.assert_allclose(found[name], expected, rtol=0, atol=tolerance, err_msg=name)
+        assert (predictor.read_rows(name, KEYS[name]) == found[name]).all()

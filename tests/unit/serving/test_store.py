@@ -1,0 +1,180 @@
+"""Publishing to a real store, and reading from it, as it changes, restarts and loses rows."""
+
+import json
+import shutil
+import warnings
+
+import keras
+import numpy as np
+import pytest
+from support.redis_server import RedisServer
+from support.serving import KEYS, EveryKind, assert_serves
+
+import keras_sharded_emb as kse
+from keras_sharded_emb.cli.main import main
+from keras_sharded_emb.distributed.job import current_job
+from keras_sharded_emb.exporting.export import Exporter
+from keras_sharded_emb.serving.store import buckets
+from keras_sharded_emb.serving.store.cache import RowShelf
+
+PASSWORD = "sesame"
+
+
+@pytest.fixture
+def server(tmp_path):
+    with RedisServer(tmp_path, PASSWORD) as started:
+        yield started
+
+
+class Published(EveryKind):
+    def __init__(self, folder, server, capsys, dtype="float32"):
+        super().__init__(folder)
+        self.path, self._url, self._capsys = folder / "export", server.url, capsys
+        self._exporter = Exporter(current_job(), self.model, dtype=dtype, incremental=True)
+
+    def export(self):
+        self.change()
+        self._exporter.write(self.path)
+        return self
+
+    def publish(self):
+        """Returns the number of rows sent."""
+        assert main(["publish", str(self.path), self._url, "--json"]) == 0
+        return json.loads(self._capsys.readouterr().out)["rows"]
+
+    def predictor(self, **arguments):
+        return kse.Predictor(self.path, store=self._url, **arguments)
+
+
+@pytest.fixture
+def every(tmp_path, server, capsys, monkeypatch):
+    monkeypatch.setattr(buckets, "BATCH", 3)
+    return Published(tmp_path, server, capsys).export()
+
+
+def test_only_changes_travel_the_cache_stays_warm_and_old_versions_go(every, server):
+    assert every.publish() > 1000 and every.publish() == 0
+    predictor, first, first_rows = every.predictor(), every.predictor(), every.rows()
+    for step in range(10):
+        assert_serves(predictor, every.rows())
+        assert every.export().publish() <= (20 if step < 7 else 200)
+        if step == 2:
+            assert_serves(kse.Predictor(every.path, store=server.url), every.rows())
+            assert (first.read_rows("mod", range(150)) == first_rows["mod"][:150]).all()
+        assert predictor.reload()
+    hits, misses = predictor._followed.cache_counts()
+    assert 1500 < misses < 2500 and hits > 20_000
+    assert len(server.client.keys("kse:export:*")) == 4
+    assert max(map(server.client.hlen, server.client.keys("kse:rows:*"))) <= 4
+    with pytest.raises(ConnectionError, match="lacks export .* reload"):
+        first.read_rows("mod", [299])
+
+    count = len(server.client.keys("kse:rows:*"))
+    for _ in range(4):
+        every.change()
+        kse.export(every.model, every.path)
+        every.publish()
+    assert len(server.client.keys("kse:rows:*")) < 4.5 * count
+    assert predictor.reload()
+    assert_serves(predictor, every.rows())
+
+
+def test_a_server_needs_no_shards_and_one_round_for_its_misses(tmp_path, server, capsys):
+    every = Published(tmp_path, server, capsys, "int8").export()
+    every.publish()
+    expected = kse.Predictor(every.path).predict(KEYS)
+    shutil.rmtree(every.path / "shards")
+    predictor = every.predictor(cache_bytes=1 << 16)
+    for _ in range(3):
+        server.client.config_resetstat()
+        found = predictor.predict(KEYS)
+        assert all((found[name] == expected[name]).all() for name in KEYS)
+        assert server.client.info("commandstats")["cmdstat_eval"]["calls"] == 1
+    with pytest.raises(ValueError, match='"mod" has 300 rows, but id 300'):
+        predictor.predict({**KEYS, "mod": KEYS["mod"] + 1})
+
+
+@pytest.mark.parametrize("table", ["mod", "dynamic"])
+def test_lost_rows_are_an_error_until_they_are_published_again(every, server, table):
+    every.publish()
+    predictor = every.predictor()
+    record = json.loads(server.client.hget(*server.client.keys("kse:export:*"), "record"))
+    server.client.delete(f"kse:rows:{record['tables'][table]['name']}:3")
+    with pytest.raises(ConnectionError, match=f'lost rows of table "{table}"'):
+        predictor.predict(KEYS)
+    assert 100 < every.publish() <= 300
+    assert_serves(predictor, every.rows())
+
+
+def test_a_store_that_is_down_or_empty_is_an_error_without_the_password(every, server, capsys):
+    every.publish()
+    predictor = every.predictor()
+    server.stop()
+    with pytest.raises(
+        ConnectionError, match=f"redis://127.0.0.1:{server.port}/0 failed"
+    ) as caught:
+        predictor.predict(KEYS)
+    for url in (server.url, server.url.replace("@", "/x@"), server.url.replace("/0", "x/0")):
+        assert main(["publish", str(every.path), url]) == 1
+    assert PASSWORD not in f"{caught.value} {capsys.readouterr()}"
+    server.start()
+    with pytest.raises(ConnectionError, match="lacks export"):
+        predictor.predict(KEYS)
+    every.publish()
+    assert_serves(predictor, every.rows())
+
+
+def test_a_publication_that_dies_halfway_is_never_seen(every, monkeypatch):
+    every.publish()
+    predictor, rows = every.predictor(), every.rows()
+    earlier = shutil.copytree(every.path, every.path.with_name("earlier"))
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "keras_sharded_emb.serving.store.publishing.Publication._commit", lambda *_: 1 / 0
+        )
+        with pytest.raises(ZeroDivisionError):
+            every.export().publish()
+    assert_serves(predictor, rows)
+    with pytest.raises(ConnectionError, match="lacks export"):
+        predictor.reload()
+    newer, every.path = every.path, earlier
+    every.publish()
+    assert_serves(every.predictor(), rows)
+    every.path = newer
+    every.publish()
+    assert predictor.reload()
+    assert_serves(predictor, every.rows())
+
+
+def test_the_cache_agrees_with_a_dict_and_keeps_what_is_hot():
+    shelf, random, hot = RowShelf(1, False, 256), np.random.default_rng(0), np.arange(20)
+    for step in range(200):
+        ids = np.union1d(hot, random.integers(-(2**62), 2**62, 30) >> random.integers(63))
+        tags = 1 + ids % 3
+        rows, lacking = shelf.read(tags, ids, None)
+        rows[lacking, 0] = ids[lacking] % 1000
+        assert (rows[:, 0] == ids % 1000).all() and not (step and np.isin(ids[lacking], hot).any())
+        shelf.write(tags[lacking], ids[lacking], None, rows[lacking])
+    assert len(shelf.read(np.full(20, 4), hot, None)[1]) == 20
+
+
+def test_a_publisher_outlives_its_store_and_catches_up(tmp_path, server):
+    ids, table = keras.Input((), dtype="int64"), kse.DynamicEmbedding(1, name="E")
+    model, seen = kse.distribute(keras.Model(ids, keras.layers.Dense(1)(table(ids)))), []
+    model.compile("sgd", "mse")
+    publisher = kse.Publisher(tmp_path / "export", every_steps=2, store=server.url)
+
+    def watch(batch, logs):
+        if batch % 2:
+            publisher._sending.result()
+            seen.append(kse.Predictor(tmp_path / "export").predict(np.arange(8)))
+            np.testing.assert_allclose(seen[-1], model.predict_on_batch(np.arange(8)), atol=1e-7)
+            {1: server.stop, 5: server.start}.get(batch, bool)()
+
+    callbacks = [publisher, keras.callbacks.LambdaCallback(on_train_batch_end=watch)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.fit(np.arange(8), np.ones(8), 1, shuffle=False, verbose=0, callbacks=callbacks)
+    assert sum("Training goes on" in str(each.message) for each in caught) == 1 and len(seen) == 4
+    served = kse.Predictor(tmp_path / "export", store=server.url).predict(np.arange(8))
+    assert (served == seen[-1]).all() and (served != seen[-2]).any()
