@@ -1,17 +1,19 @@
 """`serve`: answers requests from an export, under TensorFlow Serving's protocols."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.util
 import logging
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from keras_sharded_emb.cli.errors import CommandError
 from keras_sharded_emb.server.settings import ServerSettings
 
-_EXTRAS = {"serve": ("aiohttp", "grpc", "prometheus_client"), "store": ("redis",)}
+_EXTRAS = {"serve": ("aiohttp", "grpc", "prometheus_client", "uvloop"), "store": ("redis",)}
 
 
 def add_commands(subparsers: Any) -> None:
@@ -49,25 +51,34 @@ def serve(arguments: argparse.Namespace) -> int:
     elif arguments.cache_bytes is not None:
         raise CommandError("--cache-bytes applies only with --store.")
 
-    import asyncio
+    import uvloop
 
+    from keras_sharded_emb.internals.collector import existing_objects_exempt
     from keras_sharded_emb.server import refusals, running
     from keras_sharded_emb.serving.following import DEFAULT_CACHE_BYTES, FollowedExport
 
+    cache_bytes = DEFAULT_CACHE_BYTES if arguments.cache_bytes is None else arguments.cache_bytes
+    chosen = {x.name: getattr(arguments, x.name) for x in dataclasses.fields(ServerSettings)}
+    with _logging(refusals.log), existing_objects_exempt():
+        try:
+            followed = FollowedExport(arguments.path, arguments.store, cache_bytes)
+        except ValueError as error:
+            raise CommandError(str(error)) from None
+        uvloop.run(running.serve(followed, ServerSettings(**chosen)))
+    return 0
+
+
+@contextlib.contextmanager
+def _logging(log: logging.Logger) -> Iterator[None]:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    refusals.log.addHandler(handler)
-    refusals.log.setLevel(logging.INFO)
-    refusals.log.propagate = False
-
-    cache_bytes = DEFAULT_CACHE_BYTES if arguments.cache_bytes is None else arguments.cache_bytes
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
     try:
-        followed = FollowedExport(arguments.path, arguments.store, cache_bytes)
-    except ValueError as error:
-        raise CommandError(str(error)) from None
-    chosen = {x.name: getattr(arguments, x.name) for x in dataclasses.fields(ServerSettings)}
-    asyncio.run(running.serve(followed, ServerSettings(**chosen)))
-    return 0
+        yield
+    finally:
+        log.removeHandler(handler)
 
 
 def _require(extra: str) -> None:

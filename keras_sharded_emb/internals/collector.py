@@ -1,12 +1,23 @@
 """Python's cycle collector, which stops every thread while it runs."""
 
+import contextlib
 import gc
+from collections.abc import Iterator
 
 
-def exempt_existing_objects() -> None:
-    """Call it after the imports, and before making anything that should be freed again.
+@contextlib.contextmanager
+def existing_objects_exempt() -> Iterator[None]:
+    """Enter it after the imports, and before making anything that should be freed again.
 
     TensorFlow and Keras leave so many objects that each full collection takes about 0.3 s.
     """
-    gc.collect()
     gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def free_cycles() -> None:
+    """A TensorFlow graph refers to itself, so an old export's would linger for many reloads."""
+    gc.collect()

@@ -1,5 +1,6 @@
 """The quick way to read a usual REST request: msgspec checks its types and shapes as it parses."""
 
+from itertools import chain
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -44,10 +45,11 @@ class TypedDecoder:
     def _examples(self, columns: tuple[Any, ...]) -> Examples:
         count = len(columns[0])
         if count == 1:
-            values = sum([len(columns[place][0]) for place in self._dense])
+            # The commonest request has nothing to pad.
+            values = sum(map(len, chain(*map(columns.__getitem__, self._dense))))
         else:
             values = count * sum([max(map(len, columns[place])) for place in self._dense])
-        values += sum([sum(map(len, columns[place])) for place in self._ragged])
+        values += sum(map(len, chain(*map(columns.__getitem__, self._ragged))))
         lengths = [len(columns[place][0]) for place in self._unpadded]
         values = max(count, values + count * self._fixed_size)
         return Examples(columns, count, values, ("lists", *lengths))

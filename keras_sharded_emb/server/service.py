@@ -1,11 +1,13 @@
 """What both protocols share: the version in service, the limit on the queue, and the batches."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from keras_sharded_emb.internals.collector import free_cycles
 from keras_sharded_emb.server.batching import Batcher
 from keras_sharded_emb.server.examples import Arrays
 from keras_sharded_emb.server.metrics import ServerMetrics
@@ -22,6 +24,8 @@ Result = TypeVar("Result")
 INLINE_BYTES = 64 << 10
 # A store may drop the next version too, while it loads.
 _ATTEMPTS = 3
+# An export's files come before its rows are in the store, so a short wait for them is no failure.
+_PUBLISHING_SECONDS = 2.0
 
 
 class ModelService:
@@ -32,7 +36,7 @@ class ModelService:
         self.metrics.in_hand.set_function(lambda: self.in_hand)
         self.batcher = Batcher(settings, self.metrics.batch_size.observe)
         self._loader, self._reloading = ThreadPoolExecutor(1, "loader"), asyncio.Lock()
-        self._last_failure = ""
+        self._last_failure, self._failing_since = "", math.inf
         self.version = self._open_version(None)
 
     def close(self) -> None:
@@ -102,19 +106,29 @@ class ModelService:
                 loop = asyncio.get_running_loop()
                 self.version = await loop.run_in_executor(self._loader, self._newest, old)
             except Exception as error:
-                self.metrics.reload_failures.inc()
-                if str(error) != self._last_failure:
-                    log.warning("Version %d stays in service. %s", old.number, error)
-                self._last_failure = str(error)
+                self._report(error)
                 return False
-            self._last_failure = ""
+            self._last_failure, self._failing_since = "", math.inf
             if self.version is not old:
                 self.metrics.reloads.inc()
             return True
 
+    def _report(self, error: Exception) -> None:
+        self._failing_since = min(self._failing_since, time.monotonic())
+        is_new = time.monotonic() - self._failing_since < _PUBLISHING_SECONDS
+        if is_new and isinstance(error, VersionGoneError):
+            return
+        self.metrics.reload_failures.inc()
+        if str(error) != self._last_failure:
+            log.warning("Version %d stays in service. %s", self.version.number, error)
+        self._last_failure = str(error)
+
     def _newest(self, old: ModelVersion) -> ModelVersion:
         self._followed.reload()
-        return old if self._followed.export is old.export else self._open_version(old)
+        if self._followed.export is old.export:
+            return old
+        free_cycles()
+        return self._open_version(old)
 
     def _open_version(self, old: ModelVersion | None) -> ModelVersion:
         # Servers that share a folder agree on this number, also after a restart.

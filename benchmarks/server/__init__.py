@@ -1,0 +1,1 @@
+"""Benchmarks of `keras-sharded-emb serve`, all on loopback."""
