@@ -15,7 +15,7 @@ from keras_sharded_emb.server.examples import Arrays, Examples
 from keras_sharded_emb.server.flat_inputs import names_error
 from keras_sharded_emb.server.messages import AVAILABLE, MESSAGES, PACKAGE
 from keras_sharded_emb.server.metadata import check_signature, signature_def
-from keras_sharded_emb.server.refusals import as_refusal, check_values
+from keras_sharded_emb.server.refusals import Fault, Refusal, as_refusal, check_values
 from keras_sharded_emb.server.service import ModelService, bytes_of, convert
 from keras_sharded_emb.server.version import ModelVersion
 from keras_sharded_emb.text import quoted
@@ -64,6 +64,8 @@ class RpcMethods:
             response.model_spec.signature_name = SERVE
 
         service = self._service
+        if service.is_stopping:
+            raise Refusal(Fault.UNAVAILABLE, "The server is stopping. Ask another.")
         await service.admit("grpc", lambda: service.on_live_version(attempt))
 
     async def _metadata(self, request: Any, response: Any) -> None:

@@ -20,6 +20,8 @@ from keras_sharded_emb.serving.following import FollowedExport
 _BACKLOG = 1024
 # Time for the requests that are already in a socket to be read.
 _SETTLE_SECONDS = 0.1
+# Time for the last answers to reach their clients.
+_SENDING_SECONDS = 5
 
 
 async def serve(followed: FollowedExport, settings: ServerSettings) -> None:
@@ -30,18 +32,18 @@ async def serve(followed: FollowedExport, settings: ServerSettings) -> None:
         service = stack.enter_context(contextlib.closing(ModelService(followed, settings)))
         site, port = await stack.enter_async_context(_rest_site(service))
         places = [f"REST at http://{_address(settings.host, port)}/v1/models/{settings.name}"]
-        closers = [site.stop]
         if settings.grpc_port is not None:
             server, port = await _start_grpc(service, settings.grpc_port)
             places.append(f"gRPC at {_address(settings.host, port)}")
-            closers.append(lambda: server.stop(DRAIN_SECONDS))
+            # Stopping before the drain would cancel calls, and clients do not try those again.
+            stack.push_async_callback(server.stop, _SENDING_SECONDS)
         stack.callback(asyncio.create_task(service.follow()).cancel)
         print(f"Serving {' and '.join(places)}", flush=True)
 
         await stop.wait()
         log.info("Stopping, with %d requests to finish.", service.in_hand)
         service.is_stopping = True
-        await asyncio.gather(_drain(service), *(close() for close in closers))
+        await asyncio.gather(site.stop(), _drain(service))
 
 
 async def _drain(service: ModelService) -> None:
@@ -61,7 +63,7 @@ async def _rest_site(service: ModelService) -> AsyncIterator[tuple[web.SockSite,
     except OSError as error:
         raise _port_error(host, port, "--port", error.strerror) from None
     server = web.Server(RestRoutes(service).handle, access_log=None)
-    runner = web.ServerRunner(server, shutdown_timeout=2)
+    runner = web.ServerRunner(server, shutdown_timeout=_SENDING_SECONDS)
     await runner.setup()
     try:
         site = web.SockSite(runner, listener, backlog=_BACKLOG)

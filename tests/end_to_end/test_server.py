@@ -64,10 +64,13 @@ def server(model, tmp_path_factory):
     assert "not batched" not in server.log.read_text()
 
 
+def channel_to(server):
+    return grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}", [("grpc.enable_http_proxy", 0)])
+
+
 @pytest.fixture(scope="module")
 def channel(server):
-    options = [("grpc.enable_http_proxy", 0)]
-    with grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}", options) as channel:
+    with channel_to(server) as channel:
         yield channel
 
 
@@ -309,7 +312,9 @@ def test_it_follows_an_export_through_damage_and_an_outage_and_ends_gently(tmp_p
         export(1, path)
         assert main(["publish", str(path), store.url]) == 0
         flags = ["--name", "shop", "--store", store.url, "--cache-bytes", 1 << 20, "--no-batching"]
-        server = stack.enter_context(ServerProcess(path, tmp_path / "log", *flags))
+        server = stack.enter_context(
+            ServerProcess(path, tmp_path / "log", "--grpc-port", 0, *flags)
+        )
         url = f"http://127.0.0.1:{server.port}/v1/models/shop"
         assert dlrm_client.predict(url, [[1], [], [1, 99]]) == {
             "predictions": [[101], [100], [101]]
@@ -346,6 +351,9 @@ def test_it_follows_an_export_through_damage_and_an_outage_and_ends_gently(tmp_p
         wait_until(lambda: server.metrics()["kse_queue_requests"], "the request", 10)
         server.process.terminate()
         wait_until(lambda: "Stopping" in server.log.read_text(), "the signal", 10)
+        with channel_to(server) as channel:
+            stub = prediction_service_pb2_grpc.PredictionServiceStub(channel)
+            assert "is stopping" in stub.Predict.future(predict_request({}, "shop"), 30).details()
         with pytest.raises(subprocess.TimeoutExpired):
             server.process.wait(0.5)
         connection.send(b"}")

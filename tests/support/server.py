@@ -17,14 +17,14 @@ def recommender():
     """Has ragged string keys, padded bags, large ids, a top-k and a ragged output."""
     keras.utils.set_random_seed(0)
     inputs = {
-        "words": keras.Input((None,), dtype="string", ragged=True),
-        "tags": keras.Input((None,), dtype="int64"),
-        "user-id": keras.Input((), dtype="int64"),
-        "price": keras.Input((2,)),
+        "words": keras.Input((None,), dtype="string", ragged=True, name="words"),
+        "tags": keras.Input((None,), dtype="int64", name="tags"),
+        "user-id": keras.Input((), dtype="int64", name="user-id"),
+        "price": keras.Input((2,), name="price"),
     }
     wide = {"embeddings_initializer": keras.initializers.RandomNormal(stddev=1.0, seed=1)}
-    words = kse.DynamicEmbedding(4, combiner="mean", key_dtype="string", name="words", **wide)
-    tags = kse.ShardedEmbedding(TAGS, 4, combiner="sum", padding_id=-1, name="tags", **wide)
+    words = kse.DynamicEmbedding(4, combiner="mean", key_dtype="string", name="word_rows", **wide)
+    tags = kse.ShardedEmbedding(TAGS, 4, combiner="sum", padding_id=-1, name="tag_rows", **wide)
     users = kse.DynamicEmbedding(4, name="users", **wide)
     parts = [words(inputs["words"]), tags(inputs["tags"]), users(inputs["user-id"])]
     query = keras.layers.Dense(4)(keras.layers.Concatenate()([*parts, inputs["price"]]))
