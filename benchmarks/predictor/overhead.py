@@ -80,7 +80,7 @@ def dense_part(path: Path, predictor: kse.Predictor, batch: Batch) -> Callable[[
     return lambda _: (loaded, [each.numpy() for each in rest(**tensors).values()])
 
 
-def milliseconds(works: list[Callable[[Batch], Any]], batches: list[Batch], count: int) -> Any:
+def milliseconds(works: list[Any], batches: list[Batch], count: int) -> Any:
     """Each one's median and 99th percentile. They take turns, after a pass to warm up."""
     times: list[list[float]] = [[] for _ in works]
     for turn in range(count // len(batches) + 1):
@@ -109,7 +109,7 @@ def measure(name: str, make: Callable[[], Any], folder: Path, url: str) -> Itera
 
 
 def main() -> int:
-    models = {
+    models: dict[str, Any] = {
         "The demo": demo,
         "Ragged bags": functools.partial(separate_layers, "int64"),
         "Strings": functools.partial(separate_layers, "string"),

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of
-from keras_sharded_emb.kernels.portable.texts import homes_of
+from keras_sharded_emb.kernels.portable.texts import keys_as_numbers
 from keras_sharded_emb.lookup.combiners import divisors
 from keras_sharded_emb.lookup.inputs import is_present
 from keras_sharded_emb.lookup.interception import Lookup
@@ -16,25 +16,37 @@ from keras_sharded_emb.specs.texts import MAX_KEY_BYTES, too_long
 
 
 class Joined(NamedTuple):
-    """Lookups of one type of key. Their padding is gone, and their divisors are in the weights."""
+    """Lookups of one type of key, without their padding.
+
+    Attributes:
+        factors: What each bag's sum is multiplied by, for its combiner. None if all are 1.
+    """
 
     ids: tf.Tensor
     lengths: tf.Tensor
     weights: tf.Tensor
     id_counts: tf.Tensor
     bag_counts: tf.Tensor
+    factors: tf.Tensor | None
+
+    def bags(self) -> Bags:
+        """Their plain weighted sums are the lookups' results."""
+        bags = Bags(self.ids, splits_of(self.lengths), self.weights)
+        if self.factors is None:
+            return bags
+        return bags._replace(weights=self.weights * tf.gather(self.factors, bag_numbers(bags)))
 
     def split(self, count: int) -> list[tuple[tf.Tensor, ...]]:
-        """Each lookup's ids, lengths and weights."""
+        """Each lookup's ids, lengths and weights, with the factors in those."""
+        wholes = self.ids, self.lengths, self.bags().weights
         sizes = self.id_counts, self.bag_counts, self.id_counts
-        return list(
-            zip(
-                *(tf.split(x, n, num=count) for x, n in zip(self, sizes, strict=False)), strict=True
-            )
-        )
+        parts = (tf.split(x, n, num=count) for x, n in zip(wholes, sizes, strict=True))
+        return list(zip(*parts, strict=True))
 
-    def numbers(self) -> tf.Tensor:
-        return homes_of(self.ids) if self.ids.dtype == tf.string else self.ids
+    def outputs(self) -> list[tf.Tensor]:
+        """Those of `export_format.joined_names`."""
+        keys = keys_as_numbers(self.ids) if self.ids.dtype == tf.string else [self.ids]
+        return [*keys, *self[1:-1], tf.zeros(0) if self.factors is None else self.factors]
 
 
 def joining_order(lookups: Sequence[Lookup]) -> list[int]:
@@ -80,23 +92,21 @@ def join(lookups: Sequence[Lookup], fed_lengths: Mapping[Any, tf.Tensor]) -> Joi
     for combiner in sorted({x.combiner for x in lookups if x.combiner in ("mean", "sqrtn")}):
         is_its = spread([x.combiner == combiner for x in lookups], bag_counts, tf.bool)
         by_bag = tf.where(is_its, divisors(bags, combiner), 1.0 if by_bag is None else by_bag)
-    if by_bag is not None:
-        weights = tf.math.divide_no_nan(weights, tf.gather(by_bag, bag_numbers(bags)))
-    return Joined(bags.ids, _differences(bags.splits), weights, id_counts, bag_counts)
+    factors = None if by_bag is None else tf.math.divide_no_nan(1.0, by_bag)
+    return Joined(bags.ids, _differences(bags.splits), weights, id_counts, bag_counts, factors)
 
 
 def settled(lookup: Lookup) -> Bags:
     """Bags whose plain weighted sum is one lookup's result."""
     if _form(lookup) == "single" and lookup.bags.weights is None and not lookup.store.has_texts:
         return lookup.bags
-    joined = join([lookup], {})
-    return Bags(joined.ids, splits_of(joined.lengths), joined.weights)
+    return join([lookup], {}).bags()
 
 
 def _form(lookup: Lookup) -> str:
-    return (
-        "single" if lookup.bags.splits is None else "split" if lookup.matrix is None else "matrix"
-    )
+    if lookup.matrix is not None:
+        return "matrix"
+    return "single" if lookup.bags.splits is None else "split"
 
 
 def _lengths(run: list[Lookup], fed: Mapping[Any, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:

@@ -94,7 +94,7 @@ class Stages:
             places = list(group)
             with self._graph.as_default():
                 joined = join([trace.lookups[place] for place in places], trace.fed_lengths())
-                tensors = [*[joined.numbers()] * is_text, *joined]
+                tensors = joined.outputs()
                 parts.update(zip(places, enumerate(joined.split(len(places))), strict=True))
             self._requests[JOINED].update(zip(joined_names(is_text), tensors, strict=True))
         named = []

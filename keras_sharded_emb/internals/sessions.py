@@ -11,10 +11,18 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2, saved_model_pb2
+from tensorflow.python.framework.ops import dismantle_graph
 
 INITIALIZER = "__saved_model_init_op"
 
 Run = Callable[..., list[np.ndarray]]
+
+
+def _free(session: tf.compat.v1.Session) -> None:
+    """A graph is full of cycles, and the collector cannot see how much memory they hold."""
+    graph = session.graph
+    session.close()
+    dismantle_graph(graph)
 
 
 class SavedSession:
@@ -26,7 +34,7 @@ class SavedSession:
         with tf.Graph().as_default() as graph:
             tf.graph_util.import_graph_def(meta.graph_def, name="")
         session = self._session = tf.compat.v1.Session(graph=graph)
-        weakref.finalize(self, session.close)
+        weakref.finalize(self, _free, session).atexit = False
         # Copies, which let the parsed graph go.
         self._tensors = {
             name: [{key: x.name for key, x in side.items()} for side in (own.inputs, own.outputs)]

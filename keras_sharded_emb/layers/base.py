@@ -120,16 +120,16 @@ class TableLayer(IdLayer):
         for name, feature, store, own_ids, own_weights in self._feature_calls(ids, weights):
             owner = store.label if name is None else f"Feature {quoted(name)}"
             pooled, native = feature.combiner is not None, store.kernels.name == "native"
-            is_raw = pooled and interceptor.get() is not None
-            padding = None if is_raw else feature.padding_id
+            is_raw, matrix = pooled and interceptor.get() is not None, None
+            if is_raw and isinstance(own_ids, tf.Tensor) and own_ids.shape.rank == 2:
+                # Tracing each feature's splits would take most of a wide model's export.
+                matrix = own_ids
+                own_ids = tf.reshape(matrix, (-1,)) if own_weights is None else matrix
+            skipped, left = (None, feature.padding_id) if is_raw else (feature.padding_id, None)
             bags, reshape = inputs.flatten(
-                own_ids, own_weights, pooled, padding, owner, native, store.has_texts
+                own_ids, own_weights, pooled, skipped, owner, native, store.has_texts
             )
-            lookups.append(Lookup(name, store, bags, feature.combiner))
-            if is_raw:
-                is_matrix = isinstance(own_ids, tf.Tensor) and own_ids.shape.rank == 2
-                matrix = own_ids if is_matrix else None
-                lookups[-1] = lookups[-1]._replace(padding=feature.padding_id, matrix=matrix)
+            lookups.append(Lookup(name, store, bags, feature.combiner, left, matrix))
             reshapes.append(reshape)
         return fusion.LayerCall((ids, weights), lookups, reshapes, self.learning_stores())
 

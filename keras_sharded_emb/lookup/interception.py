@@ -22,7 +22,7 @@ class Lookup(NamedTuple):
 
     Attributes:
         padding: Only an interceptor is left to skip this id, which it does for all at once.
-        matrix: For an interceptor, the dense ids whose rows are the bags, if there are such.
+        matrix: For an interceptor, any dense ids whose rows are the bags, in place of splits.
     """
 
     feature: str | None
@@ -52,7 +52,8 @@ searcher: contextvars.ContextVar[Searcher] = contextvars.ContextVar("searcher")
 
 def zeros_for(lookups: list[Lookup]) -> list[tf.Tensor]:
     """The answer for a trace that is only looked at."""
-    return [tf.zeros((bag_count(each.bags), each.store.output_dim)) for each in lookups]
+    counts = (bag_count(x.bags) if x.matrix is None else tf.shape(x.matrix)[0] for x in lookups)
+    return [tf.zeros((n, x.store.output_dim)) for n, x in zip(counts, lookups, strict=True)]
 
 
 def nothing_for(search: Search) -> BestRows:

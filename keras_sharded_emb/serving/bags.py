@@ -13,6 +13,38 @@ import tensorflow as tf
 from keras_sharded_emb.kernels import KERNELS_VARIABLE
 from keras_sharded_emb.kernels.native.build import BuildError, serving_library_path
 from keras_sharded_emb.kernels.portable.bags import LONGEST_RUN
+from keras_sharded_emb.kernels.portable.texts import keys_as_numbers
+from keras_sharded_emb.specs.texts import cut_texts
+
+
+class FlatTexts(NamedTuple):
+    """String keys without a Python object for each. Key `i` is `data[ends[i]:ends[i + 1]]`.
+
+    Attributes:
+        checks: A second hash of each.
+    """
+
+    data: np.ndarray
+    ends: np.ndarray
+    checks: np.ndarray
+
+    @staticmethod
+    def of(data: np.ndarray, lengths: np.ndarray, checks: np.ndarray) -> "FlatTexts":
+        return FlatTexts(data, np.concatenate([[0], lengths.cumsum(dtype=np.int64)]), checks)
+
+    def part(self, keys: slice) -> "FlatTexts":
+        return FlatTexts(self.data, self.ends[keys.start : keys.stop + 1], self.checks[keys])
+
+    def strings(self, places: Any = slice(None)) -> np.ndarray:
+        return cut_texts(self.data, self.ends[:-1][places], self.ends[1:][places])
+
+
+def flat_keys(keys: np.ndarray) -> tuple[np.ndarray, FlatTexts | None]:
+    """The first two fields of `JoinedBags`, for integers or `bytes` objects."""
+    if keys.dtype != object:
+        return keys, None
+    homes, *others = (each.numpy() for each in keys_as_numbers(tf.constant(keys, tf.string)))
+    return homes, FlatTexts.of(*others)
 
 
 class JoinedBags(NamedTuple):
@@ -24,7 +56,7 @@ class JoinedBags(NamedTuple):
     """
 
     ids: np.ndarray
-    texts: np.ndarray | None
+    texts: FlatTexts | None
     lengths: np.ndarray
     weights: np.ndarray
     id_counts: np.ndarray
@@ -42,7 +74,7 @@ class JoinedBags(NamedTuple):
             )
             ids = slice(id_start, id_start := id_start + sum(id_counts.tolist()))
             lengths = self.lengths[bag_start : (bag_start := bag_start + sum(bag_counts.tolist()))]
-            texts = None if self.texts is None else self.texts[ids]
+            texts = None if self.texts is None else self.texts.part(ids)
             yield JoinedBags(
                 self.ids[ids], texts, lengths, self.weights[ids], id_counts, bag_counts
             )

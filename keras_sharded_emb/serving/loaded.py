@@ -26,8 +26,7 @@ from keras_sharded_emb.dump.export_format import (
 from keras_sharded_emb.dump.folders import SHARDS, surviving
 from keras_sharded_emb.dump.reader import Dump, TableReader
 from keras_sharded_emb.internals.sessions import SavedSession
-from keras_sharded_emb.kernels.portable.texts import homes_of
-from keras_sharded_emb.serving.bags import JoinedBags
+from keras_sharded_emb.serving.bags import JoinedBags, flat_keys
 from keras_sharded_emb.serving.lookups import Arrays, LookupRunner, RowHolder
 from keras_sharded_emb.serving.mapped import MappedRows
 from keras_sharded_emb.serving.searches import search
@@ -107,15 +106,14 @@ class LoadedExport:
         if (reader := self.readers.get(table)) is None:
             known = ", ".join(map(quoted, self.readers)) or "none outside its SavedModel"
             raise ValueError(f"The export has no table {quoted(table)}. It has {known}.")
-        texts = None
-        if reader.table.has_texts:
-            texts = as_bytes(ids, f"Table {quoted(table)}")
-            ids = homes_of(tf.constant(texts, tf.string)).numpy()
-        ids = reader.checked(ids)
-        ones, count = np.ones(ids.size, np.int64), np.array([ids.size])
-        texts = None if texts is None else texts.ravel()
-        bags = JoinedBags(ids.ravel(), texts, ones, ones.astype(np.float32), count, count)
-        return self._rows.pooler([[table]])([bags])[0].reshape(*ids.shape, reader.output_dim)
+        keys = (
+            as_bytes(ids, f"Table {quoted(table)}")
+            if reader.table.has_texts
+            else reader.checked(ids)
+        )
+        ones, count = np.ones(keys.size, np.int64), np.array([keys.size])
+        bags = JoinedBags(*flat_keys(keys.ravel()), ones, ones.astype(np.float32), count, count)
+        return self._rows.pooler([[table]])([bags])[0].reshape(*keys.shape, reader.output_dim)
 
     def _call(self, signature: str, arrays: Arrays) -> Arrays:
         run, inputs, outputs = self._calls[signature]

@@ -8,8 +8,7 @@ import numpy as np
 
 from keras_sharded_emb.dump.export_format import JOINED, PREPROCESS, LookupNames, joined_names
 from keras_sharded_emb.internals.sessions import SavedSession
-from keras_sharded_emb.kernels.portable.texts import homes_of
-from keras_sharded_emb.serving.bags import JoinedBags, Pooler
+from keras_sharded_emb.serving.bags import FlatTexts, JoinedBags, Pooler, flat_keys
 
 Arrays = dict[str, np.ndarray]
 
@@ -61,11 +60,8 @@ class LookupRunner:
             list[JoinedBags](),
         )
         for is_text, sizes in self._sizes.items():
-            if self._is_joined:
-                ids, texts = next(found), next(found) if is_text else None
-                runs += JoinedBags(ids, texts, *itertools.islice(found, 4)).cut(sizes)
-            else:
-                runs += _join(found, sum(sizes), is_text).cut(sizes)
+            joined = _read(found, is_text) if self._is_joined else _join(found, sum(sizes))
+            runs += joined.cut(sizes)
         vectors = {}
         for answers, bags, sums in zip(self._answers, runs, self._pool(runs), strict=True):
             start = 0
@@ -74,10 +70,16 @@ class LookupRunner:
         return vectors
 
 
-def _join(found: Iterator[np.ndarray], count: int, is_text: bool) -> JoinedBags:
+def _read(found: Iterator[np.ndarray], is_text: bool) -> JoinedBags:
+    ids, texts = next(found), FlatTexts.of(*itertools.islice(found, 3)) if is_text else None
+    lengths, weights, id_counts, bag_counts, factors = itertools.islice(found, 5)
+    weights = weights * factors.repeat(lengths) if len(factors) else weights
+    return JoinedBags(ids, texts, lengths, weights, id_counts, bag_counts)
+
+
+def _join(found: Iterator[np.ndarray], count: int) -> JoinedBags:
     """For an export that has only `preprocess`."""
     parts = list(itertools.islice(found, 3 * count))
-    ids, lengths, weights = (np.concatenate(parts[place::3]) for place in range(3))
-    counts = (np.array(list(map(len, parts[place::3])), np.int64) for place in range(2))
-    numbers = homes_of(ids.tolist()).numpy() if is_text and len(ids) else ids.astype(np.int64)
-    return JoinedBags(numbers, ids if is_text else None, lengths, weights, *counts)
+    keys, lengths, weights = (np.concatenate(parts[place::3]) for place in range(3))
+    id_counts, bag_counts = (np.array(list(map(len, parts[n::3])), np.int64) for n in range(2))
+    return JoinedBags(*flat_keys(keys), lengths, weights, id_counts, bag_counts)

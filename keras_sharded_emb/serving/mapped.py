@@ -9,7 +9,7 @@ import numpy as np
 from keras_sharded_emb.dump.manifest import ROWS, SCALE, File, Piece
 from keras_sharded_emb.dump.reader import TableReader
 from keras_sharded_emb.serving.bags import JoinedBags, Pooler, address, native_library, sum_rows
-from keras_sharded_emb.specs.texts import TEXT, join_texts
+from keras_sharded_emb.specs.texts import TEXT
 
 # An index takes 24 to 48 bytes for each key. More keys than this are searched for in their files.
 MOST_INDEXED_KEYS = 1 << 24
@@ -97,10 +97,7 @@ class _NativePooler:
 
     def __call__(self, bags: JoinedBags) -> np.ndarray:
         sums = np.empty((len(bags.lengths), self._readers[0].output_dim), np.float32)
-        data = ends = None
-        if bags.texts is not None:
-            data, ends = join_texts(bags.texts)
-            ends = np.concatenate([[0], ends])
+        data, ends, _ = bags.texts or (None, None, None)
         counts = map(address, (self._addresses, bags.id_counts, bags.bag_counts))
         arrays = map(address, (bags.ids, bags.lengths, bags.weights, data, ends, sums))
         if self._pool(*counts, len(self._tables), *arrays):
@@ -111,7 +108,9 @@ class _NativePooler:
 
 def _pool_in_python(readers: list[TableReader], bags: JoinedBags) -> np.ndarray:
     rows = [
-        reader.read(own.ids) if own.texts is None else reader.read_texts(own.texts, own.ids)
+        reader.read(own.ids)
+        if own.texts is None
+        else reader.read_texts(own.texts.strings(), own.ids)
         for reader, own in zip(readers, bags.cut([1] * len(readers)), strict=True)
     ]
     return sum_rows(np.concatenate(rows), bags)

@@ -188,7 +188,8 @@ def _rows(field: Field, value: Any, depth: int) -> RaggedRows:
         return _sparse_rows(field, rows, columns, value.values.numpy(), value.shape[0])
     lengths = []
     while isinstance(value, tf.RaggedTensor):
-        lengths.append(np.diff(value.row_splits.numpy()).astype(np.int64))
+        splits = np.asarray(value.row_splits, np.int64)
+        lengths.append(splits[1:] - splits[:-1])
         value = value.values
     value = value.numpy() if tf.is_tensor(value) else value
     while len(lengths) < depth:

@@ -4,8 +4,6 @@ import secrets
 
 import numpy as np
 
-from keras_sharded_emb.specs.texts import CHUNK_BYTES_PER_TEXT
-
 # A row can be in this many slots. Of those, the one that was used longest ago gives way.
 WAYS = 8
 # For its id, its table and its age.
@@ -13,13 +11,14 @@ SLOT_BYTES = 16
 
 
 def slot_bytes(width: int, has_texts: bool) -> int:
-    return 4 * width + SLOT_BYTES + CHUNK_BYTES_PER_TEXT * has_texts
+    return 4 * width + SLOT_BYTES + 8 * has_texts
 
 
 class RowShelf:
     """For rows of one width and one type of key. It is not safe for threads.
 
-    A row is known by its table's *tag*, which is positive, its id and any string key.
+    A row is known by its table's *tag*, which is positive, and its id. A string key is known by
+    its home and by its *check*, a second hash.
     """
 
     def __init__(self, width: int, has_texts: bool, slots: int) -> None:
@@ -29,20 +28,20 @@ class RowShelf:
         self._ways = np.arange(WAYS) * self._sets
         self._rows = np.zeros((size, width), np.float32)
         self._ids, self._tags = np.zeros(size, np.int64), np.zeros(size, np.int32)
-        self._texts = np.empty(size, object) if has_texts else None
+        self._checks = np.zeros(size, np.int64) if has_texts else None
         self._used, self._clock = np.zeros(size, np.uint32), 0
         self._multiplier = np.int64(secrets.randbits(63) | 1)
 
     def read(
-        self, tags: np.ndarray, ids: np.ndarray, texts: np.ndarray | None
+        self, tags: np.ndarray, ids: np.ndarray, checks: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The rows, and the places of those that it lacks, which hold anything."""
         slots = self._homes(tags, ids)
-        pending = np.flatnonzero(self._differs(slots, tags, ids, texts))
+        pending = np.flatnonzero(self._differs(slots, tags, ids, checks))
         if len(pending):
             others = slots[pending, None] + self._ways[1:]
-            own_texts = None if texts is None else texts[pending, None]
-            differs = self._differs(others, tags[pending, None], ids[pending, None], own_texts)
+            own_checks = None if checks is None else checks[pending, None]
+            differs = self._differs(others, tags[pending, None], ids[pending, None], own_checks)
             slots[pending] += (differs.argmin(1) + 1) * self._sets
             pending = pending[differs.all(1)]
         self._clock = self._clock % (2**32 - 1) + 1
@@ -51,18 +50,18 @@ class RowShelf:
         return self._rows.take(slots, 0), pending
 
     def write(
-        self, tags: np.ndarray, ids: np.ndarray, texts: np.ndarray | None, rows: np.ndarray
+        self, tags: np.ndarray, ids: np.ndarray, checks: np.ndarray | None, rows: np.ndarray
     ) -> None:
         """The keys are distinct."""
-        homes, pending = self._homes(tags, ids), self.read(tags, ids, texts)[1]
+        homes, pending = self._homes(tags, ids), self.read(tags, ids, checks)[1]
         for _ in range(WAYS):
             sets, firsts = np.unique(homes[pending], return_index=True)
             slots = sets + self._used[sets[:, None] + self._ways].argmin(1) * self._sets
             chosen, pending = pending[firsts], np.delete(pending, firsts)
             self._ids[slots], self._tags[slots] = ids[chosen], tags[chosen]
             self._rows[slots], self._used[slots] = rows[chosen], self._clock
-            if self._texts is not None and texts is not None:
-                self._texts[slots] = texts[chosen]
+            if self._checks is not None and checks is not None:
+                self._checks[slots] = checks[chosen]
             if not len(pending):
                 break
 
@@ -77,9 +76,9 @@ class RowShelf:
         return np.asarray(bits.view(np.int64) * self._sets >> 32)
 
     def _differs(
-        self, slots: np.ndarray, tags: np.ndarray, ids: np.ndarray, texts: np.ndarray | None
+        self, slots: np.ndarray, tags: np.ndarray, ids: np.ndarray, checks: np.ndarray | None
     ) -> np.ndarray:
         differs = (self._ids.take(slots) != ids) | (self._tags.take(slots) != tags)
         return np.asarray(
-            differs if self._texts is None else differs | (self._texts[slots] != texts)
+            differs if self._checks is None else differs | (self._checks[slots] != checks)
         )

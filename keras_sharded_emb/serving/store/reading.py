@@ -31,6 +31,7 @@ class _Miss(NamedTuple):
     table: str
     ids: np.ndarray
     texts: np.ndarray | None
+    checks: np.ndarray | None
     target: np.ndarray
     places: np.ndarray
     numbers: np.ndarray
@@ -123,19 +124,20 @@ class StoredRows:
                 if self._store.current is self:
                     tags = np.full(len(fetched), self.tags[miss.table])
                     shelf = self._store.shelves[_kind(self.version.tables[miss.table])]
-                    shelf.write(tags, miss.ids, miss.texts, fetched)
+                    shelf.write(tags, miss.ids, miss.checks, fetched)
         return [rows for rows, _ in found]
 
     def _from_cache(self, names: list[str], bags: JoinedBags) -> tuple[np.ndarray, list[_Miss]]:
-        store, count, kind = self._store, len(bags.ids), _kind(self.version.tables[names[0]])
-        with store.lock:
-            if store.current is self:
+        shared, count, kind = self._store, len(bags.ids), _kind(self.version.tables[names[0]])
+        checks = bags.texts.checks if bags.texts else None
+        with shared.lock:
+            if shared.current is self:
                 tags = np.array([self.tags[name] for name in names]).repeat(bags.id_counts)
-                rows, lacking = store.shelves[kind].read(tags, bags.ids, bags.texts)
+                rows, lacking = shared.shelves[kind].read(tags, bags.ids, checks)
             else:
                 rows, lacking = np.empty((count, kind[0]), np.float32), np.arange(count)
-            store.hits += count - len(lacking)
-            store.misses += len(lacking)
+            shared.hits += count - len(lacking)
+            shared.misses += len(lacking)
         if not len(lacking):
             return rows, []
         by_table: dict[str, list[np.ndarray]] = {}
@@ -144,11 +146,11 @@ class StoredRows:
             by_table.setdefault(name, []).append(places)
         misses = []
         for name, places in ((x, np.concatenate(own)) for x, own in by_table.items()):
-            keys = (bags.ids if bags.texts is None else bags.texts)[places]
+            keys = bags.texts.strings(places) if bags.texts else bags.ids[places]
             _, firsts, numbers = np.unique(keys, return_index=True, return_inverse=True)
             ids = self.readers[name].checked(bags.ids[places[firsts]])
-            texts = None if bags.texts is None else keys[firsts]
-            misses += [_Miss(name, ids, texts, rows, places, numbers)] if len(ids) else []
+            texts, own = (None, None) if checks is None else (keys[firsts], checks[places[firsts]])
+            misses += [_Miss(name, ids, texts, own, rows, places, numbers)] if len(ids) else []
         return rows, misses
 
     def _fetch(self, misses: list[_Miss]) -> list[np.ndarray]:

@@ -49,7 +49,7 @@ def test_forty_increments_need_no_full_export_no_open_file_and_no_collector(tmp_
         assert psutil.Process().num_fds() <= files
         assert (
             sum(
-                isinstance(x, mapped.MappedRows) and x._tables.keys() == every.tables.keys()
+                type(x) is mapped.MappedRows and x._tables.keys() == every.tables.keys()
                 for x in gc.get_objects()
             )
             == 1

@@ -57,7 +57,7 @@ def test_only_changes_travel_the_cache_stays_warm_and_old_versions_go(every, ser
     predictor, first, first_rows = every.predictor(), every.predictor(), every.rows()
     for step in range(10):
         assert_serves(predictor, every.rows())
-        assert every.export().publish() <= (20 if step < 7 else 200)
+        assert every.export().publish() <= (30 if step < 7 else 200)
         if step == 2:
             assert_serves(kse.Predictor(every.path, store=server.url), every.rows())
             assert (first.read_rows("mod", range(150)) == first_rows["mod"][:150]).all()

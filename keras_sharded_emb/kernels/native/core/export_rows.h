@@ -149,7 +149,7 @@ void SumMappedBags(RowAt row_at, const JoinedBags& bags, int64_t count, int64_t 
 // One lookup. Throws if an id is out of range, or the files are damaged.
 inline void PoolMapped(const MappedTable& table, const JoinedBags& bags, int64_t id_count,
                        int64_t bag_count, float* sums) {
-  // A run's slots, and then its rows, are all on their way from memory at once.
+  // A run's slots, then any strings, and then its rows are all on their way from memory at once.
   constexpr int64_t kRun = 64;
   MappedRow rows[kRun];
   const int64_t row_bytes = table.width * table.value_bytes;
@@ -159,6 +159,15 @@ inline void PoolMapped(const MappedTable& table, const JoinedBags& bags, int64_t
     for (const KeyedPieces* keyed : {&table.base, &table.changes}) {
       for (int64_t i = first; keyed->slots && i < last; ++i) {
         __builtin_prefetch(&keyed->Home(bags.ids[i]));
+      }
+    }
+    for (int pass = 0; bags.text_ends && pass < 2; ++pass) {
+      for (int64_t i = first, at; i < last; ++i) {
+        const MappedPiece* const piece = table.Find(bags.ids[i], &at);
+        if (piece && !pass) __builtin_prefetch(piece->text_ends + at);
+        if (piece && pass && at && uint64_t(piece->text_ends[at - 1]) < uint64_t(piece->text_bytes)) {
+          __builtin_prefetch(piece->texts + piece->text_ends[at - 1]);
+        }
       }
     }
     for (int64_t i = first, at; i < last; ++i) {
