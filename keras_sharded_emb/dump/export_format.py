@@ -115,7 +115,7 @@ class Description:
 
 def joined_names(are_texts: bool) -> list[str]:
     """The outputs of `joined_requests` for one type of key."""
-    names = ["ids", *["bytes", "lengths", "checks"] * are_texts]
+    names = ["ids", *["bytes", "lengths"] * are_texts]
     names += ["row_lengths", "weights", "id_counts", "bag_counts", "factors"]
     return ["text_" * are_texts + name for name in names]
 

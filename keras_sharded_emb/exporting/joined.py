@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of
-from keras_sharded_emb.kernels.portable.texts import keys_as_numbers
+from keras_sharded_emb.kernels.portable.texts import bytes_of, homes_of
 from keras_sharded_emb.lookup.combiners import divisors
 from keras_sharded_emb.lookup.inputs import is_present
 from keras_sharded_emb.lookup.interception import Lookup
@@ -45,7 +45,9 @@ class Joined(NamedTuple):
 
     def outputs(self) -> list[tf.Tensor]:
         """Those of `export_format.joined_names`."""
-        keys = keys_as_numbers(self.ids) if self.ids.dtype == tf.string else [self.ids]
+        keys = (
+            [homes_of(self.ids), *bytes_of(self.ids)] if self.ids.dtype == tf.string else [self.ids]
+        )
         return [*keys, *self[1:-1], tf.zeros(0) if self.factors is None else self.factors]
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import secrets
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,27 +14,32 @@ import tensorflow as tf
 from keras_sharded_emb.kernels import KERNELS_VARIABLE
 from keras_sharded_emb.kernels.native.build import BuildError, serving_library_path
 from keras_sharded_emb.kernels.portable.bags import LONGEST_RUN
-from keras_sharded_emb.kernels.portable.texts import keys_as_numbers
+from keras_sharded_emb.kernels.portable.texts import bytes_of, homes_of
 from keras_sharded_emb.specs.texts import cut_texts
+
+_SECRET = secrets.randbits(63)
 
 
 class FlatTexts(NamedTuple):
-    """String keys without a Python object for each. Key `i` is `data[ends[i]:ends[i + 1]]`.
-
-    Attributes:
-        checks: A second hash of each.
-    """
+    """String keys without a Python object for each. Key `i` is `data[ends[i]:ends[i + 1]]`."""
 
     data: np.ndarray
     ends: np.ndarray
-    checks: np.ndarray
 
     @staticmethod
-    def of(data: np.ndarray, lengths: np.ndarray, checks: np.ndarray) -> "FlatTexts":
-        return FlatTexts(data, np.concatenate([[0], lengths.cumsum(dtype=np.int64)]), checks)
+    def of(data: np.ndarray, lengths: np.ndarray) -> "FlatTexts":
+        return FlatTexts(data, np.concatenate([[0], lengths.cumsum(dtype=np.int64)]))
 
     def part(self, keys: slice) -> "FlatTexts":
-        return FlatTexts(self.data, self.ends[keys.start : keys.stop + 1], self.checks[keys])
+        return FlatTexts(self.data, self.ends[keys.start : keys.stop + 1])
+
+    def checks(self) -> np.ndarray:
+        """A second hash of each, under a secret of this process, so nobody can aim at it."""
+        if (library := native_library()) is None:
+            return np.fromiter(map(hash, self.strings()), np.int64)
+        checks = np.empty(len(self.ends) - 1, np.int64)
+        library.kse_hash_texts(*map(address, (*self, checks)), len(checks), _SECRET)
+        return checks
 
     def strings(self, places: Any = slice(None)) -> np.ndarray:
         return cut_texts(self.data, self.ends[:-1][places], self.ends[1:][places])
@@ -43,8 +49,8 @@ def flat_keys(keys: np.ndarray) -> tuple[np.ndarray, FlatTexts | None]:
     """The first two fields of `JoinedBags`, for integers or `bytes` objects."""
     if keys.dtype != object:
         return keys, None
-    homes, *others = (each.numpy() for each in keys_as_numbers(tf.constant(keys, tf.string)))
-    return homes, FlatTexts.of(*others)
+    texts = tf.constant(keys, tf.string)
+    return homes_of(texts).numpy(), FlatTexts.of(*(each.numpy() for each in bytes_of(texts)))
 
 
 class JoinedBags(NamedTuple):
@@ -103,6 +109,7 @@ def _library(choice: str | None) -> Any:
     library.kse_pool_lookups.argtypes = [*[pointer] * 3, number, *[pointer] * 6]
     library.kse_pool_lookups.restype = ctypes.c_bool
     library.kse_pool_rows.argtypes = [pointer, number, pointer, number, pointer, pointer]
+    library.kse_hash_texts.argtypes = [pointer, pointer, pointer, number, number]
     return library
 
 
@@ -115,11 +122,18 @@ def address(array: np.ndarray | None) -> int:
     return 0 if array is None else array.ctypes.data
 
 
+def new_sums(count: int, width: int) -> np.ndarray:
+    """TensorFlow would copy an input that does not start on a cache line."""
+    memory = np.empty(count * width + 16, np.float32)
+    start = -address(memory) % 64 // 4
+    return memory[start : start + count * width].reshape(count, width)
+
+
 def sum_rows(rows: np.ndarray, bags: JoinedBags) -> np.ndarray:
     """`rows` has one for each id."""
     rows, lengths = np.ascontiguousarray(rows, np.float32), bags.lengths
     if (library := native_library()) is not None:
-        sums = np.empty((len(lengths), rows.shape[1]), np.float32)
+        sums = new_sums(len(lengths), rows.shape[1])
         arguments = address(lengths), len(lengths), address(bags.weights), address(sums)
         library.kse_pool_rows(address(rows), rows.shape[1], *arguments)
         return sums

@@ -71,7 +71,7 @@ class LookupRunner:
 
 
 def _read(found: Iterator[np.ndarray], is_text: bool) -> JoinedBags:
-    ids, texts = next(found), FlatTexts.of(*itertools.islice(found, 3)) if is_text else None
+    ids, texts = next(found), FlatTexts.of(*itertools.islice(found, 2)) if is_text else None
     lengths, weights, id_counts, bag_counts, factors = itertools.islice(found, 5)
     weights = weights * factors.repeat(lengths) if len(factors) else weights
     return JoinedBags(ids, texts, lengths, weights, id_counts, bag_counts)

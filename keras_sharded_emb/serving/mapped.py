@@ -8,7 +8,14 @@ import numpy as np
 
 from keras_sharded_emb.dump.manifest import ROWS, SCALE, File, Piece
 from keras_sharded_emb.dump.reader import TableReader
-from keras_sharded_emb.serving.bags import JoinedBags, Pooler, address, native_library, sum_rows
+from keras_sharded_emb.serving.bags import (
+    JoinedBags,
+    Pooler,
+    address,
+    native_library,
+    new_sums,
+    sum_rows,
+)
 from keras_sharded_emb.specs.texts import TEXT
 
 # An index takes 24 to 48 bytes for each key. More keys than this are searched for in their files.
@@ -96,8 +103,8 @@ class _NativePooler:
         self._addresses = np.array([table.address for table in tables])
 
     def __call__(self, bags: JoinedBags) -> np.ndarray:
-        sums = np.empty((len(bags.lengths), self._readers[0].output_dim), np.float32)
-        data, ends, _ = bags.texts or (None, None, None)
+        sums = new_sums(len(bags.lengths), self._readers[0].output_dim)
+        data, ends = bags.texts or (None, None)
         counts = map(address, (self._addresses, bags.id_counts, bags.bag_counts))
         arrays = map(address, (bags.ids, bags.lengths, bags.weights, data, ends, sums))
         if self._pool(*counts, len(self._tables), *arrays):

@@ -13,6 +13,18 @@ bool kse_pool_lookups(const kse::MappedTable* const* tables, const int64_t* id_c
   return kse::PoolLookups(tables, id_counts, bag_counts, count, bags, sums);
 }
 
+void kse_hash_texts(const char* texts, const int64_t* ends, uint64_t* hashes, int64_t count,
+                    uint64_t secret) {
+  for (int64_t i = 0; i < count; ++i) {
+    hashes[i] = kse::Mix(secret + ends[i + 1] - ends[i]);
+    for (int64_t at = ends[i]; at < ends[i + 1]; at += 8) {
+      uint64_t word = 0;
+      std::memcpy(&word, texts + at, std::min<int64_t>(8, ends[i + 1] - at));
+      hashes[i] = kse::Mix(hashes[i] ^ word) + secret;
+    }
+  }
+}
+
 // `rows` has one for each id.
 void kse_pool_rows(const float* rows, int64_t width, const int64_t* lengths, int64_t count,
                    const float* weights, float* sums) {

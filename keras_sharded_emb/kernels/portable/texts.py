@@ -27,12 +27,6 @@ def bytes_of(texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.io.decode_raw(tf.strings.reduce_join(texts), tf.uint8), tf.strings.length(texts)
 
 
-def keys_as_numbers(texts: tf.Tensor) -> list[tf.Tensor]:
-    """Their homes, `bytes_of`, and a second hash that is independent of the first."""
-    checks = tf.strings.to_hash_bucket_strong(texts, 2**63 - 1, [0, 0])
-    return [homes_of(texts), *bytes_of(texts), checks]
-
-
 def texts_of(data: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
     """The inverse of `bytes_of`."""
     # No op makes a string of bytes, but one can join strings of one byte.

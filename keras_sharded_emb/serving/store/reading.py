@@ -129,7 +129,7 @@ class StoredRows:
 
     def _from_cache(self, names: list[str], bags: JoinedBags) -> tuple[np.ndarray, list[_Miss]]:
         shared, count, kind = self._store, len(bags.ids), _kind(self.version.tables[names[0]])
-        checks = bags.texts.checks if bags.texts else None
+        checks = bags.texts.checks() if bags.texts else None
         with shared.lock:
             if shared.current is self:
                 tags = np.array([self.tags[name] for name in names]).repeat(bags.id_counts)
