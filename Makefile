@@ -24,7 +24,7 @@ test: setup
 	$(IN_VENV) ruff check
 	$(IN_VENV) ruff format --check
 	$(IN_VENV) mypy
-	$(IN_VENV) pytest
+	$(IN_VENV) pytest --numprocesses 2 --dist loadfile
 
 test-conformance: setup
 	$(IN_VENV) CONFORMANCE=all pytest tests/end_to_end/test_conformance.py
