@@ -181,6 +181,18 @@ class TableReader:
             values = self.read_range(range(start, stop), names)
             yield ids[kept], {name: column[kept] for name, column in values.items()}
 
+    def chunks_in_place(self) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        """`chunks` of the vectors' columns in any order, which mostly spares it a copy."""
+        table, names = self.table, self.table.vector_columns
+        if table.increments or table.initial or table.has_texts:
+            yield from self.chunks(names)
+            return
+        for piece in table.pieces:
+            ids = piece.ids if piece.keys is None else self.contents(piece.keys)
+            for start, stop in spans(piece.size, table.row_bytes):
+                values = {x: self._array(piece.columns[x]).window(start, stop) for x in names}
+                yield as_array(ids[start:stop]), values
+
     def read_range(self, ids: range, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Stored columns for evenly spaced ids of a fixed table. They may be read-only."""
         overlaps = self._overlaps(ids)

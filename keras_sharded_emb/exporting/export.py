@@ -20,7 +20,7 @@ from keras_sharded_emb.dump.export_format import (
     Description,
     export_objection,
 )
-from keras_sharded_emb.dump.folders import SHARDS
+from keras_sharded_emb.dump.folders import SHARDS, Replacement
 from keras_sharded_emb.dump.manifest import Manifest, new_id
 from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.exporting.embedded import EmbeddedTable
@@ -28,8 +28,8 @@ from keras_sharded_emb.exporting.joined import settled
 from keras_sharded_emb.exporting.saved_models import SavedModelWriter
 from keras_sharded_emb.exporting.signatures import Stages, whole_signatures
 from keras_sharded_emb.exporting.tracing import ModelGraph, trace_model
+from keras_sharded_emb.internals.ops import graph_identity
 from keras_sharded_emb.layers.discovery import named_stores
-from keras_sharded_emb.replicas import layer_state
 from keras_sharded_emb.tables.store import Store
 
 EXPORT = "kse.export"
@@ -78,7 +78,7 @@ def export(
 
 
 class Exporter:
-    """Exports one model any number of times, and traces it once. Every rank calls it together."""
+    """Exports one model any number of times, reusing its graph. Every rank calls it together."""
 
     def __init__(
         self,
@@ -92,9 +92,15 @@ class Exporter:
         self._job, self._model, self._input_signature = job, model, input_signature
         self._self_contained, self._dtype, self._incremental = self_contained, dtype, incremental
         self._draft: _Draft | None = None
-        self._version: Any = None
+        self._identity: Any = None
         with job.fail_on_all_ranks(EXPORT):
             _check_arguments(model, self_contained, dtype, incremental)
+
+    def check_path(self, path: str | os.PathLike[str]) -> None:
+        with self._job.fail_on_all_ranks(EXPORT):
+            if self._job.rank == 0:
+                (trial := Replacement(path, export_objection)).prepare()
+                trial.abandon()
 
     def write(self, path: str | os.PathLike[str]) -> dict[str, Any]:
         job = self._job
@@ -116,11 +122,11 @@ class Exporter:
     def _current_draft(self, stores: dict[str, Store]) -> "_Draft":
         if not self._model.built:
             raise ValueError("The model is not built. Call it on a batch, or restore it, first.")
-        # A trace holds the vocabularies and constants of its moment.
-        if self._draft is None or self._version != layer_state.version():
-            trace = trace_model(self._model, self._input_signature)
-            self._draft = _Draft(trace, stores, self._self_contained)
-            self._version = layer_state.version()
+        # A callback may have changed a vocabulary or a constant, which only a new trace shows.
+        trace = trace_model(self._model, self._input_signature)
+        identity = graph_identity(trace.function.graph), trace.inputs
+        if self._draft is None or identity != self._identity:
+            self._draft, self._identity = _Draft(trace, stores, self._self_contained), identity
         return self._draft
 
     def _write_rows(self, stores: dict[str, Store], folder: NewFolder, export_id: str) -> Manifest:

@@ -143,13 +143,15 @@ class ModelGraph:
         return ancestors(ids, lambda tensor: not tensor.dtype.is_floating, True)
 
     def _paddings(self) -> dict[str, int | str]:
-        """For each input that is only pooled, the id that all its lookups skip."""
+        """For each input that is only pooled or excluded, the id that all its uses skip."""
         names = {tensor.ref(): name for name, tensor in self.feeds.items()}
         found: dict[str, set[Any]] = {}
-        others = [
-            *self.results.values(),
-            *(x for s in self.searches for x in (s.queries, s.excluded.ids)),
-        ]
+        others = [*self.results.values(), *(search.queries for search in self.searches)]
+        for search in self.searches:
+            if search.matrix is not None and search.matrix.ref() in names:
+                found.setdefault(names[search.matrix.ref()], set()).add(search.padding)
+            else:
+                others.append(search.excluded.ids)
         for lookup in self.lookups:
             ids, splits, weights, _ = lookup.bags
             if lookup.matrix is not None and lookup.matrix.ref() in names and weights is None:

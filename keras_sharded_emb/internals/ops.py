@@ -1,5 +1,6 @@
 """Reading a traced graph. Which ops TensorFlow emits for a piece of Python is not promised."""
 
+import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -38,6 +39,17 @@ def all_nodes(graph: tf.Graph) -> list[Any]:
     """Also those inside its conditions, loops and functions."""
     definition = graph.as_graph_def()
     return [*definition.node, *(x for inner in definition.library.function for x in inner.node_def)]
+
+
+def graph_identity(graph: Any) -> tuple[bytes, list[int]]:
+    """Equal for two traces that compute the same from the same objects, while both are alive."""
+    definition = graph.as_graph_def()
+    # A function's name ends in a number that is new in every trace.
+    functions = sorted(definition.library.function, key=lambda x: x.signature.name.split("_")[::-1])
+    data = b"".join(x.SerializeToString(deterministic=True) for x in (*definition.node, *functions))
+    for number, function in enumerate(functions):
+        data = data.replace(function.signature.name.encode(), b"%d" % number)
+    return hashlib.sha256(data).digest(), list(map(id, graph.external_captures))
 
 
 def functions_called(graph: tf.Graph, nodes: Iterable[Any]) -> Iterator[Any]:

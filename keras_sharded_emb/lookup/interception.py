@@ -34,12 +34,18 @@ class Lookup(NamedTuple):
 
 
 class Search(NamedTuple):
-    """One call of `TopK`, with a matrix of queries. The ids in each excluded bag ascend."""
+    """One call of `TopK`, with a matrix of queries. The ids in each excluded bag ascend.
+
+    Attributes:
+        matrix: What `exclude` was, if dense, and `padding` an id that is excluded anyway.
+    """
 
     store: Store
     queries: tf.Tensor
     excluded: Bags
     k: int
+    matrix: tf.Tensor | None = None
+    padding: int | str | None = None
 
 
 # Returns the float32 `(bags, width)` results.

@@ -179,18 +179,12 @@ class SoftmaxLoss(ScoringLayer):
         check_id_type(ids.dtype, self.label, self.store.has_texts)
         shape, wanted = tf.TensorShape(ids.shape), tf.TensorShape(queries.shape[:-1])
         if not (shape.is_compatible_with(wanted) or shape.is_compatible_with([*wanted, 1])):
-            raise ValueError(self._mismatch("ids", tuple(ids.shape), tuple(queries.shape)))
+            raise ValueError(_mismatch(self.label, "ids", tuple(ids.shape), tuple(queries.shape)))
         if probabilities is not None and self.negatives != "batch":
             raise ValueError(
                 f'{self.label} got probabilities, which are for negatives="batch". Other negatives '
                 "need no correction from you."
             )
-
-    def _mismatch(self, what: str, shape: Any, queries_shape: Any) -> str:
-        return (
-            f"{self.label} got {what} of shape {shape} for queries of shape {queries_shape}. Give "
-            "one for each query."
-        )
 
     def _one_each(self, what: str, values: tf.Tensor, queries: tf.Tensor) -> tf.Tensor:
         """Shaped as the queries without their last axis. Like Keras, it drops a last axis of 1."""
@@ -205,8 +199,11 @@ class SoftmaxLoss(ScoringLayer):
         if interceptor.get() is not None:
             return tf.reshape(values, wanted[:-1])
 
+        # TensorFlow keeps this function, so it must not hold the layer.
+        label = self.label
+
         def describe(*shapes: np.ndarray) -> str:
-            return self._mismatch(what, *(tuple(shape.tolist()) for shape in shapes))
+            return _mismatch(label, what, *(tuple(shape.tolist()) for shape in shapes))
 
         with tf.control_dependencies([refuse_if(~fits, describe, given, wanted)]):
             return tf.reshape(values, wanted[:-1])
@@ -236,6 +233,13 @@ class SoftmaxLoss(ScoringLayer):
         if is_training:
             self.draws.assign_add([0, 1])
         return sample
+
+
+def _mismatch(label: str, what: str, shape: Any, queries_shape: Any) -> str:
+    return (
+        f"{label} got {what} of shape {shape} for queries of shape {queries_shape}. Give one for "
+        "each query."
+    )
 
 
 def _dense(values: Any) -> tf.Tensor:

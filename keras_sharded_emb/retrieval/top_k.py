@@ -73,7 +73,11 @@ class TopK(ScoringLayer):
         flat = self._flat_queries(queries, self.store.is_remote)
         search = Search(self.store, flat, self._excluded(exclude, tf.shape(queries)), self.k)
         if interceptor.get() is not None:
-            best = searcher.get()(search)
+            is_matrix = isinstance(exclude, tf.Tensor) and exclude.shape.rank == 2
+            padding = next(iter(self.embedding.padding_ids(self.store)), None)
+            best = searcher.get()(
+                search._replace(matrix=exclude if is_matrix else None, padding=padding)
+            )
         else:
             with unrecorded():
                 best = BestRows(*map(tf.stop_gradient, _search(search)))
@@ -140,7 +144,7 @@ class TopK(ScoringLayer):
 
 
 def _search(search: Search) -> BestRows:
-    store, queries, excluded, k = search
+    store, queries, excluded, k, *_ = search
     joined, scan = JoinedQueries(store.job, queries, store.is_remote), scan_of(store)
     assert excluded.splits is not None
     everyones, lengths = joined.gather(queries), excluded.splits[1:] - excluded.splits[:-1]

@@ -105,7 +105,7 @@ def _library(choice: str | None) -> Any:
         )
         return None
     pointer, number = ctypes.c_void_p, ctypes.c_int64
-    library.kse_fill_slots.argtypes = [pointer]
+    library.kse_fill_slots.argtypes = library.kse_keep_best.argtypes = [pointer]
     library.kse_pool_lookups.argtypes = [*[pointer] * 3, number, *[pointer] * 6]
     library.kse_pool_lookups.restype = ctypes.c_bool
     library.kse_pool_rows.argtypes = [pointer, number, pointer, number, pointer, pointer]

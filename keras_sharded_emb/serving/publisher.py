@@ -18,7 +18,7 @@ from keras_sharded_emb.fit.distribute import is_distributed
 from keras_sharded_emb.fit.runner import runner_of
 from keras_sharded_emb.serving.errors import StoreError
 from keras_sharded_emb.serving.store.connection import StoreClient
-from keras_sharded_emb.serving.store.publishing import Publication
+from keras_sharded_emb.serving.store.publishing import KEPT_VERSIONS, Publication
 
 PURPOSE = "kse.Publisher"
 
@@ -41,6 +41,7 @@ class Publisher(keras.callbacks.Callback):
             export that is due meanwhile waits. If the store fails, there is a warning, and the
             next export tries again.
         name: Tells this model from another in the store whose tables have the same names.
+        keep: How many versions stay readable in the store.
         **export_arguments: For `export`, such as `dtype`. `model` may be a part of the one that
             trains, such as a tower.
     """
@@ -53,6 +54,7 @@ class Publisher(keras.callbacks.Callback):
         every_seconds: float | None = None,
         store: str | None = None,
         name: str | None = None,
+        keep: int = KEPT_VERSIONS,
         **export_arguments: Any,
     ) -> None:
         super().__init__()
@@ -62,14 +64,20 @@ class Publisher(keras.callbacks.Callback):
             isinstance(every_seconds, numbers.Real) and 0 < float(every_seconds) < math.inf
         ):
             raise ValueError(f"every_seconds is {every_seconds!r}. Use a positive number, or None.")
+        if not (hasattr(keep, "__index__") and keep >= 2):
+            raise ValueError(
+                f"keep is {keep!r}. Use at least 2: servers are still reading the last."
+            )
         inspect.signature(export).bind(path=path, **{"model": None, **export_arguments})
         is_whole = export_arguments.get("self_contained", False)
         if is_whole and store is not None:
-            raise ValueError("A self-contained export holds its own rows. Drop store, or that.")
+            raise ValueError(
+                "A self-contained export holds its own rows. Drop store or self_contained."
+            )
         self.path, self.every_steps, self.every_seconds = Path(path), every_steps, every_seconds
         self._arguments = {"incremental": not is_whole, **export_arguments}
         self._client, self._name = None if store is None else StoreClient(store), name
-        self._is_training = False
+        self._keep, self._is_training = keep, False
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not is_distributed(self.model):
@@ -78,6 +86,9 @@ class Publisher(keras.callbacks.Callback):
             )
         self._job, self._steps, self._batches = runner_of(self.model).job, 0, 0
         self._exporter = Exporter(self._job, **{"model": self.model, **self._arguments})
+        self._exporter.check_path(self.path)
+        with self._job.fail_on_all_ranks(PURPOSE):
+            self._check_on_rank_0()
         self._sending: concurrent.futures.Future[None] | None = None
         self._has_failed = self._is_store_sound = self._is_overdue = False
         self._since, self._is_training, self._published = time.monotonic(), True, 0
@@ -118,6 +129,20 @@ class Publisher(keras.callbacks.Callback):
         if self._is_training and self._job.all_gather_object(PURPOSE, self.needs_attention())[0]:
             self._publish()
 
+    def _check_on_rank_0(self) -> None:
+        if self._job.rank != 0:
+            return
+        if self._client is not None:
+            self._client.check_access()
+        part: Any = self._arguments.get("model", self.model)
+        exported = set(map(id, part.weights))
+        if exported and exported.isdisjoint(map(id, self.model.weights)):
+            warnings.warn(
+                "Publisher's model shares no weight with the one that trains, so its exports will "
+                "not change. Build both from the same layers.",
+                stacklevel=1,
+            )
+
     def _is_busy(self) -> bool:
         return self._sending is not None and not self._sending.done()
 
@@ -144,7 +169,9 @@ class Publisher(keras.callbacks.Callback):
 
     def _send(self, client: StoreClient) -> None:
         try:
-            Publication(self.path, client, self._name).run(checks_store=not self._is_store_sound)
+            Publication(self.path, client, self._name).run(
+                self._keep, checks_store=not self._is_store_sound
+            )
         except StoreError as error:
             cure = "Training goes on, and the next export tries again."
             if not self._is_training:

@@ -1,6 +1,7 @@
 """Answering an export's searches from the tables in its files."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +12,7 @@ from keras_sharded_emb.dump.reader import TableReader
 from keras_sharded_emb.kernels.interface import Bags, BestRows
 from keras_sharded_emb.kernels.portable import top_k
 from keras_sharded_emb.kernels.portable.bags import splits_of
+from keras_sharded_emb.serving.bags import address, native_library
 from keras_sharded_emb.specs.texts import TEXT
 
 
@@ -18,14 +20,34 @@ def search(
     table: TableReader, names: SearchNames, requests: Mapping[str, np.ndarray]
 ) -> list[np.ndarray]:
     """The scores and the ids."""
+    if not table.table.has_texts and (library := native_library()) is not None:
+        return _search_natively(library, table, names, requests)
     dtype = tf.string if table.table.has_texts else tf.int64
     queries, lengths = tf.constant(requests[names.queries]), requests[names.row_lengths]
     bags = Bags(tf.constant(requests[names.excluded], dtype), splits_of(lengths))
     best = top_k.no_rows(queries, names.k, dtype)
-    for ids, values in table.chunks(table.table.vector_columns) if len(queries) else ():
+    for ids, values in table.chunks_in_place() if len(queries) else ():
         keys = tf.constant(values[TEXT][:, 0] if TEXT in values else ids, dtype)
         best = _search_chunk(best, queries, bags, tf.constant(decode(values), tf.float32), keys)
     return [each.numpy() for each in best]
+
+
+def _search_natively(
+    library: Any, table: TableReader, names: SearchNames, requests: Mapping[str, np.ndarray]
+) -> list[np.ndarray]:
+    queries, excluded = requests[names.queries], requests[names.excluded]
+    splits = np.concatenate([[0], requests[names.row_lengths].cumsum()])
+    shape = len(queries), names.k
+    scores, best = np.full(shape, -np.inf, np.float32), np.full(shape, -1, np.int64)
+    for ids, values in table.chunks_in_place() if len(queries) else ():
+        rows, ids = np.ascontiguousarray(decode(values), np.float32), np.ascontiguousarray(ids)
+        # The fields of `BestSearch`, in kernels/native/core/top_k.h.
+        fields = [*map(address, (queries, rows, ids)), len(queries), *rows.shape, names.k]
+        fields += map(address, (excluded, splits, scores, best))
+        struct = np.array(fields, np.int64)
+        library.kse_keep_best(address(struct))
+    order = np.lexsort((best, -scores))
+    return [np.take_along_axis(each, order, 1) for each in (scores, best)]
 
 
 def _search_chunk(

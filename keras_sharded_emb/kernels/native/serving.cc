@@ -1,5 +1,6 @@
 // The C functions that a Predictor calls through ctypes. They need no TensorFlow.
 #include "core/export_rows.h"
+#include "core/top_k.h"
 
 extern "C" {
 
@@ -23,6 +24,12 @@ void kse_hash_texts(const char* texts, const int64_t* ends, uint64_t* hashes, in
       hashes[i] = kse::Mix(hashes[i] ^ word) + secret;
     }
   }
+}
+
+void kse_keep_best(const kse::BestSearch<int64_t>* search) {
+  kse::KeepBest(*search, [](int64_t count, const auto& task) {
+    for (int64_t index = 0; index < count; ++index) task(index);
+  });
 }
 
 // `rows` has one for each id.

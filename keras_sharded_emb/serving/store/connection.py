@@ -35,7 +35,7 @@ class StoreClient:
             raise ValueError(
                 'A store needs its client. Install it with: pip install "keras_sharded_emb[store]"'
             ) from None
-        self._failures = redis.RedisError
+        self._errors = redis.exceptions
         try:
             self.redis: Any = redis.Redis.from_url(
                 url,
@@ -45,21 +45,39 @@ class StoreClient:
                 # Once, for a connection from before the store's restart.
                 retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
             )
-        except ValueError:
+            self.redis.connection_pool.connection_class(
+                **self.redis.connection_pool.connection_kwargs
+            )
+        except (TypeError, ValueError):
             # Its own message may quote the password.
             raise ValueError(
-                "The store's address cannot be read. Write it as redis://:PASSWORD@HOST:PORT/0."
+                "The store's address cannot be read, or has an unknown option. Write it as "
+                "redis://:PASSWORD@HOST:PORT/0."
             ) from None
 
     @contextlib.contextmanager
     def talking(self) -> Iterator[None]:
         try:
             yield
-        except self._failures as error:
-            raise StoreError(
-                f"The store at {self.shown} failed: {str(error).rstrip('.'):.300}. Check that "
-                "it is up, that the password is right, and that it has memory to spare."
-            ) from None
+        except self._errors.RedisError as error:
+            cause, cure = str(error).rstrip("."), "Check that it is up, and has memory to spare"
+            if isinstance(error, self._errors.AuthenticationError):
+                cause, cure = (
+                    "it refuses the password",
+                    f"Give it in the address or {PASSWORD_VARIABLE}",
+                )
+            elif "DB index" in cause:
+                cure = "Check the number at the end of the address"
+            raise StoreError(f"The store at {self.shown} failed: {cause:.300}. {cure}.") from None
+
+    def check_access(self) -> None:
+        """Raises if the store answers with a refusal, which waiting would not mend."""
+        with self.talking():
+            try:
+                self.redis.ping()
+            except (self._errors.ConnectionError, self._errors.TimeoutError) as error:
+                if isinstance(error, self._errors.AuthenticationError):
+                    raise
 
     def evaluate(self, pipeline: Any, script: str, keys: Sequence[str], *arguments: Any) -> None:
         """Queues a script for some keys at a time."""

@@ -57,8 +57,8 @@ class CachedStore:
             data = self.client.redis.hget(layout.export_key(export_id), "record")
         if data is None:
             raise VersionGoneError(
-                f"The store at {self.client.shown} lacks export {export_id}. If a newer one has "
-                "replaced it, reload. Otherwise run `keras-sharded-emb publish`."
+                f"The store at {self.client.shown} lacks export {export_id}. Either a newer one "
+                "has replaced it, which a reload takes, or it needs `keras-sharded-emb publish`."
             )
         version: StoreVersion = layout.decoded(data, StoreVersion, self.client.shown)
         return version

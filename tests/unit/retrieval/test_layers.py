@@ -104,6 +104,22 @@ def test_a_table_stays_tied_in_a_keras_file_and_in_a_checkpoint(tmp_path):
             close(*pair)
 
 
+def test_a_predictor_searches_keys_with_increments_and_without(tmp_path):
+    (table, keys), queries = table_of("dynamic", FIVE), keras.Input((2,))
+    model = keras.Model(queries, kse.TopK(table, 5)(queries))
+    for expected in ([*keys[[2, 1, 4, 0, 3]]], [*keys[[2, 4, 0, 3]], -1]):
+        kse.export(model, tmp_path, incremental=True)
+        for _ in kernel_sets():
+            assert kse.Predictor(tmp_path).predict([[1, 2]])[1].tolist() == [expected]
+        table.delete_rows(keys[1:2])
+
+
+def test_a_history_that_is_pooled_and_excluded_may_have_any_length(tmp_path):
+    table, history = five(combiner="sum", padding=0), keras.Input((None,), dtype="int64")
+    kse.export(keras.Model(history, kse.TopK(table, 1)(table(history), history)[1]), tmp_path)
+    assert kse.Predictor(tmp_path).predict([[1, 2], [1]]).tolist() == [[4], [2]]
+
+
 def test_retrieving_and_then_ranking_is_served_whole(tmp_path):
     table, item = five(), keras.Input((), dtype="int64")
     model = keras.Model(item, table(kse.TopK(table, 2)(table(item))[1]))

@@ -178,3 +178,43 @@ def test_a_publisher_outlives_its_store_and_catches_up(tmp_path, server):
     assert sum("Training goes on" in str(each.message) for each in caught) == 1 and len(seen) == 4
     served = kse.Predictor(tmp_path / "export", store=server.url).predict(np.arange(8))
     assert (served == seen[-1]).all() and (served != seen[-2]).any()
+
+
+def test_a_publisher_follows_a_vocabulary_and_a_constant_that_change(tmp_path):
+    words, number = keras.Input((), dtype="string"), keras.Input((1,))
+    lookup, scaling = keras.layers.StringLookup(vocabulary=["a"]), keras.layers.Rescaling(1.0)
+    total = kse.ShardedEmbedding(3, 1, weights=[[1], [2], [4]])(lookup(words)) + scaling(number)
+    model, x = (
+        kse.distribute(keras.Model([words, number], total)),
+        [np.array(["b"], object), np.ones((1, 1))],
+    )
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    changes = {
+        1: lambda: lookup.set_vocabulary(["a", "b"]),
+        2: lambda: setattr(scaling, "scale", 3.0),
+    }
+    served, graphs = [], []
+
+    def note(*_):
+        served.append(kse.Predictor(tmp_path).predict(x).item())
+        graphs.append((tmp_path / "fingerprint.pb").exists())
+
+    watch = keras.callbacks.LambdaCallback(lambda epoch, _: changes.get(epoch, bool)(), note)
+    model.fit(x, np.ones(1), epochs=4, verbose=0, callbacks=[kse.Publisher(tmp_path), watch])
+    assert (served, graphs) == ([2, 5, 7, 7], [True, True, True, False])
+
+
+def test_a_publisher_refuses_at_once_what_waiting_cannot_mend(tmp_path, server):
+    ids = keras.Input((), dtype="int64")
+    model = kse.distribute(keras.Model(ids, (table := kse.DynamicEmbedding(1))(ids)))
+    model.compile("sgd", "mse")
+    (tmp_path / "notes.txt").touch()
+    for path, url, message in [
+        (tmp_path, None, "Refusing to replace"),
+        (tmp_path / "new", server.url.replace(PASSWORD, "other"), "refuses the password"),
+        (tmp_path / "new", server.url.replace(f":{PASSWORD}@", ""), "refuses the password"),
+        (tmp_path / "new", f"{server.url}?foo=1", "unknown option"),
+    ]:
+        with pytest.raises((OSError, ValueError), match=message):
+            model.fit(np.arange(2), np.ones(2), callbacks=[kse.Publisher(path, store=url)])
+    assert table.num_rows() == 0

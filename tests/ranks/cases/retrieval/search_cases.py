@@ -83,7 +83,7 @@ def case_the_scores_have_gradients():
 
 def case_a_model_predicts_evaluates_and_serves_its_best_ids(folder):
     own, targets = own_part(20), np.arange(20) * 2 + 1
-    for kind in ("div", "strings"):
+    for kind in ("mod", "strings"):
         table, keys = table_of(kind, ROWS, padding=0, name="items")
         rows, dtype = ROWS.copy(), tf.as_dtype(keys.dtype).name
         if kind == "strings":
