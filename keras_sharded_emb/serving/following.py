@@ -4,15 +4,19 @@ import contextlib
 import ctypes
 import os
 import threading
+import time
 from pathlib import Path
 
 import tensorflow as tf
 
+from keras_sharded_emb.serving.errors import VersionGoneError
 from keras_sharded_emb.serving.loaded import LoadedExport, export_id, load_export
 from keras_sharded_emb.serving.requests import empty_arrays
 from keras_sharded_emb.serving.store.reading import CachedStore
 
 DEFAULT_CACHE_BYTES = 256 << 20
+# An export's files come before its rows are in the store, and a reader may start in between.
+SECONDS_FOR_PUBLISHING = 5
 
 
 class FollowedExport:
@@ -26,7 +30,15 @@ class FollowedExport:
     ) -> None:
         self._path, self._reloading = Path(path).absolute(), threading.Lock()
         self._store = None if store is None else CachedStore(store, cache_bytes)
-        self.export = self._load(self._path)
+        deadline = time.monotonic() + SECONDS_FOR_PUBLISHING
+        while True:
+            try:
+                self.export = self._load(self._path)
+                return
+            except VersionGoneError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
 
     def reload(self, path: str | os.PathLike[str] | None = None) -> bool:
         with self._reloading:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 import warnings
 
 import keras
@@ -122,6 +123,12 @@ def test_a_store_that_is_down_or_empty_is_an_error_without_the_password(every, s
         predictor.predict(KEYS)
     every.publish()
     assert_serves(predictor, every.rows())
+
+
+def test_a_new_reader_waits_for_rows_that_are_on_their_way(every):
+    (late := threading.Timer(0.5, every.publish)).start()
+    assert_serves(every.predictor(), every.rows())
+    late.join()
 
 
 def test_a_publication_that_dies_halfway_is_never_seen(every, monkeypatch):
