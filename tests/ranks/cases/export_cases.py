@@ -131,7 +131,7 @@ def case_a_publisher_follows_the_clock_and_merges_its_increments(folder):
     model.compile("sgd", "mse")
     table.write_rows(np.arange(100, 400), np.ones((300, 2)))
 
-    def note(*_):
+    def note(batch, logs):
         exports.append(Dump(folder).manifest if (folder / "export.json").exists() else None)
 
     callbacks = [
