@@ -59,7 +59,7 @@ class TopK(ScoringLayer):
                 exclude, None if tf.nest.flatten(exclude) else self._id_type
             )
         given = [queries] if exclude is None else [queries, exclude]
-        return super().__call__(*self._as_tensors(*given), **kwargs)
+        return super().__call__(*given, **kwargs)
 
     def call(self, queries: Any, exclude: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
         """The class has the shapes.

@@ -280,14 +280,14 @@ class Store:
         return np.asarray(self._addresses(ids))
 
     def contains(self, ids: np.ndarray) -> np.ndarray:
-        return np.asarray(self._addresses(ids)) >= 0
+        return self.addresses_of(ids) >= 0
 
     def read(self, ids: np.ndarray, column: str = "rows") -> np.ndarray:
         return self.read_columns(ids, [column])[column]
 
     def read_columns(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
         """The values of owned ids as they are held, with fills for a key that has no row."""
-        addresses = np.asarray(self._addresses(ids))
+        addresses = self.addresses_of(ids)
         present = addresses >= 0
         found = gather_columns(list(map(self._reserved, names)), tf.constant(addresses[present]))
         values = dict(zip(names, map(np.asarray, found), strict=True))
