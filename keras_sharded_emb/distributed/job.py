@@ -10,26 +10,24 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.distributed import faults
+from keras_sharded_emb.distributed import faults, limits
 from keras_sharded_emb.distributed.agreement import Agreement
 from keras_sharded_emb.distributed.collectives import Collectives
 from keras_sharded_emb.distributed.horovod_transport import HorovodTransport, start_horovod
+from keras_sharded_emb.distributed.host import Host, assumed_host, find_host
+from keras_sharded_emb.distributed.launcher import job_key, launched_ranks
 from keras_sharded_emb.distributed.stalls import watch_custom_loops
 
 TIMEOUT_VARIABLE = "KERAS_SHARDED_EMB_TIMEOUT"
 DEFAULT_TIMEOUT_SECONDS = 600.0
-# Where horovodrun, Open MPI, MPICH, MVAPICH and srun say how many ranks they started.
-SIZE_VARIABLES = (
-    "HOROVOD_SIZE",
-    "OMPI_COMM_WORLD_SIZE",
-    "PMI_SIZE",
-    "MV2_COMM_WORLD_SIZE",
-    "SLURM_STEP_NUM_TASKS",
-)
 
 
 class Job(Collectives, Agreement):
     """One rank's view of all that train together. Public calls find it, and pass it down."""
+
+    @functools.cached_property
+    def host(self) -> Host:
+        return assumed_host(self.rank, self.local_rank, self.local_size)
 
     def traffic(self) -> dict[str, int]:
         totals = [token.totals.numpy() for token in list(self.tokens.values())]
@@ -44,8 +42,9 @@ _on_joining: list[Callable[[], None]] = []
 def init(*, timeout: float | None = None) -> None:
     """Joins the Horovod job if a launcher started this process, and otherwise runs alone.
 
-    Call it first, on every rank. It pins the rank's GPU and shares the host's cores among its
-    ranks, unless you have chosen already. It is safe to call twice, or after `hvd.init()`.
+    Call it first, on every rank. It pins the rank's GPU and gives it a thread for each core
+    that is its own, after binding and CPU quotas, unless you have chosen already. It is safe to
+    call twice, or after `hvd.init()`.
 
     Args:
         timeout: Seconds that a rank waits for the others before it ends the job. The default is
@@ -56,10 +55,11 @@ def init(*, timeout: float | None = None) -> None:
         faults.set_timeout(_checked_timeout(timeout))
     if _job is not None:
         return
-    launched = _launched_ranks()
+    launched = launched_ranks()
     imported = sys.modules.get("horovod.tensorflow")
     if launched == 1 and not (imported and imported.is_initialized() and imported.size() > 1):
         _job = Job()
+        keep_to_the_quota()
         return
     horovod = start_horovod(launched)
     place = horovod.rank(), horovod.size(), horovod.local_rank(), horovod.local_size()
@@ -69,6 +69,18 @@ def init(*, timeout: float | None = None) -> None:
     _share_the_host(_job)
     for action in _on_joining:
         action()
+
+
+def start_job(timeout: float) -> Job:
+    """`init` for a command, which is its process's whole program and passes the job down."""
+    init(timeout=timeout)
+    return current_job()
+
+
+def keep_to_the_quota() -> None:
+    """For a process alone. TensorFlow counts the cores that it may run on, but sees no quota."""
+    if (cores := limits.usable_cores()) < len(limits.allowed_cores()):
+        _set_threads(cores)
 
 
 def on_joining(action: Callable[[], None]) -> None:
@@ -104,16 +116,6 @@ def traffic() -> dict[str, int]:
     return current_job().traffic()
 
 
-def _launched_ranks() -> int:
-    for name in SIZE_VARIABLES:
-        given = os.environ.get(name, "").strip()
-        if given.isdecimal() and int(given) > 0:
-            return int(given)
-        if given:
-            raise ValueError(f"{name} is {given!r}. Unset it, or give the number of ranks.")
-    return 1
-
-
 def _checked_timeout(timeout: float | None) -> float:
     given = (
         os.environ.get(TIMEOUT_VARIABLE, DEFAULT_TIMEOUT_SECONDS) if timeout is None else timeout
@@ -127,15 +129,18 @@ def _checked_timeout(timeout: float | None) -> float:
 
 
 def _share_the_host(job: Job) -> None:
-    cores = max(1, (os.cpu_count() or 1) // job.local_size)
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    threading = tf.config.threading
-    # TensorFlow refuses these once it has run an op, and then its earlier choice stands.
+    job.host = find_host(job_key(), job.rank, job.local_size) or job.host
+    # TensorFlow refuses devices and threads once it has run an op, and keeps its earlier choice.
     with contextlib.suppress(RuntimeError):
         gpus = tf.config.list_physical_devices("GPU")
         if len(gpus) > 1 and tf.config.get_visible_devices("GPU") == gpus:
             tf.config.set_visible_devices(gpus[job.local_rank % len(gpus)], "GPU")
+    _set_threads(job.host.threads())
+
+
+def _set_threads(cores: int) -> None:
+    threading = tf.config.threading
+    with contextlib.suppress(RuntimeError):
         if not (
             threading.get_intra_op_parallelism_threads() or os.getenv("TF_NUM_INTRAOP_THREADS")
         ):

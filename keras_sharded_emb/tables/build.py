@@ -12,7 +12,7 @@ from keras_sharded_emb.tables.disk.stores import DiskDynamicStore, DiskFixedStor
 from keras_sharded_emb.tables.disk.tier import check_folder
 from keras_sharded_emb.tables.dynamic import DynamicStore
 from keras_sharded_emb.tables.fixed import FixedStore
-from keras_sharded_emb.tables.memory import Need, check_fit
+from keras_sharded_emb.tables.memory import Need, check_fit, note_made
 from keras_sharded_emb.tables.optimizer_rules import rule_for
 from keras_sharded_emb.tables.store import Store, StoreSpec
 from keras_sharded_emb.tables.table import Feature, Table
@@ -48,6 +48,7 @@ def build_stores(
         ids = sum(feature.ids_per_bag for feature in uses[table])
         spec = StoreSpec(table, partitions[table], plan, seed, label, lookups, ids)
         stores[table] = KINDS[table.input_dim is None][table.disk is not None](spec, job, chosen)
+        note_made(stores[table], _state_width(table) or 0)
     return plan, stores
 
 

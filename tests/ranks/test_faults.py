@@ -8,7 +8,7 @@ import pytest
 from support.launch import environment, run_ranks, run_watched
 from support.paths import SCRIPTS
 
-from keras_sharded_emb.distributed import job
+from keras_sharded_emb.distributed import job, launcher
 
 SECONDS_TO_END = 30
 INSTALL = "started on 2 ranks, but {}.* Run `keras-sharded-emb install-horovod`"
@@ -148,7 +148,7 @@ def fresh_process(monkeypatch):
     """A process that has not joined a job, and has no Horovod."""
     monkeypatch.setattr(job, "_job", None)
     monkeypatch.setitem(sys.modules, "horovod", None)
-    for name in job.SIZE_VARIABLES:
+    for name in launcher.SIZE_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     return monkeypatch
 

@@ -17,6 +17,7 @@ from support.steps import SGD, bags_model, descend, output_as_loss, train
 
 import keras_sharded_emb as kse
 from keras_sharded_emb import kernels
+from keras_sharded_emb.distributed import limits
 from keras_sharded_emb.kernels.interface import Bags, Gradient
 from keras_sharded_emb.layers.discovery import named_stores
 
@@ -55,7 +56,8 @@ def case_a_table_that_cannot_fit_is_refused():
     with pytest.raises(MemoryError, match=r'"huge".*58\.2 TiB.*more hosts.*DynamicEmbedding'):
         kse.ShardedEmbedding(10**12, 16, name="huge")
     layer = kse.ShardedEmbedding(1000, 100)
-    with mock.patch("keras_sharded_emb.tables.memory._host_memory", return_value=(1e6, 1e6)):
+    small = [limits.MemoryLimit(limits.MACHINE, "the host", 10**12, 600_000)]
+    with mock.patch.object(limits, "memory_limits", return_value=small):
         kse.DistributedOptimizer("adagrad").build(layer.trainable_variables)
         with pytest.raises(MemoryError, match="RowWiseAdagrad"):
             kse.DistributedOptimizer("adam").build(layer.trainable_variables)
