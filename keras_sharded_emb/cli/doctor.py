@@ -1,53 +1,65 @@
-"""`doctor`: describes this installation, tries it on two ranks, and gives each problem's cure."""
+"""`doctor`: describes this installation, tries it on two ranks, and gives each problem's cure.
+
+Under a launcher it checks that job instead; see `job_doctor`.
+"""
 
 import argparse
 import platform
 import shutil
-import textwrap
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from keras_sharded_emb.cache import cache_folder
 from keras_sharded_emb.cli import installed
 from keras_sharded_emb.cli.errors import CommandError
+from keras_sharded_emb.cli.findings import Finding, report
 from keras_sharded_emb.cli.horovod_build.toolchain import COMPILER_CURE
+from keras_sharded_emb.cli.job_doctor import check_job
 from keras_sharded_emb.cli.processes import version_line
-from keras_sharded_emb.cli.trials import run_trial
+from keras_sharded_emb.cli.trials import run_trial, saving_finding
+from keras_sharded_emb.distributed.launcher import launched_ranks
 
 _TOLERANCE = 1e-5
+_MOST_SECONDS = 86_400
 _INSTALL = "keras-sharded-emb install-horovod"
 
 
-class Finding(NamedTuple):
-    """One line of the report. A "note" limits what works, and a "problem" is something broken."""
-
-    subject: str
-    text: str
-    level: Literal["ok", "note", "problem"] = "ok"
-    cure: str = ""
-
-
 def add_commands(subparsers: Any) -> None:
-    summary = "check this installation, and say how to mend it"
+    summary = "check this installation or, under a launcher, the job, and say how to mend it"
     parser = subparsers.add_parser("doctor", help=summary, description=summary)
+    parser.add_argument("--path", help="a folder or an address to try a save and a restore in")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=120.0,
+        metavar="SECONDS",
+        help="for the ranks to meet, for the all-to-all and for the save (default: 120 each)",
+    )
     parser.set_defaults(run=doctor)
 
 
 def doctor(arguments: argparse.Namespace) -> int:
-    problems = 0
-    for finding in _examine():
-        problems += finding.level == "problem"
-        first, _, rest = f"{finding.text}\n{finding.cure}".strip().partition("\n")
-        print(f"{finding.level:<8} {finding.subject:<18} {first}", flush=True)
-        if rest:
-            print(textwrap.indent(rest, " " * 28), flush=True)
-    print(f"\nProblems found: {problems}." if problems else "\nNo problems found.")
-    return 1 if problems else 0
+    path, seconds = arguments.path, arguments.timeout
+    if path == "":
+        raise CommandError("--path is empty. Give a folder or an address, or leave it out.")
+    if not 0 < seconds <= _MOST_SECONDS:
+        raise CommandError(f"--timeout is {seconds:g}. Give seconds above zero, up to a day.")
+    try:
+        ranks = launched_ranks()
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    if ranks == 1:
+        return report(_examine(path, seconds))
+    # A cache that cannot be written stops no rank from joining, and shows in its kernels.
+    broken = [finding for finding in _versions() if finding.level == "problem"]
+    if (horovod := _horovod()).level != "ok":
+        broken.append(horovod._replace(level="problem"))
+    return check_job(broken, path, seconds)
 
 
-def _examine() -> Iterator[Finding]:
+def _examine(path: str | None, seconds: float) -> Iterator[Finding]:
     basics = [*_versions(), _cache()]
     yield from basics
     horovod = _horovod()
@@ -65,6 +77,8 @@ def _examine() -> Iterator[Finding]:
     yield _kernels(environment)
     yield _devices(environment["gpus"])
     yield from _training(two_ranks=horovod.level == "ok", has_gpu=bool(environment["gpus"]))
+    if path is not None:
+        yield _saving(path, seconds)
 
 
 def _versions() -> Iterator[Finding]:
@@ -160,3 +174,10 @@ def _training(*, two_ranks: bool, has_gpu: bool) -> Iterator[Finding]:
     else:
         cure = f"Do not train with this installation. Run `{_INSTALL} --force`. {kernels_cure}"
         yield Finding("Two ranks", f"{text}, where {_TOLERANCE:.0e} is allowed", "problem", cure)
+
+
+def _saving(path: str, seconds: float) -> Finding:
+    try:
+        return saving_finding(path, run_trial("saving", 1, [path], seconds)[0]["error"])
+    except CommandError as error:
+        return saving_finding(path, str(error))

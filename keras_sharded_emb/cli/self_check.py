@@ -1,12 +1,14 @@
 """Small jobs that `install-horovod` and `doctor` start, alone or on several ranks.
 
-`python -m keras_sharded_emb.cli.self_check NAME FOLDER` leaves one JSON report for each
-rank in FOLDER. Each job imports what it needs, so that it fails only for what it checks.
+`python -m keras_sharded_emb.cli.self_check NAME FOLDER [ARGUMENT]` leaves one JSON report for
+each rank in FOLDER. Each job imports what it needs, so that it fails only for what it checks.
 """
 
 import json
+import secrets
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +70,50 @@ def training() -> Report:
     return {"rank": kse.rank(), "weights": weights.tolist(), "transports": transports}
 
 
-def main(name: str, folder: str) -> None:
-    report = {job.__name__: job for job in (collectives, environment, training)}[name]()
+def saving(path: str) -> Report:
+    """Saves a tiny model under `path`, restores it and removes it. All ranks get one `error`."""
+    import keras
+
+    import keras_sharded_emb as kse
+    from keras_sharded_emb.distributed.faults import RankLostError
+    from keras_sharded_emb.dump.series import _discard_save
+
+    def build(seed: int) -> tuple[keras.Model, kse.ShardedEmbedding]:
+        ids = keras.Input((), dtype="int64")
+        table = kse.ShardedEmbedding(8 * kse.size(), 4, name="items", seed=seed)
+        return keras.Model(ids, table(ids)), table
+
+    (saved, table), (restored, copy) = build(1), build(2)
+    job, purpose = table.table_stores()[0].job, "doctor's save"
+    child = f"{path.rstrip('/')}/doctor-{job.all_gather_object(purpose, secrets.token_hex(8))[0]}"
+
+    def save_and_restore() -> None:
+        kse.save(saved, child)
+        kse.restore(restored, child)
+        ids = np.arange(8 * job.size)
+        if not np.array_equal(table.read_rows(ids), copy.read_rows(ids)):
+            raise ValueError("The restored rows are not those that were saved.")
+
+    def remove() -> None:
+        if job.rank == 0:
+            _discard_save(Path(child))
+
+    errors: list[str] = []
+    for stage, work in (("", save_and_restore), (f"Removing {child} failed. ", remove)):
+        error = None
+        try:
+            work()
+        except RankLostError:
+            raise
+        except Exception as failure:
+            error = f"{stage}{failure}"
+        errors += filter(None, job.all_gather_object(purpose, error))
+    return {"rank": job.rank, "error": errors[0] if errors else None}
+
+
+def main(name: str, folder: str, *arguments: str) -> None:
+    jobs: list[Callable[..., Report]] = [collectives, environment, training, saving]
+    report = {job.__name__: job for job in jobs}[name](*arguments)
     Path(folder, f"{report['rank']}.json").write_text(json.dumps(report))
 
 

@@ -1,6 +1,5 @@
 """doctor on this installation, and on broken ones."""
 
-import argparse
 import importlib.metadata
 import re
 
@@ -72,7 +71,7 @@ def test_each_rank_must_match_one_process(monkeypatch, capsys, second_rank, stat
 
     monkeypatch.setattr(doctor, "run_trial", run_trial)
     monkeypatch.setattr(installed, "horovod_problem", lambda: None)
-    assert doctor.doctor(argparse.Namespace()) == status
+    assert main(["doctor"]) == status
     output = capsys.readouterr().out
     assert re.search(expected, output)
     assert re.search("note +Kernels +portable.*\n +No compiler was found", output)
