@@ -62,6 +62,11 @@ def end_job_on_exception(
     """
     print_exception = sys.excepthook
 
+    def print_failure(error: BaseException) -> None:
+        # In one write, or mpirun mixes the tracebacks of ranks that fail together, word by word.
+        lines = [f"Rank {rank} of {size} failed:\n", *traceback.format_exception(error)]
+        sys.stderr.write("".join(lines))
+
     def report(
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
@@ -69,6 +74,8 @@ def end_job_on_exception(
             if isinstance(error, RankLostError) or is_shutdown(error):
                 message = error if isinstance(error, RankLostError) else _lost(CUSTOM_LOOP)
                 print(f"Rank {rank} of {size} stops. {message}", file=sys.stderr)
+            elif print_exception is sys.__excepthook__:
+                print_failure(error)
             else:
                 print(f"Rank {rank} of {size} failed:", file=sys.stderr)
                 print_exception(kind, error, trace)
@@ -97,8 +104,7 @@ def end_job_on_exception(
             time.sleep(0.5)
             for started, error in _failures[-1:]:
                 if time.monotonic() - started > FAILURE_SECONDS:
-                    print(f"Rank {rank} of {size} failed:", file=sys.stderr)
-                    traceback.print_exception(error)
+                    print_failure(error)
                     _exit()
             if not any(has_failed() for has_failed in _steps[-1:]):
                 sound = time.monotonic()
