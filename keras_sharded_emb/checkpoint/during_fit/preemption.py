@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -22,6 +23,11 @@ class Preemption:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
+            warnings.warn(
+                "fit is not on the main thread, where alone Python handles signals, so Checkpoint "
+                "cannot save on SIGTERM. Call fit on the main thread, or rely on every_steps.",
+                stacklevel=1,
+            )
             yield
             return
         self._earlier = signal.signal(signal.SIGTERM, self._note)
