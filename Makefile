@@ -7,7 +7,7 @@ VERSIONS ?= oldest newest
 
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: setup demo test test-conformance benchmark test-versions test-install
+.PHONY: setup demo test test-cluster test-conformance benchmark test-versions test-install
 
 setup: .venv/.ready
 
@@ -21,10 +21,20 @@ demo: setup
 
 test: setup
 	scripts/install_redis.sh .venv
+	scripts/install_minio.sh .venv
 	$(IN_VENV) ruff check
 	$(IN_VENV) ruff format --check
 	$(IN_VENV) mypy
 	$(IN_VENV) pytest --numprocesses 2 --dist loadfile
+
+# Open MPI comes before the setup, so that a new environment builds Horovod only once.
+test-cluster:
+	scripts/install_open_mpi.sh
+	$(MAKE) setup
+	scripts/install_minio.sh .venv
+	scripts/install_cluster.sh .venv
+	$(IN_VENV) keras-sharded-emb install-horovod --mpi $(HOROVOD_OPTIONS)
+	$(IN_VENV) pytest tests/cluster
 
 test-conformance: setup
 	$(IN_VENV) CONFORMANCE=all pytest tests/end_to_end/test_conformance.py
