@@ -76,7 +76,8 @@ def saving(path: str) -> Report:
 
     import keras_sharded_emb as kse
     from keras_sharded_emb.distributed.faults import RankLostError
-    from keras_sharded_emb.dump.series import _discard_save
+    from keras_sharded_emb.dump.series import discard_save
+    from keras_sharded_emb.objects.address import locate
 
     def build(seed: int) -> tuple[keras.Model, kse.ShardedEmbedding]:
         ids = keras.Input((), dtype="int64")
@@ -96,7 +97,7 @@ def saving(path: str) -> Report:
 
     def remove() -> None:
         if job.rank == 0:
-            _discard_save(Path(child))
+            discard_save(locate(child))
 
     errors: list[str] = []
     for stage, work in (("", save_and_restore), (f"Removing {child} failed. ", remove)):
