@@ -1,6 +1,7 @@
 """Kills a two-rank job that saves after every step, many times, and checks that nothing is lost.
 
     python benchmarks/kill_saves.py --kills 200
+    python benchmarks/kill_saves.py --kills 50 --address s3://bucket/new-folder
 
 The kills hit either rank or both, at random moments, in full, incremental and background saves.
 After each, every kept save must verify, and the next job must resume from the newest. The last job
@@ -16,6 +17,7 @@ import random
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -27,9 +29,12 @@ from horovod.runner.gloo_run import create_run_env_vars, create_slot_env_vars
 from horovod.runner.http.http_server import RendezvousServer
 
 import keras_sharded_emb as kse
-from keras_sharded_emb.dump.folders import saved_steps, step_folder
+from keras_sharded_emb.dump.folders import step_folder
+from keras_sharded_emb.dump.places import holding
 from keras_sharded_emb.dump.reader import Dump
-from keras_sharded_emb.dump.verification import verify
+from keras_sharded_emb.dump.series import saved_steps
+from keras_sharded_emb.dump.verification import find_problems
+from keras_sharded_emb.objects.address import Place, locate
 
 WIDTH, BATCH, STEPS_PER_EPOCH = 16, 64, 25
 PATIENCE_SECONDS = 120
@@ -128,15 +133,34 @@ def await_saving(directory: Path, state: bool) -> float:
     return time.monotonic()
 
 
-def check_saves(directory: Path, least: int) -> int:
-    """Returns the newest step."""
-    steps = saved_steps(directory)
+def await_mid_save(job: Launch, directory: Place, generator: random.Random) -> int:
+    """Returns a step whose predecessor has been saved, also in the background."""
+    for _ in range(3):
+        start, step = time.monotonic(), job.receive()
+    if isinstance(directory, Path):
+        await_saving(directory, False)
+        start = await_saving(directory, True)
+        seconds = await_saving(directory, False) - start
+        await_saving(directory, True)
+    else:
+        # A save to an object store takes nearly all of a step's time.
+        seconds = time.monotonic() - start
+    time.sleep(generator.uniform(0, seconds))
+    return step
+
+
+def check_saves(directory: Place, least: int) -> tuple[int, bool]:
+    """Returns the newest step, and whether a save is half done."""
+    steps, names = saved_steps(directory), [each.name for each in directory.iterdir()]
     for step in steps:
-        dump = Dump(step_folder(directory, step), streaming=True)
-        verify(dump.folder, dump.manifest)
-    if max(steps, default=0) < least or len(os.listdir(directory)) > 4:
-        raise SystemExit(f"Step {least} was saved, but there is {os.listdir(directory)}.")
-    return steps[-1]
+        with holding(step_folder(directory, step)) as folder:
+            for problem in find_problems(folder, Dump(folder, streaming=True).manifest):
+                raise SystemExit(problem)
+    if max(steps, default=0) < least or len(names if isinstance(directory, Path) else steps) > 4:
+        raise SystemExit(f"Step {least} was saved, but there is {names}.")
+    if isinstance(directory, Path):
+        return steps[-1], is_saving(directory)
+    return steps[-1], step_folder(directory, steps[-1] + 1).name in names
 
 
 def main() -> None:
@@ -145,30 +169,27 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=400_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, default=Path(), help="on the disk to test")
+    parser.add_argument("--address", type=locate, help="in an object store, instead of --folder")
     arguments = parser.parse_args()
     generator, outcomes, newest = random.Random(arguments.seed), Counter[str](), 0
     kse.save  # noqa: B018
-    with tempfile.TemporaryDirectory(prefix="kill-saves-", dir=arguments.folder) as name:
-        folder, directory = Path(name), Path(name, "run")
+    # Forks of a process that has used an object store cannot use one, so another checks the saves.
+    checker = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+    checker.submit(int).result()
+    with checker, tempfile.TemporaryDirectory(prefix="kill-saves-", dir=arguments.folder) as name:
+        folder, directory = Path(name), arguments.address or Path(name, "run")
         for _ in range(arguments.kills):
             mode, victims = generator.choice(list(MODES)), generator.choice(list(VICTIMS))
             job = Launch(folder, arguments.rows, 10**6, {"directory": directory, **MODES[mode]})
             if (resumed := job.receive()) != newest:
                 raise SystemExit(f"The newest save was {newest}, but the job resumed at {resumed}.")
-            # By then the first of this job's saves has committed, also in the background.
-            for _ in range(3):
-                step = job.receive()
-            await_saving(directory, False)
-            start = await_saving(directory, True)
-            seconds = await_saving(directory, False) - start
-            await_saving(directory, True)
-            time.sleep(generator.uniform(0, seconds))
+            step = await_mid_save(job, directory, generator)
             for rank in VICTIMS[victims]:
                 job.ranks[rank].kill()
             job.join()
-            newest = check_saves(directory, step - 1)
+            newest, is_half_done = checker.submit(check_saves, directory, step - 1).result()
             outcomes.update([mode, victims])
-            outcomes["left a half-done folder"] += is_saving(directory)
+            outcomes["left a half-done folder"] += is_half_done
         epochs = newest // STEPS_PER_EPOCH + 1
         survivor = Launch(folder, arguments.rows, epochs, {"directory": directory}).digest()
         if survivor != Launch(folder, arguments.rows, epochs, None).digest():

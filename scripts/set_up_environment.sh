@@ -23,7 +23,7 @@ settings.read(sys.argv[1])
 chosen = sys.argv[2]
 comma = "," if re.search("[<=>]", chosen) else ""
 print(settings["options"]["install_requires"].replace("tensorflow", chosen + comma))
-for extra in ("serve", "store", "dev"):
+for extra in ("cloud", "serve", "store", "dev"):
     print(settings["options.extras_require"][extra])
 PYTHON
 "$python" -m pip install --requirement "$folder/requirements.txt"

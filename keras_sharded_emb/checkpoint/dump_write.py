@@ -1,10 +1,8 @@
 """Writes a model's tables from every rank into one dump. Every rank calls these together."""
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -16,7 +14,9 @@ from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.dump.encoding import total_error
 from keras_sharded_emb.dump.files import naming
 from keras_sharded_emb.dump.manifest import File, Manifest, Piece, StoredTable, new_id
-from keras_sharded_emb.dump.writer import DumpWriter, carry_over, write_manifest
+from keras_sharded_emb.dump.places import NewSave
+from keras_sharded_emb.dump.writer import DumpWriter, write_manifest
+from keras_sharded_emb.objects.address import Place, PlaceLike
 from keras_sharded_emb.tables.saving.snapshot import Snapshot
 
 
@@ -24,8 +24,7 @@ class DumpWrite:
     """Making one fixes the moment that the dump holds, and `run` writes it.
 
     Args:
-        folder: Where it is written.
-        path: Where it will be once it is committed.
+        new: The save that it is, or with `inner` the save that has it in that folder.
         previous: A dump to add increments to.
         in_background: Whether steps may come before `run` ends, in another thread.
     """
@@ -34,14 +33,15 @@ class DumpWrite:
         self,
         job: Job,
         saves: Mapping[Key, TableSave],
-        folder: Path,
-        path: Path,
+        new: NewSave,
         purpose: str,
         *,
-        previous: str | os.PathLike[str] | None = None,
+        inner: str = "",
+        previous: PlaceLike | None = None,
         in_background: bool = False,
     ) -> None:
-        self._saves, self._folder, self._purpose = saves, folder, purpose
+        folder, path = new.staging / inner, new.path / inner if inner else new.path
+        self._saves, self._new, self._folder, self._purpose = saves, new, folder, purpose
         self._in_background = in_background
         layout = [[*key, x.table.input_dim, list(x.table.columns)] for key, x in saves.items()]
         cure = "Build the same model on every rank, and pass the same arguments."
@@ -74,7 +74,8 @@ class DumpWrite:
         with job.fail_on_all_ranks(purpose), naming(folder):
             try:
                 # A thread that outlasts the main one can start no other.
-                with DumpWriter(folder, self._id, job.rank, not self._in_background) as writer:
+                sinks = self._new.sinks(folder, self._id, not self._in_background)
+                with DumpWriter(folder, self._id, job.rank, sinks) as writer:
                     parts = [self._write_part(writer, key) for key in self._saves]
                     own = state.arrays if state and job.rank == 0 else {}
                     files = {name: asdict(writer.write_array(x)) for name, x in own.items()}
@@ -94,11 +95,11 @@ class DumpWrite:
                 for (section, name), earlier in self._earlier.items():
                     kept = getattr(manifest, section)[name].files()
                     older = (file for file in kept if not file.name.startswith(self._id))
-                    carry_over(older, earlier.folder, folder)
+                    self._new.carry_over(older, earlier.folder, folder)
                 write_manifest(folder, manifest)
         return manifest
 
-    def _take_snapshot(self, job: Job, key: Key, path: Path) -> None:
+    def _take_snapshot(self, job: Job, key: Key, path: Place) -> None:
         store, names = self._saves[key].store, self._saves[key].names
         earlier, size = self._earlier.get(key), store.address_limit()
         if job.rank == 0 or not store.partition.replicated:

@@ -1,6 +1,5 @@
 """Choosing the tables that a save can write as increments. Every rank calls this together."""
 
-import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,9 +9,11 @@ from keras_sharded_emb.checkpoint.shared_folder import checking_files, shared_du
 from keras_sharded_emb.checkpoint.table_save import TableSave
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.dump.errors import DumpError
+from keras_sharded_emb.dump.files import Folder
 from keras_sharded_emb.dump.manifest import MANIFEST_NAME, File
 from keras_sharded_emb.dump.reader import Dump, TableReader
 from keras_sharded_emb.dump.verification import verify
+from keras_sharded_emb.objects.address import PlaceLike
 
 # A section of the manifest ("tables" or "candidates") and a table's name.
 Key = tuple[str, str]
@@ -28,7 +29,7 @@ class Earlier(NamedTuple):
             be compared.
     """
 
-    folder: Path
+    folder: Folder
     reader: TableReader
     base: tuple[str, ...] | None
     metadata: dict[str, Any]
@@ -37,7 +38,7 @@ class Earlier(NamedTuple):
 def earlier_tables(
     job: Job,
     saves: Mapping[Key, TableSave],
-    previous: str | os.PathLike[str],
+    previous: PlaceLike,
     purpose: str,
     may_compare: bool,
 ) -> dict[Key, Earlier]:
@@ -50,7 +51,7 @@ def earlier_tables(
         # The new save inherits these files, and the old one is about to go.
         with checking_files(job, purpose):
             files = [file for each in found.values() for file in _doubtful_files(each)]
-            verify(Path(dump.folder), dump.manifest, files, part=(job.rank, job.size))
+            verify(_unheld(dump), dump.manifest, files, part=(job.rank, job.size))
     except FileNotFoundError:
         return {}
     except DumpError as error:
@@ -71,7 +72,7 @@ def _extendable(
     stores = {key: saves[key].store for key in tables}
     own = [x.changes.covers(bases[key], x.shards_of(saves[key].names)) for key, x in stores.items()]
     covered = map(all, zip(*job.all_gather_object(purpose, own), strict=True))
-    folder = Path(dump.folder)
+    folder = _unheld(dump)
     return {
         key: Earlier(
             folder,
@@ -83,10 +84,15 @@ def _extendable(
     }
 
 
+def _unheld(dump: Dump) -> Folder:
+    """The folder, for use after its descriptor is closed."""
+    return Path(dump.folder) if isinstance(dump.folder, Path) else dump.folder
+
+
 def _doubtful_files(earlier: Earlier) -> list[File]:
     """Those that will be read anyway, or that something has written to since they were saved."""
     files = earlier.reader.table.files()
-    if earlier.base is None:
+    if earlier.base is None or not isinstance(earlier.folder, Path):
         return files
     saved = (earlier.folder / MANIFEST_NAME).stat().st_mtime_ns
     return [file for file in files if (earlier.folder / file.name).stat().st_mtime_ns >= saved]

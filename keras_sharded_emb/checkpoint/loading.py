@@ -3,7 +3,6 @@
 import shutil
 import warnings
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -34,7 +33,7 @@ class TableLoad:
     ) -> None:
         self.reader = getattr(dump, section)[saved_name]
         self._store, self._name = store, quoted(name)
-        self._base, self._path = (dump.manifest.id, section, saved_name), Path(dump.folder)
+        self._base, self._path = (dump.manifest.id, section, saved_name), dump.folder
         saved, live = self.reader.table, TableSave(name, store, False, None).table
         self._candidates = None
         if store.candidates is not None and saved_name in dump.candidates:
@@ -83,7 +82,7 @@ class TableLoad:
         size = self.reader.num_rows() * self.reader.table.row_bytes / store.job.size
         if store.table.disk is None and store.input_dim is None:
             subject = f"Table {self._name}, with the untouched rows that its files leave out,"
-            check_room(size * store.job.local_size, subject, "Make it a fixed table on disk.")
+            check_room(size, subject, "Make it a fixed table on disk.", store.job)
         if store.table.disk is None or self._starts_alike:
             return
         if size > shutil.disk_usage(store.table.disk.folder).free:

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.dump.arrays import as_array, spans
 from keras_sharded_emb.interop import vectors
 from keras_sharded_emb.interop.vectors import Vectors
+from keras_sharded_emb.objects.address import locate
 from keras_sharded_emb.specs.layout import ROW_DTYPE
 from keras_sharded_emb.specs.texts import shown
 from keras_sharded_emb.tables import by_key
@@ -41,13 +43,16 @@ def load_rows(
             `("key", "vector")`.
     """
     job = current_job()
-    with job.fail_on_all_ranks("kse.load_rows"):
-        store = _store_of(table)
-        chunks = _open(store, source, ids, columns)
-        _check(store, chunks)
-    with job.fail_on_all_ranks("kse.load_rows"):
-        for keys, rows in chunks():
-            by_key.write(store, by_key.as_keys(store, keys), rows)
+    with tempfile.TemporaryDirectory() as scratch:
+        with job.fail_on_all_ranks("kse.load_rows"):
+            store = _store_of(table)
+            if isinstance(source, str | os.PathLike):
+                source = vectors.fetched(locate(source), Path(scratch))
+            chunks = _open(store, source, ids, columns)
+            _check(store, chunks)
+        with job.fail_on_all_ranks("kse.load_rows"):
+            for keys, rows in chunks():
+                by_key.write(store, by_key.as_keys(store, keys), rows)
     count_rows(job, "kse.load_rows", [store])
 
 

@@ -1,6 +1,5 @@
 """Restores the training state, into the saved model, a changed one, or a new one."""
 
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from keras_sharded_emb.checkpoint.loading import OPTIMIZER_CURE, plan_loads
 from keras_sharded_emb.checkpoint.model_config import build_model
 from keras_sharded_emb.checkpoint.rates import rates_of, warn_of_other_rates
 from keras_sharded_emb.checkpoint.shared_folder import checking_files, shared_dump
-from keras_sharded_emb.checkpoint.spoilage import inherit_spoilage
+from keras_sharded_emb.checkpoint.spoilage import half_restored_on_failure, inherit_spoilage
 from keras_sharded_emb.checkpoint.state import ReplicatedState, SavedState
 from keras_sharded_emb.checkpoint.state_load import StateLoad
 from keras_sharded_emb.distributed.job import Job, current_job
@@ -20,6 +19,7 @@ from keras_sharded_emb.dump.manifest import SAME_SLOTS
 from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.dump.verification import verify
 from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.objects.address import PlaceLike
 from keras_sharded_emb.tables.census import count_rows
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
@@ -32,7 +32,7 @@ Tables = Sequence[str] | Mapping[str, str]
 
 def restore(
     model: keras.Model,
-    path: str | os.PathLike[str],
+    path: PlaceLike,
     *,
     optimizer: keras.optimizers.Optimizer | None = None,
     tables: Tables | None = None,
@@ -46,8 +46,8 @@ def restore(
 
     Args:
         model: A built model. Its fixed tables may have more rows than were saved.
-        path: A checkpoint, or the directory of a `Checkpoint` callback. With `tables`, also
-            an export or a converted dump.
+        path: A checkpoint, or the directory of a `Checkpoint` callback, as a folder or an
+            address such as `s3://bucket/run`. With `tables`, also an export or a converted dump.
         optimizer: The optimizer of a custom loop; by default the compiled one.
         tables: Load only these tables and leave the rest of the model alone. A dict maps
             names in the model to names in the checkpoint.
@@ -68,7 +68,7 @@ def restore(
 
 
 def load_model(
-    path: str | os.PathLike[str],
+    path: PlaceLike,
     *,
     custom_objects: dict[str, Any] | None = None,
     safe_mode: bool = True,
@@ -117,10 +117,12 @@ def restore_dump(
             verify(dump.folder, manifest, manifest.arrays.values(), part=(job.rank, job.size))
         else:
             names = _chosen_names(stores, dump, tables, strict)
+    with checking_files(job, RESTORE):
+        arrays = dump.read_arrays() if is_whole else {}
     with job.fail_on_all_ranks(RESTORE):
         wanted = list(names)
         if is_whole:
-            saved = SavedState(dump.read_arrays(), manifest.layers, manifest.owners)
+            saved = SavedState(arrays, manifest.layers, manifest.owners)
             rest = StateLoad(job, state, saved, manifest.tables, strict)
             names = rest.table_names
     with checking_files(job, RESTORE):
@@ -134,9 +136,10 @@ def restore_dump(
         if rest is not None:
             saved_with = manifest.metadata.get("optimizer")
             rest.plan(names, _is_same_optimizer(job, saved_with, state.optimizer_name, strict))
-    with job.fail_on_all_ranks(RESTORE):
+    with half_restored_on_failure([stores[name] for name in loads]), checking_files(job, RESTORE):
         for load in loads.values():
             load.run()
+        dump.finish_reading()
         if rest is not None:
             rest.run()
         inherit_spoilage(job, dump, state.variables if rest else {}, map(stores.__getitem__, names))

@@ -1,6 +1,5 @@
 """Saves the whole training state."""
 
-import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -18,13 +17,14 @@ from keras_sharded_emb.checkpoint.table_save import TableSave
 from keras_sharded_emb.distributed.job import Job, current_job
 from keras_sharded_emb.dump.folders import dump_objection
 from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.objects.address import PlaceLike, locate
 
 SAVE = "kse.save"
 
 
 def save(
     model: keras.Model,
-    path: str | os.PathLike[str],
+    path: PlaceLike,
     *,
     optimizer: keras.optimizers.Optimizer | None = None,
     incremental: bool = False,
@@ -39,7 +39,7 @@ def save(
 
     Args:
         model: The model, compiled or not.
-        path: A folder that all ranks share.
+        path: A folder that all ranks share, or an address such as `s3://bucket/run`.
         optimizer: The optimizer of a custom loop; by default the compiled one.
         incremental: Write only the rows that have changed since the checkpoint at `path`.
         background: Return at once, and write the state of this moment while training goes on.
@@ -54,8 +54,8 @@ def save(
     spoilage = find_spoilage(job, SAVE, model, named_stores(model), optimizer)
     if spoilage and not allow_non_finite:
         raise ValueError(
-            f"{spoilage.describe()} Nothing was written to {path}. Go back to a good save with "
-            f"kse.restore. {CAUSES} To keep this state elsewhere, pass allow_non_finite=True."
+            f"{spoilage.describe()} Nothing was written to {locate(path)}. Go back to a good save "
+            f"with kse.restore. {CAUSES} To keep this state elsewhere, pass allow_non_finite=True."
         )
     previous = path if incremental else None
     facts = {SPOILED: spoilage.first or spoilage.now} if spoilage else {}
@@ -67,10 +67,10 @@ def save(
 def save_checkpoint(
     job: Job,
     model: keras.Model,
-    path: str | os.PathLike[str],
+    path: PlaceLike,
     optimizer: keras.optimizers.Optimizer | None = None,
     *,
-    previous: str | os.PathLike[str] | None = None,
+    previous: PlaceLike | None = None,
     background: bool = False,
     metadata: Mapping[str, Any] | None = None,
     arrays: Mapping[str, np.ndarray] | None = None,
@@ -98,8 +98,7 @@ def save_checkpoint(
         dump = DumpWrite(
             job,
             saves,
-            folder.staging,
-            folder.path,
+            folder.save,
             SAVE,
             previous=previous,
             in_background=background,

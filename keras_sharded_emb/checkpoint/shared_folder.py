@@ -1,41 +1,49 @@
 """A folder that all ranks write or read. Every rank calls these together."""
 
 import contextlib
-import os
 import socket
 from collections.abc import Iterator
 
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.dump.errors import DumpError
-from keras_sharded_emb.dump.folders import Objection, Replacement
-from keras_sharded_emb.dump.holding import holding
+from keras_sharded_emb.dump.folders import Objection
 from keras_sharded_emb.dump.manifest import new_id
+from keras_sharded_emb.dump.places import NewSave, holding, replacing
 from keras_sharded_emb.dump.reader import Dump
+from keras_sharded_emb.objects.address import Place, PlaceLike, locate
 
-SHARE_CURE = "Give every rank the same path, on a file system that all hosts share."
+SHARE_CURE = (
+    "Give every rank the same path, on a file system that all hosts share, or the same address in "
+    "an object store."
+)
 
 
 class NewFolder:
-    """Gives every rank the same empty folder, `staging`, to become `path`.
+    """Gives every rank the same `save`, which is to become `path`.
 
     A block that it surrounds must fail on all ranks or on none: put local work in
     `fail_on_all_ranks`.
     """
 
-    def __init__(
-        self, job: Job, path: str | os.PathLike[str], objection: Objection, purpose: str
-    ) -> None:
+    def __init__(self, job: Job, path: PlaceLike, objection: Objection, purpose: str) -> None:
         self._rank, self._purpose = job.rank, purpose
         token = job.all_gather_object(purpose, new_id())[0]
-        with job.fail_on_all_ranks(purpose):
-            self._replacement = replacement = Replacement(path, objection, token)
-        self.path, self.staging = replacement.path, replacement.staging
+        self.save: NewSave
         with self.abandoned_on_failure():
+            # Rank 0 goes first: a host that looks for a folder too early may remember the miss.
             with job.fail_on_all_ranks(purpose):
                 if job.rank == 0:
-                    replacement.prepare()
-            place = f"{self.path} on {socket.gethostname()}"
-            views = job.all_gather_object(purpose, [place, self.staging.is_dir()])
+                    self.save = replacing(path, objection, token)
+                    self.save.prepare()
+
+            def look() -> list[object]:
+                if job.rank != 0:
+                    self.save = replacing(path, objection, token)
+                return [f"{self.save.path} on {socket.gethostname()}", self.save.is_visible()]
+
+            views = job.all_gather_result(purpose, look)
+            self.path: Place = self.save.path
+            self.staging = self.save.staging
             for rank, (other, visible) in enumerate(views):
                 if not visible:
                     raise ValueError(
@@ -48,8 +56,8 @@ class NewFolder:
         try:
             yield
         except BaseException:
-            if self._rank == 0:
-                self._replacement.abandon()
+            if save := vars(self).get("save"):
+                (save.abandon if self._rank == 0 else save.close)()
             raise
 
     @contextlib.contextmanager
@@ -60,7 +68,8 @@ class NewFolder:
             job.all_gather_object(self._purpose)
             with job.fail_on_all_ranks(self._purpose):
                 if job.rank == 0:
-                    self._replacement.commit()
+                    self.save.commit()
+        self.save.close()
 
 
 @contextlib.contextmanager
@@ -78,7 +87,7 @@ def checking_files(job: Job, purpose: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def shared_dump(job: Job, path: str | os.PathLike[str], purpose: str) -> Iterator[Dump]:
+def shared_dump(job: Job, path: PlaceLike, purpose: str) -> Iterator[Dump]:
     """Opens one save on all ranks, for streaming. It stays whole until the block ends."""
     earlier = None
     while True:
@@ -89,7 +98,7 @@ def shared_dump(job: Job, path: str | os.PathLike[str], purpose: str) -> Iterato
                     dump = Dump(stack.enter_context(holding(path)), streaming=True)
                 except FileNotFoundError as error:
                     absence = error
-            place = f"{path} on {socket.gethostname()}"
+            place = f"{locate(path)} on {socket.gethostname()}"
             views = job.all_gather_object(purpose, [place, dump and dump.manifest.id])
             others = [rank for rank, view in enumerate(views) if view[1] != views[0][1]]
             if not others:

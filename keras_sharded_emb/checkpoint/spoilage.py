@@ -1,6 +1,8 @@
 """Refusing to write a state in which training has made a NaN or an infinite value."""
 
+import contextlib
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -23,6 +25,8 @@ from keras_sharded_emb.tables.store import Store
 SPOILED = "spoiled_at"
 MOST_PLACES = 4
 CAUSES = "Look for a NaN label or feature in that step's data, or lower the learning rate."
+
+_half_restored: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
 class Spoilage(NamedTuple):
@@ -58,6 +62,11 @@ def find_spoilage(
     weights_only: bool = False,
 ) -> Spoilage | None:
     """It is collective. It reads the dense variables, and only rows that a step has reported."""
+    for store in filter(_half_restored.__contains__, stores.values()):
+        raise ValueError(
+            f"{store.label} has only some of its rows, since a restore failed while it read them. "
+            "Nothing was written. Restore it again first."
+        )
     optimizer = optimizer or getattr(model, "optimizer", None)
     core = getattr(optimizer, "core", optimizer)
     core = getattr(core, "inner_optimizer", core)
@@ -72,6 +81,14 @@ def find_spoilage(
     found.sort(key=lambda each: np.inf if each[0] is None else each[0])
     places = list(dict.fromkeys(place for _, place in found))
     return Spoilage(places, found[0][0], now) if found else None
+
+
+@contextlib.contextmanager
+def half_restored_on_failure(stores: list[Store]) -> Iterator[None]:
+    """A network can fail in mid-restore, and a `finally` clause must not save what is left."""
+    _half_restored.update(stores)
+    yield
+    _half_restored.difference_update(stores)
 
 
 def inherit_spoilage(

@@ -1,4 +1,4 @@
-"""The commands that work on saved tables: inspect, verify, reshard and convert."""
+"""The commands that work on saved tables: inspect, verify, reshard, convert and copy."""
 
 import argparse
 import contextlib
@@ -6,9 +6,9 @@ import functools
 import json
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
+from keras_sharded_emb.cli.arguments import place
 from keras_sharded_emb.cli.errors import CommandError
 from keras_sharded_emb.specs.plan import format_bytes
 from keras_sharded_emb.text import aligned, quoted, show
@@ -31,22 +31,29 @@ def add_commands(subparsers: Any) -> None:
     def add(name: str, work: Callable[[argparse.Namespace], Report], summary: str) -> Any:
         parser = subparsers.add_parser(name, help=summary, description=summary)
         parser.set_defaults(run=lambda arguments: _run(work, arguments))
-        parser.add_argument("source", type=Path, help=ANY_SOURCE)
+        parser.add_argument("source", type=place, help=ANY_SOURCE)
         parser.add_argument("--json", action="store_true", help="print one JSON object")
         parser.add_argument(
             "--root",
-            type=Path,
+            type=place,
             metavar="FOLDER",
             help="where an HPS configuration's tables are (default: beside it)",
         )
         return parser
 
+    summary = "copy a checkpoint or an export, also to or from an object store"
+    copy = subparsers.add_parser("copy", help=summary, description=summary)
+    copy.set_defaults(run=_copy)
+    copy.add_argument("source", type=place, help="a checkpoint or an export")
+    copy.add_argument(
+        "destination", type=place, help="a new folder, or one of that kind to replace"
+    )
     add("inspect", _inspect, "list the tables in saved files")
     add("verify", _verify, "check saved files for damage")
     reshard = add("reshard", _convert, "rewrite saved tables with another number of shards")
     convert = add("convert", _convert, "change the format or dtype of tables, or compact them")
     for parser in (reshard, convert):
-        parser.add_argument("destination", type=Path, help="a new folder, or a dump to replace")
+        parser.add_argument("destination", type=place, help="a new folder, or a dump to replace")
         parser.add_argument(
             "--shards", type=_positive, metavar="N", required=parser is reshard, help="per table"
         )
@@ -108,9 +115,22 @@ def _progress_bar(label: str) -> Iterator[Callable[[int], Callable[[int], None]]
 
 
 def _inspect(arguments: argparse.Namespace) -> Report:
-    from keras_sharded_emb.interop.sources import open_source
+    from keras_sharded_emb.interop.sources import opened
 
-    return open_source(arguments.source, root=arguments.root).summary()
+    with opened(arguments.source, root=arguments.root) as source:
+        return source.summary()
+
+
+def _copy(arguments: argparse.Namespace) -> int:
+    from keras_sharded_emb.interop.copying import copy_save
+
+    try:
+        with _progress_bar("Copying") as start:
+            copy_save(arguments.source, arguments.destination, start)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    show(f"Copied {arguments.source} to {arguments.destination}.")
+    return 0
 
 
 def _verify(arguments: argparse.Namespace) -> Report:
@@ -123,7 +143,7 @@ def _verify(arguments: argparse.Namespace) -> Report:
 
 def _convert(arguments: argparse.Namespace) -> Report:
     from keras_sharded_emb.interop.conversion import Options, convert
-    from keras_sharded_emb.interop.sources import open_source
+    from keras_sharded_emb.interop.sources import opened
 
     given = {key: value for key, value in vars(arguments).items() if value}
     target = given.get("to", "dump")
@@ -135,8 +155,8 @@ def _convert(arguments: argparse.Namespace) -> Report:
         renames=dict(given.get("rename", ())),
         **{key: given[key] for key in given.keys() & Options.__dataclass_fields__.keys()},
     )
-    source = open_source(arguments.source, root=arguments.root, rows_only=options.drops_state)
-    with _progress_bar("Writing") as start:
+    opening = opened(arguments.source, root=arguments.root, rows_only=options.drops_state)
+    with opening as source, _progress_bar("Writing") as start:
         written = convert(source, arguments.destination, options, start)
     return {**written.summary(), "source_bytes": source.summary()["bytes"]}
 

@@ -6,10 +6,11 @@ import re
 from collections import Counter
 from dataclasses import replace
 from decimal import Decimal, InvalidOperation
-from pathlib import Path
 from typing import Any
 
+from keras_sharded_emb.cli.arguments import place
 from keras_sharded_emb.cli.errors import CommandError
+from keras_sharded_emb.objects.address import Place
 from keras_sharded_emb.specs.disk import Disk
 from keras_sharded_emb.specs.layout import ROW_DTYPE, STORAGE_DTYPES
 from keras_sharded_emb.specs.plan import PLACEMENTS, Demand, Plan, make_plan
@@ -41,7 +42,7 @@ def add_commands(subparsers: Any) -> None:
     summary = "estimate placement, memory and traffic for any number of ranks"
     parser = subparsers.add_parser("plan", help=summary, description=summary)
     parser.set_defaults(run=_run)
-    parser.add_argument("file", type=Path, nargs="?", help="JSON tables; see docs/planning.md")
+    parser.add_argument("file", type=place, nargs="?", help="JSON tables; see docs/planning.md")
     parser.add_argument("--ranks", required=True, metavar="N")
     parser.add_argument(
         "--table",
@@ -126,7 +127,7 @@ def _report(plan: Plan) -> dict[str, Any]:
     return {"ok": True, **job, **costs(plan), "tables": tables}
 
 
-def _read_tables(path: Path) -> list[Any]:
+def _read_tables(path: Place) -> list[Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         _refuse_repeats([key for key, _ in pairs], "The key")
         return dict(pairs)

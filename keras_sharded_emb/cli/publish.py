@@ -2,9 +2,9 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
+from keras_sharded_emb.cli.arguments import place
 from keras_sharded_emb.cli.errors import CommandError
 
 
@@ -12,7 +12,7 @@ def add_commands(subparsers: Any) -> None:
     summary = "put an export's rows into Redis or Valkey, or only those that have changed"
     parser = subparsers.add_parser("publish", help=summary, description=summary)
     parser.set_defaults(run=_publish)
-    parser.add_argument("path", type=Path, help="a folder that kse.export wrote")
+    parser.add_argument("path", type=place, help="a folder or address that kse.export wrote to")
     parser.add_argument("url", help="such as redis://127.0.0.1:6379/0")
     parser.add_argument("--name", help="tells it from another model whose tables have its names")
     parser.add_argument("--keep", type=int, metavar="N", help="versions that stay readable")
@@ -20,15 +20,16 @@ def add_commands(subparsers: Any) -> None:
 
 
 def _publish(arguments: argparse.Namespace) -> int:
+    from keras_sharded_emb.dump.remote.copies import LocalExport
     from keras_sharded_emb.serving.store.connection import StoreClient
-    from keras_sharded_emb.serving.store.publishing import KEPT_VERSIONS, Publication
+    from keras_sharded_emb.serving.store.publishing import KEPT_VERSIONS, Publication, check_kept
 
     kept = KEPT_VERSIONS if arguments.keep is None else arguments.keep
-    if kept < 2:
-        raise CommandError(f"--keep is {kept}. Use at least 2: servers are still reading the last.")
     try:
+        check_kept(kept, "--keep")
         client = StoreClient(arguments.url)
-        publication = Publication(arguments.path, client, arguments.name)
+        export = LocalExport(arguments.path)
+        publication = Publication(export.update(), client, arguments.name)
         publication.verify_files()
         report = publication.run(kept)
     except ValueError as error:

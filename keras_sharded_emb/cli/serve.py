@@ -7,9 +7,9 @@ import importlib.util
 import logging
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from keras_sharded_emb.cli.arguments import place
 from keras_sharded_emb.cli.errors import CommandError
 from keras_sharded_emb.server.settings import ServerSettings
 
@@ -26,7 +26,7 @@ def add_commands(subparsers: Any) -> None:
         meaning += " (default: %(default)s)" if has_default else ""
         parser.add_argument(flag, type=kind, metavar=metavar, help=meaning)
 
-    parser.add_argument("path", type=Path, help="a folder that kse.export wrote")
+    parser.add_argument("path", type=place, help="a folder or address that kse.export wrote to")
     add("--name", _name, "NAME", "the model's name in requests")
     add("--host", str, "HOST", "the address to listen on")
     add("--port", _port, "N", "for HTTP; 0 takes any free port")
@@ -53,10 +53,12 @@ def serve(arguments: argparse.Namespace) -> int:
 
     import uvloop
 
+    from keras_sharded_emb.distributed.job import keep_to_the_quota
     from keras_sharded_emb.internals.collector import existing_objects_exempt
     from keras_sharded_emb.server import refusals, running
     from keras_sharded_emb.serving.following import DEFAULT_CACHE_BYTES, FollowedExport
 
+    keep_to_the_quota()
     cache_bytes = DEFAULT_CACHE_BYTES if arguments.cache_bytes is None else arguments.cache_bytes
     chosen = {x.name: getattr(arguments, x.name) for x in dataclasses.fields(ServerSettings)}
     with _logging(refusals.log), existing_objects_exempt():

@@ -1,34 +1,46 @@
 """Finds the files that a user means."""
 
+import fnmatch
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+from keras_sharded_emb.objects.address import Address, Place, PlaceLike, is_address, locate
+
+Files = PlaceLike | Sequence[PlaceLike]
 
 
-def find_files(files: Files) -> list[Path]:
+def find_files(files: Files) -> list[Place]:
     """Expands paths and globs, in an order that is the same on every rank."""
     return [path for pattern in patterns_in(files) for path in _expand(pattern)]
 
 
 def patterns_in(files: Files) -> list[str]:
-    patterns = [files] if isinstance(files, str | os.PathLike) else list(files)
+    patterns = [files] if isinstance(files, str | os.PathLike | Address) else list(files)
     if not patterns:
         raise ValueError("The list of files is empty. Pass a path, a glob or a list of them.")
-    return [os.path.expanduser(pattern) for pattern in patterns]
+    return [
+        str(locate(x)) if isinstance(x, Address) or is_address(x) else os.path.expanduser(x)
+        for x in patterns
+    ]
 
 
-def matches(pattern: str) -> list[str]:
+def matches(pattern: str) -> list[Place]:
     # A name such as "day[1].tsv" is a file before it is a glob.
-    names = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
-    if not names:
+    found: list[Place]
+    if isinstance(place := locate(pattern), Address):
+        found = sorted(set(_exactly(place) or _glob(Address(place.root), place.parts[1:])))
+    elif os.path.exists(pattern):
+        found = [place]
+    else:
+        found = list(map(Path, sorted(glob.glob(pattern, recursive=True))))
+    if not found:
         raise FileNotFoundError(f"No file matches {pattern}.")
-    return names
+    return found
 
 
-def check_regular(paths: list[Path]) -> None:
+def check_regular(paths: list[Place]) -> None:
     for path in paths:
         if not path.is_file():
             raise ValueError(
@@ -37,13 +49,36 @@ def check_regular(paths: list[Path]) -> None:
             )
 
 
-def _expand(pattern: str) -> list[Path]:
-    names = matches(pattern)
-    paths = [Path(name) for name in names if not os.path.isdir(name)]
+def _expand(pattern: str) -> list[Place]:
+    found = matches(pattern)
+    paths = [path for path in found if not path.is_dir()]
     if not paths:
         raise IsADirectoryError(
-            f"{names[0]} is a folder. Name its files with a glob, such as "
-            f"{os.path.join(names[0], '*')}."
+            f"{found[0]} is a folder. Name its files with a glob, such as {found[0] / '*'}."
         )
     check_regular(paths)
     return paths
+
+
+def _exactly(address: Address) -> list[Address]:
+    if address.is_file():
+        return [Address(address.root, address.key, address.stat())]
+    return [address] * address.is_dir()
+
+
+def _glob(folder: Address, names: Sequence[str]) -> Iterator[Address]:
+    """By the rules of `glob`, and listing only the folders that could match."""
+    if not names:
+        yield folder
+    elif folder.facts is not None:
+        return
+    elif not any(sign in names[0] for sign in "*?["):
+        inner = folder / names[0]
+        yield from _glob(inner, names[1:]) if names[1:] else _exactly(inner)
+    else:
+        entries = [x for x in folder.iterdir() if x.name[0] != "." or names[0][0] == "."]
+        if names[0] == "**":
+            yield from _glob(folder, names[1:]) if entries else ()
+            yield from (x for x in entries if x.facts and not names[1:])
+        for entry in (x for x in entries if fnmatch.fnmatchcase(x.name, names[0])):
+            yield from _glob(entry, names if names[0] == "**" else names[1:])

@@ -15,6 +15,7 @@ import pyarrow.dataset as ds
 from keras_sharded_emb.data.cells import Cells
 from keras_sharded_emb.data.columns import ColumnChoices, TextColumn, infer_key_type
 from keras_sharded_emb.data.files import Files, check_regular, matches, patterns_in
+from keras_sharded_emb.objects.address import Address, Place, locate
 
 # What writers leave beside the data. A glob or a list may name any other file, `_old.parquet` too.
 _MARKER = re.compile(
@@ -27,14 +28,14 @@ _MARKER = re.compile(
 class TableListing:
     """A table's files in order, and the text of each one's folder columns, None for a null."""
 
-    paths: list[Path]
-    folder_text: dict[Path, dict[str, str | None]]
+    paths: list[Place]
+    folder_text: dict[Place, dict[str, str | None]]
     has_whole_folders: bool
 
     def folder_names(self) -> list[str]:
         return sorted({name for text in self.folder_text.values() for name in text})
 
-    def only(self, paths: Iterable[Path]) -> "TableListing":
+    def only(self, paths: Iterable[Place]) -> "TableListing":
         kept = list(paths)
         text = {path: self.folder_text[path] for path in kept}
         return TableListing(kept, text, self.has_whole_folders)
@@ -45,7 +46,7 @@ class TableListing:
             pa.array(values), choices.defaults.get(name)
         )
 
-    def constant(self, path: Path, name: str, kind: str, choices: ColumnChoices) -> pa.Array:
+    def constant(self, path: Place, name: str, kind: str, choices: ColumnChoices) -> pa.Array:
         """The one value, in all its rows, of a column that a file does not store."""
         text = self.folder_text[path].get(name)
         if text is None and name not in choices.defaults:
@@ -64,8 +65,8 @@ class TableListing:
 class _Found(NamedTuple):
     """The data files that one path or glob gives, and the folder where its search starts."""
 
-    base: Path
-    paths: list[Path]
+    base: Place
+    paths: list[Place]
     has_whole_folders: bool
 
 
@@ -88,10 +89,10 @@ def find_table(files: Files) -> TableListing:
 
 
 def _find(pattern: str) -> _Found:
-    base = Path(pattern)
+    base = locate(pattern)
     while not base.is_dir() and base != base.parent:
         base = base.parent
-    named = [Path(name) for name in matches(pattern)]
+    named = matches(pattern)
     # A folder that is named alone is read whatever its name; in a list, `find_table` decides.
     named = [path for path in named if not _is_marker(path.parts[len(base.parts) :])]
     folders = [path for path in named if path.is_dir()]
@@ -114,7 +115,7 @@ def _is_marker(names: Sequence[str]) -> bool:
     return any(map(_MARKER.fullmatch, names))
 
 
-def _discover(folder: Path) -> list[Path]:
+def _discover(folder: Place) -> list[Place]:
     if (folder / "_delta_log").is_dir():
         raise ValueError(
             f"{folder} is a Delta table, whose files also hold deleted rows. Pass the list of its "
@@ -123,21 +124,23 @@ def _discover(folder: Path) -> list[Path]:
     return _listed(folder)
 
 
-def _listed(folder: Path) -> list[Path]:
+def _listed(folder: Place) -> list[Place]:
+    if isinstance(folder, Address):
+        return [path for name, path in folder.objects().items() if _is_data(name.split("/"))]
     root = folder.resolve()
     # With a schema, Arrow opens no file. It would skip a column's folder such as `_c0=1`, which
     # Spark reads, so the rule for "_" is applied here.
     dataset = ds.dataset(root, schema=pa.schema([]), format="parquet", ignore_prefixes=["."])
     inner = [Path(name).relative_to(root) for name in sorted(dataset.files)]
-    return [
-        folder / path
-        for path in inner
-        if not _is_marker(path.parts)
-        and not any(name.startswith("_") and "=" not in name for name in path.parts)
-    ]
+    return [folder / path for path in inner if _is_data(path.parts)]
 
 
-def _folder_text(path: Path, depth: int) -> dict[str, str | None]:
+def _is_data(names: Sequence[str]) -> bool:
+    is_hidden = any(x.startswith(".") or (x.startswith("_") and "=" not in x) for x in names)
+    return not (is_hidden or _is_marker(names))
+
+
+def _folder_text(path: Place, depth: int) -> dict[str, str | None]:
     """The columns below the first `depth` folders, and in the unbroken run of them above."""
     folders = path.parent.parts
     while depth and "=" in folders[depth - 1][1:]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Generator
-from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
@@ -12,12 +11,13 @@ import pyarrow.compute as pc
 from keras_sharded_emb.data.cells import Cells
 from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, read_lines
 from keras_sharded_emb.data.shares import Block, block_of_lines
+from keras_sharded_emb.objects.address import Place
 
 _KEEP_LABELS = "Pass binary=False to keep labels as they are written."
 
 
 def libsvm_blocks(
-    path: Path, *, binary: bool = True, first_id: int = 0, max_line_length: int = MAX_LINE_LENGTH
+    path: Place, *, binary: bool = True, first_id: int = 0, max_line_length: int = MAX_LINE_LENGTH
 ) -> Generator[Block, None, None]:
     if first_id not in (0, 1):
         raise ValueError(f"first_id is {first_id!r}, but must be 0 or 1.")

@@ -9,13 +9,15 @@ import io
 import lzma
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from keras_sharded_emb.objects.address import Place
+from keras_sharded_emb.objects.client import ObjectStoreError
 
 MAX_LINE_LENGTH = 1_000_000
 BLOCK_LENGTH = 1 << 20
@@ -33,7 +35,7 @@ _NOT_TEXT = {
 }
 
 
-def line_error(path: Path, number: int, cause: str) -> ValueError:
+def line_error(path: Place, number: int, cause: str) -> ValueError:
     return ValueError(f"{path}, line {number}: {cause}")
 
 
@@ -41,7 +43,7 @@ def line_error(path: Path, number: int, cause: str) -> ValueError:
 class Lines:
     """Some lines of one file, with the numbers that an editor shows for them."""
 
-    path: Path
+    path: Place
     text: pa.StringArray
     numbers: npt.NDArray[np.int64]
 
@@ -82,7 +84,7 @@ def lengths(text: pa.Array) -> npt.NDArray[np.int32]:
     return np.asarray(pc.binary_length(text))
 
 
-def read_lines(path: Path, max_line_length: int, *, strict: bool = False) -> Iterator[Lines]:
+def read_lines(path: Place, max_line_length: int, *, strict: bool = False) -> Iterator[Lines]:
     """Yields every line, blank ones too. Unless `strict`, bytes that are not UTF-8 become "?"."""
     number, unfinished = 1, ""
     with open_text(path) as stream:
@@ -103,13 +105,13 @@ def read_lines(path: Path, max_line_length: int, *, strict: bool = False) -> Ite
                 raise line_error(path, number, too_long(max_line_length))
 
 
-def _split(path: Path, text: str, number: int, strict: bool) -> Lines:
+def _split(path: Place, text: str, number: int, strict: bool) -> Lines:
     encoded = pa.array([to_utf8(path, text, number, strict)], pa.binary())
     lines = pc.split_pattern(encoded, b"\n").values.view(pa.string())
     return Lines(path, lines, np.arange(number, number + len(lines)))
 
 
-def to_utf8(path: Path, text: str, number: int, strict: bool) -> bytes:
+def to_utf8(path: Place, text: str, number: int, strict: bool) -> bytes:
     """Checks text that starts on line `number`."""
 
     def error(position: int, cause: str) -> ValueError:
@@ -131,13 +133,8 @@ def too_long(limit: int) -> str:
 
 
 @contextlib.contextmanager
-def open_text(path: Path, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
-    # Extensions mislead, so the first bytes decide.
-    with open(path, "rb") as raw:
-        magic = raw.read(12)
-    _refuse_tfrecord(path, magic)
-    opener = next((item for key, item in _DECOMPRESSORS.items() if magic.startswith(key)), open)
-    with opener(path, "rb") as stream:
+def open_text(path: Place, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
+    with path.open("rb") as raw, _decompressed(path, raw) as stream:
         with naming_damage(path, 1):
             start = stream.read(512)
             stream.seek(0)
@@ -153,7 +150,16 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[io.TextIOWrapp
             yield text
 
 
-def _refuse_tfrecord(path: Path, start: bytes) -> None:
+def _decompressed(path: Place, raw: BinaryIO) -> Any:
+    # Extensions mislead, so the first bytes decide.
+    magic = raw.read(12)
+    raw.seek(0)
+    _refuse_tfrecord(path, magic)
+    opener = next((item for key, item in _DECOMPRESSORS.items() if magic.startswith(key)), None)
+    return raw if opener is None else opener(raw, "rb")
+
+
+def _refuse_tfrecord(path: Place, start: bytes) -> None:
     """The format has no magic number, but starts with a length and that length's masked CRC-32C."""
     crc = 0xFFFFFFFF
     for byte in start[:8]:
@@ -166,9 +172,11 @@ def _refuse_tfrecord(path: Path, start: bytes) -> None:
 
 
 @contextlib.contextmanager
-def naming_damage(path: Path, number: int) -> Iterator[None]:
+def naming_damage(path: Place, number: int) -> Iterator[None]:
     try:
         yield
+    except ObjectStoreError:
+        raise
     except (EOFError, OSError, UnicodeDecodeError, zlib.error, lzma.LZMAError) as failure:
         cause = f"the file is cut short or damaged, here or further on ({failure}). Copy it again."
         raise line_error(path, number, cause) from None

@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Generator, Iterator
-from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
@@ -17,9 +16,12 @@ from keras_sharded_emb.data.arrow_types import RAGGED, ColumnForm, convert, form
 from keras_sharded_emb.data.columns import ColumnChoices, type_of_default
 from keras_sharded_emb.data.folders import TableListing
 from keras_sharded_emb.data.shares import Block, Portion, no_rows
+from keras_sharded_emb.objects.address import Address, Place
+from keras_sharded_emb.objects.client import ObjectStoreError
 
 BLOCK_ROWS = 8192
-_BUFFER_BYTES = 1 << 16
+# For each column. A request to an object store costs about as much as a MiB does.
+_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 1 << 16, 1 << 20
 
 
 class ParquetFiles:
@@ -27,10 +29,10 @@ class ParquetFiles:
 
     def __init__(self, listing: TableListing, choices: ColumnChoices) -> None:
         self.paths, self._choices = listing.paths, choices
-        self._counts: dict[Path, int] = {}
+        self._counts: dict[Place, int] = {}
         # The first file of each layout stands for all that have it.
-        layouts: dict[pa.Schema, Path] = {}
-        stored: dict[Path, list[str]] = {}
+        layouts: dict[pa.Schema, Place] = {}
+        stored: dict[Place, list[str]] = {}
         for path in self.paths:
             self._counts[path], schema = _read_footer(path)
             if self._counts[path]:
@@ -53,7 +55,7 @@ class ParquetFiles:
                 wanted = None if size == 1 else range(low - start, high - start)
                 yield from self._portions(path, start, wanted)
 
-    def _portions(self, path: Path, start: int, wanted: range | None) -> Iterator[Portion]:
+    def _portions(self, path: Place, start: int, wanted: range | None) -> Iterator[Portion]:
         seen = 0
         with _open(path, lambda: seen) as file:
             footer = file.metadata
@@ -77,7 +79,7 @@ class ParquetFiles:
                 if seen >= wanted.stop:
                     return
 
-    def _names(self, layouts: dict[pa.Schema, Path]) -> list[str]:
+    def _names(self, layouts: dict[pa.Schema, Place]) -> list[str]:
         stored = list(dict.fromkeys(name for schema in layouts for name in schema.names))
         in_folders = [name for name in self._listing.folder_names() if name not in stored]
         for name in self._choices.names():
@@ -103,7 +105,7 @@ class ParquetFiles:
                 return False
         return True
 
-    def _form(self, name: str, layouts: dict[pa.Schema, Path]) -> ColumnForm:
+    def _form(self, name: str, layouts: dict[pa.Schema, Place]) -> ColumnForm:
         named = self._choices.types.get(name)
         form, decided_by = ColumnForm("null"), None
         for schema, path in layouts.items():
@@ -124,7 +126,7 @@ class ParquetFiles:
         kind = named or type_of_default(self._choices.defaults.get(name)) or "int64"
         return ColumnForm(kind, form.list_size)
 
-    def _constants(self, path: Path, stored: list[str]) -> dict[str, pa.Array]:
+    def _constants(self, path: Place, stored: list[str]) -> dict[str, pa.Array]:
         """The one value of each column that a file lacks. A list that it lacks is null."""
         return {
             name: pa.nulls(1)
@@ -135,7 +137,7 @@ class ParquetFiles:
         }
 
 
-def _stored_form(path: Path, schema: pa.Schema, name: str, named: str | None) -> ColumnForm:
+def _stored_form(path: Place, schema: pa.Schema, name: str, named: str | None) -> ColumnForm:
     if schema.names.count(name) != 1:
         raise ValueError(f"{path} has no single column {name!r}. It has {schema.names}.")
     stored = schema.field(name).type
@@ -153,7 +155,7 @@ def _stored_form(path: Path, schema: pa.Schema, name: str, named: str | None) ->
     return form if form == ColumnForm("null") else ColumnForm(named or form.kind, form.list_size)
 
 
-def _read_footer(path: Path) -> tuple[int, pa.Schema]:
+def _read_footer(path: Place) -> tuple[int, pa.Schema]:
     # Hive leaves files of no bytes for tasks without rows.
     if not path.stat().st_size:
         return 0, pa.schema([])
@@ -169,18 +171,22 @@ def _uuid_columns(file: pq.ParquetFile) -> set[str]:
 
 
 @contextlib.contextmanager
-def _open(path: Path, rows_seen: Callable[[], int]) -> Iterator[pq.ParquetFile]:
-    with open(path, "rb") as stream:
+def _open(path: Place, rows_seen: Callable[[], int]) -> Iterator[pq.ParquetFile]:
+    # Columns are read side by side, so reading ahead in the file would fetch what is not wanted.
+    is_remote = isinstance(path, Address)
+    with path.open("rb", buffering=0 if is_remote else -1) as stream:
         try:
             # By default Arrow loads whole row groups, which may be as large as the file. It also
             # reads Spark's INT96 as nanoseconds, which wrap around in the year 2262.
             yield pq.ParquetFile(
                 stream,
                 pre_buffer=False,
-                buffer_size=_BUFFER_BYTES,
+                buffer_size=_REMOTE_BUFFER_BYTES if is_remote else _BUFFER_BYTES,
                 page_checksum_verification=True,
                 coerce_int96_timestamp_unit="us",
             )
+        except ObjectStoreError:
+            raise
         except (pa.ArrowException, OSError) as failure:
             stream.seek(0)
             if stream.read(2) == b"\x1f\x8b":
@@ -196,7 +202,7 @@ def _open(path: Path, rows_seen: Callable[[], int]) -> Iterator[pq.ParquetFile]:
 
 @dataclasses.dataclass(frozen=True)
 class _StoredRows:
-    path: Path
+    path: Place
     stored: pa.RecordBatch
     rows_before: int
     forms: dict[str, ColumnForm]

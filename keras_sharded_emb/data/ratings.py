@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import re
 from collections.abc import Generator, Sequence
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +12,7 @@ from keras_sharded_emb.data.cells import DECIMAL_COMMA, NUMBER, Cells, excerpt
 from keras_sharded_emb.data.fields import EMPTY_ROW, Fields, layout_without_title
 from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, lengths, read_lines
 from keras_sharded_emb.data.shares import Block, block_of_lines
+from keras_sharded_emb.objects.address import Place
 
 _HEADER_NAMES = {
     "user": re.compile("(user|customer|u)(id)?"),
@@ -34,7 +34,7 @@ _CURE = "Pass columns=(user, item, rating), as header names or as positions from
 
 
 def ratings_blocks(
-    path: Path,
+    path: Place,
     *,
     columns: Sequence[str | int] | None = None,
     text_ids: bool | str = False,

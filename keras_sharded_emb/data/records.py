@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import re
 from collections.abc import Generator, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +19,7 @@ from keras_sharded_emb.data.lines import (
     to_utf8,
     too_long,
 )
+from keras_sharded_emb.objects.address import Place
 
 DELIMITERS = "\t,;|"
 
@@ -96,7 +96,7 @@ class CsvDialect:
         return [column.combine_chunks().fill_null("") for column in table.columns]
 
 
-def read_records(path: Path, dialect: CsvDialect) -> Generator[Lines, None, None]:
+def read_records(path: Place, dialect: CsvDialect) -> Generator[Lines, None, None]:
     """Yields blocks of the records that hold anything, each with the number of its first line."""
     records, numbers, length = [], [], 0
     for number, record in _records(path, dialect):
@@ -111,7 +111,7 @@ def read_records(path: Path, dialect: CsvDialect) -> Generator[Lines, None, None
         yield _checked(path, records, numbers)
 
 
-def _checked(path: Path, records: list[str], numbers: list[int]) -> Lines:
+def _checked(path: Place, records: list[str], numbers: list[int]) -> Lines:
     try:
         to_utf8(path, "".join(records), 1, strict=True)
     except ValueError:
@@ -120,7 +120,7 @@ def _checked(path: Path, records: list[str], numbers: list[int]) -> Lines:
     return Lines(path, pa.array(records, pa.string()), np.array(numbers))
 
 
-def _records(path: Path, dialect: CsvDialect) -> Iterator[tuple[int, str]]:
+def _records(path: Place, dialect: CsvDialect) -> Iterator[tuple[int, str]]:
     """Arrow's reader knows no line numbers, and lets an open quote swallow the rest of a file."""
     limit, delimiter, padding = dialect.max_line_length, "", " " + DELIMITERS
     lines = _numbered_lines(path, limit)
@@ -154,7 +154,7 @@ def _records(path: Path, dialect: CsvDialect) -> Iterator[tuple[int, str]]:
         yield number, record
 
 
-def _numbered_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
+def _numbered_lines(path: Place, limit: int) -> Iterator[tuple[int, str]]:
     """The lines with their own ends, which are data inside quotes."""
     number = 1
     with open_text(path, newline="") as stream:

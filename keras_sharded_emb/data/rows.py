@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Generator, Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
 from keras_sharded_emb.data.shares import Block, FileSet, no_rows
+from keras_sharded_emb.objects.address import Place
 
 SPLITS = ("all", "train", "test")
 SHARD_BY = ("rows", "files")
@@ -112,7 +112,7 @@ class Rows:
         yield from _regroup(shuffled() if selection.shuffle else own_rows(), selection.batch_size)
         return -(-total // selection.batch_size)
 
-    def _first_schema(self) -> tuple[Path, pa.Schema]:
+    def _first_schema(self) -> tuple[Place, pa.Schema]:
         # Parsing the first block now reports a wrong file before any training starts.
         with contextlib.closing(self._files.share(0, 1)) as portions:
             for path, block, _, indices in portions:
@@ -135,7 +135,7 @@ class Rows:
                 own += len(rows)
         return own
 
-    def _dealt(self) -> Iterator[tuple[Path, Block, npt.NDArray[np.int64]]]:
+    def _dealt(self) -> Iterator[tuple[Place, Block, npt.NDArray[np.int64]]]:
         """Each block that this rank reads, and which of its rows it has to parse."""
         selection = self._selection
         if selection.shard_by == "files":
@@ -160,7 +160,7 @@ class Rows:
             raise ValueError(f"owner_of must give one rank from 0 to {size - 1} for each id.")
         return rows.filter(owners == self._selection.rank)
 
-    def _check_schema(self, path: Path, schema: pa.Schema) -> None:
+    def _check_schema(self, path: Place, schema: pa.Schema) -> None:
         if schema != self.schema:
             raise ValueError(
                 f"{path} has the columns {_describe(schema)}, but {self._first_path} has "

@@ -3,7 +3,6 @@
 import functools
 import unicodedata
 from collections.abc import Generator
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +10,11 @@ import pyarrow.compute as pc
 
 from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, read_lines
 from keras_sharded_emb.data.shares import Block, block_of_lines
+from keras_sharded_emb.objects.address import Place
 
 
 def text_blocks(
-    path: Path, *, max_words: int | None = None, max_line_length: int = MAX_LINE_LENGTH
+    path: Place, *, max_words: int | None = None, max_line_length: int = MAX_LINE_LENGTH
 ) -> Generator[Block, None, None]:
     if max_words is not None and max_words < 1:
         raise ValueError(f"max_words is {max_words!r}, but must be None or at least 1.")

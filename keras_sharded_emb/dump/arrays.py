@@ -1,5 +1,6 @@
 """Reads arrays that lie in files, a window at a time or through one lasting memory map."""
 
+import abc
 import math
 import mmap
 import os
@@ -37,15 +38,11 @@ def as_records(rows: np.ndarray) -> np.ndarray:
     return rows.view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
 
 
-@dataclass(frozen=True)
-class FileArray:
-    """A row-major array at `offset` in a file. It holds no descriptor and no memory."""
+class WindowedArray(abc.ABC):
+    """An array that may be larger than memory."""
 
-    path: Path
-    offset: int
     dtype: np.dtype
     shape: tuple[int, ...]
-    follow_links: bool = False
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -54,21 +51,12 @@ class FileArray:
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
-    def window(self, start: int, stop: int, *, populate: bool = False) -> np.ndarray:
-        """Read-only rows `start` to `stop`, mapped for as long as the result lives."""
-        shape = (stop - start, *self.shape[1:])
-        if not math.prod(shape):
-            return np.empty(shape, self.dtype)
-        first, last = (self.offset + row * self.row_bytes for row in (start, stop))
-        skip = first % mmap.ALLOCATIONGRANULARITY
-        flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
-        with open_regular(self.path, follow_links=self.follow_links) as file:
-            if os.fstat(file.fileno()).st_size < last:
-                raise DumpError(f"{self.path} is cut short. Copy it again.")
-            mapped = mmap.mmap(
-                file.fileno(), last - first + skip, flags, mmap.PROT_READ, offset=first - skip
-            )
-        return np.ndarray(shape, self.dtype, mapped, skip)
+    @abc.abstractmethod
+    def window(self, start: int, stop: int, *, populate: bool = False) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def bisect(self, key: int) -> int:
+        """Where one key would go in this ascending 1-D array."""
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         """The rows at `positions`, in bounded memory."""
@@ -92,7 +80,7 @@ class FileArray:
         positions = np.full(len(keys), len(self), np.int64)
         done = 0
         while done < len(ascending):
-            start = int(self.window(0, len(self)).searchsorted(ascending[done]))
+            start = self.bisect(ascending[done])
             if start >= len(self):
                 break
             known = self.window(start, min(start + WINDOW_BYTES // self.row_bytes, len(self)))
@@ -100,6 +88,36 @@ class FileArray:
             positions[order[done:end]] = start + known.searchsorted(ascending[done:end])
             done = end
         return positions
+
+
+@dataclass(frozen=True)
+class FileArray(WindowedArray):
+    """A row-major array at `offset` in a file. It holds no descriptor and no memory."""
+
+    path: Path
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    follow_links: bool = False
+
+    def window(self, start: int, stop: int, *, populate: bool = False) -> np.ndarray:
+        """Read-only rows `start` to `stop`, mapped for as long as the result lives."""
+        shape = (stop - start, *self.shape[1:])
+        if not math.prod(shape):
+            return np.empty(shape, self.dtype)
+        first, last = (self.offset + row * self.row_bytes for row in (start, stop))
+        skip = first % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_SHARED | (getattr(mmap, "MAP_POPULATE", 0) if populate else 0)
+        with open_regular(self.path, follow_links=self.follow_links) as file:
+            if os.fstat(file.fileno()).st_size < last:
+                raise DumpError(f"{self.path} is cut short. Copy it again.")
+            mapped = mmap.mmap(
+                file.fileno(), last - first + skip, flags, mmap.PROT_READ, offset=first - skip
+            )
+        return np.ndarray(shape, self.dtype, mapped, skip)
+
+    def bisect(self, key: int) -> int:
+        return int(self.window(0, len(self)).searchsorted(key))
 
 
 class MappedArray:
@@ -127,8 +145,13 @@ class MappedArray:
     def searchsorted(self, keys: np.ndarray) -> np.ndarray:
         return self._rows.searchsorted(keys)
 
+    def bisect(self, key: int) -> int:
+        return int(self._rows.searchsorted(key))
 
-def take_texts(data: FileArray | MappedArray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+
+def take_texts(
+    data: WindowedArray | MappedArray, starts: np.ndarray, ends: np.ndarray
+) -> np.ndarray:
     """The strings between these places in an array of bytes, in bounded memory."""
     texts, windows = np.empty(len(starts), object), starts // WINDOW_BYTES
     for window in np.unique(windows):

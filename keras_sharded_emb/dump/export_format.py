@@ -10,9 +10,11 @@ from typing import Any
 import msgspec
 
 from keras_sharded_emb.dump.errors import DumpError
-from keras_sharded_emb.dump.folders import LITTER, SHARDS, dump_objection
+from keras_sharded_emb.dump.files import Folder
+from keras_sharded_emb.dump.folders import LITTER, SAVES, SHARDS, dump_objection
 from keras_sharded_emb.dump.manifest import Manifest, checksum
 from keras_sharded_emb.dump.parsing import SCHEMA_ERRORS, check_format, damaged, peek, read_json
+from keras_sharded_emb.objects.address import Place
 from keras_sharded_emb.text import quoted
 
 FORMAT = "keras_sharded_emb.export"
@@ -120,9 +122,9 @@ def joined_names(are_texts: bool) -> list[str]:
     return ["text_" * are_texts + name for name in names]
 
 
-def read_description(folder: Path) -> Description:
+def read_description(folder: Folder) -> Description:
     path = folder / DESCRIPTION_NAME
-    if not os.path.lexists(path):
+    if not path.exists():
         reason = f"it has no {DESCRIPTION_NAME}" if folder.exists() else "it does not exist"
         raise FileNotFoundError(
             f"There is no export at {folder}: {reason}. Give a folder that kse.export wrote."
@@ -149,7 +151,7 @@ def check_export(folder: Path) -> Description:
     return read_description(folder)
 
 
-def check_shards(folder: Path, description: Description, manifest: Manifest) -> None:
+def check_shards(folder: Folder, description: Description, manifest: Manifest) -> None:
     if manifest.metadata.get("export", description.id) != description.id:
         raise mixed_export(folder, f"{SHARDS} folder")
     for lookup in description.table_uses:
@@ -161,7 +163,7 @@ def check_shards(folder: Path, description: Description, manifest: Manifest) -> 
             )
 
 
-def mixed_export(folder: Path, part: str) -> DumpError:
+def mixed_export(folder: Folder, part: str) -> DumpError:
     return DumpError(
         f"The {part} in {folder} is from another export than the rest. Copy an export to a new "
         "folder, whole, before serving it."
@@ -178,11 +180,12 @@ def assemble(structure: Any, leaves: Sequence[Any]) -> Any:
     return (list if kind == "list" else tuple)(assemble(part, leaves) for part in content)
 
 
-def export_objection(folder: Path) -> str | None:
+def export_objection(folder: Place) -> str | None:
     """Why a folder with files in it is not simply an export, or None if it is."""
-    for name in sorted(os.listdir(folder)):
+    for name in (names := sorted(each.name for each in folder.iterdir())):
         if name not in CONTENTS and not LITTER.fullmatch(name):
             return f"it holds {quoted(name)}, which is no part of an export"
-    if peek(folder / DESCRIPTION_NAME, FORMAT) is None:
+    was_killed = SAVES in names and DESCRIPTION_NAME not in names
+    if not was_killed and peek(folder / DESCRIPTION_NAME, FORMAT) is None:
         return f"it has no {DESCRIPTION_NAME} that kse.export wrote"
     return dump_objection(folder / SHARDS, "tables") if (folder / SHARDS).is_dir() else None

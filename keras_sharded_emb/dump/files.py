@@ -12,7 +12,7 @@ import stat
 import weakref
 from collections.abc import Iterator
 from pathlib import Path, PosixPath
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 
@@ -21,6 +21,18 @@ from keras_sharded_emb.dump.errors import DumpError
 AT_FDCWD = -100
 RENAME_EXCHANGE = 2
 FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class Folder(Protocol):
+    """A save's folder, or a file in it: a `Path`, an `Address` or a `remote.saves.HeldObjects`."""
+
+    def __truediv__(self, name: str, /) -> "Folder": ...
+
+    def exists(self) -> bool: ...
+
+    def resolve(self) -> Any: ...
+
+    def open(self, mode: Any = ..., buffering: int = ...) -> Any: ...
 
 
 class HeldPath(PosixPath):
@@ -51,11 +63,13 @@ def lock(file: BinaryIO, *, is_shared: bool) -> bool:
     return True
 
 
-def open_regular(path: Path, *, follow_links: bool = False) -> BinaryIO:
+def open_regular(path: Folder, *, follow_links: bool = False) -> BinaryIO:
     """Opens a plain file. A link could lead out of the folder, and a pipe would never answer."""
     flags = os.O_RDONLY | os.O_NONBLOCK | (0 if follow_links else os.O_NOFOLLOW)
     folder = path.parent_descriptor if isinstance(path, HeldPath) else None
     try:
+        if not isinstance(path, Path):
+            return path.open("rb", 0)
         descriptor = os.open(path if folder is None else path.name, flags, dir_fd=folder)
     except FileNotFoundError:
         raise DumpError(f"{path} is missing. Copy the folder again, whole.") from None
@@ -143,6 +157,17 @@ def link_or_copy(source: Path, destination: Path) -> None:
         os.link(source, destination)
     except OSError:
         shutil.copyfile(source, destination)
+
+
+def look_afresh(path: Path) -> None:
+    """Makes this host see what others have put on the way to `path`.
+
+    NFS remembers for up to a minute that a name was missing, or what it meant. Opening a folder
+    makes it ask whether the folder has changed, and if so it forgets that.
+    """
+    for folder in (*path.absolute().parents[::-1], path):
+        with contextlib.suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def make_folders(folder: Path) -> None:

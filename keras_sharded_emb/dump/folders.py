@@ -4,19 +4,27 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from keras_sharded_emb.dump import files
 from keras_sharded_emb.dump.errors import DumpError
-from keras_sharded_emb.dump.manifest import FORMAT, MANIFEST_NAME, new_id
+from keras_sharded_emb.dump.files import Folder
+from keras_sharded_emb.dump.manifest import FORMAT, MANIFEST_NAME, File, new_id
 from keras_sharded_emb.dump.parsing import FILE_NAME, peek
+from keras_sharded_emb.dump.sinks import FileSinks
+from keras_sharded_emb.objects.address import Place
 from keras_sharded_emb.text import quoted
 
 SHARDS = "shards"
-# What file systems and file browsers leave in any folder.
-LITTER = re.compile(r"\.DS_Store|Thumbs\.db|\.nfs[0-9a-f]+|\.fuse_hidden[0-9a-f]+")
-Objection = Callable[[Path], str | None]
+STEP = re.compile(r"step-([0-9]{9,18})")
+# In an object store, the folder inside a save's own for what `remote/` keeps about it.
+SAVES = ".saves"
+# That, and what file systems and file browsers leave in any folder.
+LITTER = re.compile(r"\.saves|\.DS_Store|Thumbs\.db|\.nfs[0-9a-f]+|\.fuse_hidden[0-9a-f]+")
+Objection = Callable[[Place], str | None]
+AnyPlace = TypeVar("AnyPlace", bound=Place)
 
 
 def surviving(path: Path) -> Path:
@@ -28,11 +36,11 @@ def surviving(path: Path) -> Path:
     return path
 
 
-def step_folder(directory: Path, step: int) -> Path:
-    return directory / f"step-{step:09d}"
+def step_folder(directory: AnyPlace, step: int) -> AnyPlace:
+    return directory / f"step-{step:09d}"  # type: ignore[return-value]
 
 
-def saved_steps(directory: Path) -> list[int]:
+def steps_in(directory: Path) -> list[int]:
     """The steps at which the `Checkpoint` callback has saved in `directory`, oldest first."""
     names = os.listdir(directory) if directory.is_dir() else []
     matches = (re.fullmatch(r"step-([0-9]{9,18})|\.step-([0-9]{9,18})\.previous", n) for n in names)
@@ -45,7 +53,7 @@ def find_dump(path: Path) -> Path:
     for folder in (found, surviving(found / SHARDS)):
         if os.path.lexists(folder / MANIFEST_NAME):
             return folder
-    if steps := saved_steps(found):
+    if steps := steps_in(found):
         return surviving(step_folder(found, steps[-1]))
     if found.is_dir() and any(map(FILE_NAME.fullmatch, os.listdir(found))):
         raise DumpError(f"{found / MANIFEST_NAME} is missing. Copy the folder again, whole.")
@@ -61,11 +69,12 @@ def find_dump(path: Path) -> Path:
     raise FileNotFoundError(f"There is no checkpoint or export at {path}: it does not exist.")
 
 
-def dump_objection(folder: Path, kind: str) -> str | None:
+def dump_objection(folder: Place, kind: str) -> str | None:
     """Why a folder with files in it is not simply a dump of this kind, or None if it is."""
-    names = [name for name in sorted(os.listdir(folder)) if not LITTER.fullmatch(name)]
+    names = sorted(each.name for each in folder.iterdir() if not LITTER.fullmatch(each.name))
     for name in names:
-        if name != MANIFEST_NAME and not FILE_NAME.fullmatch(name):
+        # An object store holds a large file in numbered parts.
+        if name != MANIFEST_NAME and not FILE_NAME.fullmatch(re.sub(r"\.[0-9]+\Z", "", name)):
             return f"it holds {quoted(name)}, which is no part of a saved {_noun(kind)}"
     if (document := peek(folder / MANIFEST_NAME, FORMAT)) is None:
         # Shard files are known by their names, so a damaged manifest does not block the next save.
@@ -93,6 +102,7 @@ class Replacement:
         objection: Objection | None = None,
         token: str | None = None,
     ) -> None:
+        files.look_afresh(Path(path))
         self.path = Path(path).resolve()
         self.token = token or new_id()
         self.staging = _sibling(self.path, f"saving-{self.token}")
@@ -117,6 +127,34 @@ class Replacement:
         files.make_folders(self.path.parent)
         self.clean()
         self.staging.mkdir()
+
+    def is_visible(self) -> bool:
+        """Whether this rank sees what another has prepared."""
+        files.look_afresh(self.staging)
+        return self.staging.is_dir()
+
+    def sinks(self, folder: Path, save_id: str, overlaps: bool) -> FileSinks:
+        """For the rows of the dump in `folder`, which is `staging` or a folder in it."""
+        return FileSinks(folder, overlaps)
+
+    def carry_over(self, kept: Iterable[File], source: Folder, folder: Path) -> None:
+        """Gives that dump files of an earlier one, by hard link if possible."""
+        assert isinstance(source, Path)
+        for file in kept:
+            files.link_or_copy(source / file.name, folder / file.name)
+
+    def keep(self, name: str) -> None:
+        """A folder of the user's that is in `path` stays."""
+        if (self.path / name).exists():
+            shutil.copytree(self.path / name, self.staging / name, symlinks=True)
+
+    def written(self, folder: Path) -> Folder:
+        """For reading a dump back before the commit."""
+        files.look_afresh(folder)
+        return folder
+
+    def close(self) -> None:
+        """Every rank calls it last."""
 
     def commit(self) -> None:
         with files.naming(self.staging):
@@ -168,10 +206,14 @@ class Replacement:
         else:
             reason = self._objection(self.path)
         if reason:
-            raise FileExistsError(
-                f"Refusing to replace {self.path}: {reason}. Choose a new folder, such as one "
-                "inside or beside it."
-            )
+            raise refusal(self.path, reason)
+
+
+def refusal(path: Place, reason: str) -> FileExistsError:
+    return FileExistsError(
+        f"Refusing to replace {path}: {reason}. Choose a new folder, such as one inside or beside "
+        "it."
+    )
 
 
 def discard(folder: Path, beside: Path) -> None:

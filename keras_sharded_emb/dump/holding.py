@@ -10,17 +10,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from keras_sharded_emb.dump.errors import DumpError
-from keras_sharded_emb.dump.files import HeldPath, lock, open_regular
+from keras_sharded_emb.dump.files import HeldPath, lock, look_afresh, open_regular
 from keras_sharded_emb.dump.folders import find_dump
 from keras_sharded_emb.dump.manifest import MANIFEST_NAME
 
 
 @contextlib.contextmanager
-def holding(path: str | os.PathLike[str]) -> Iterator[Path]:
+def holding_folder(path: Path) -> Iterator[Path]:
     """Gives the folder that `find_dump` finds. It means that save until the block ends."""
+    look_afresh(path)
     while True:
         with contextlib.ExitStack() as stack:
-            found, descriptor = find_dump(Path(path)), None
+            found, descriptor = find_dump(path), None
             try:
                 descriptor = os.open(found, os.O_RDONLY | os.O_DIRECTORY)
                 stack.callback(os.close, descriptor)
@@ -36,8 +37,8 @@ def holding(path: str | os.PathLike[str]) -> Iterator[Path]:
             return
 
 
-def _is_still_there(path: str | os.PathLike[str], found: Path, descriptor: int | None) -> bool:
-    now = find_dump(Path(path))
+def _is_still_there(path: Path, found: Path, descriptor: int | None) -> bool:
+    now = find_dump(path)
     if descriptor is None or not now.exists():
         return now == found
     return os.path.samestat(os.fstat(descriptor), now.stat())

@@ -6,14 +6,13 @@ import json
 import math
 import re
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from keras_sharded_emb.dump import manifest as spec
 from keras_sharded_emb.dump.errors import DumpError
-from keras_sharded_emb.dump.files import open_regular
+from keras_sharded_emb.dump.files import Folder, open_regular
 from keras_sharded_emb.dump.manifest import File, Manifest, Piece, StoredColumn, StoredTable
 from keras_sharded_emb.specs.texts import STRING, TEXT
 from keras_sharded_emb.text import quoted
@@ -25,7 +24,7 @@ SCHEMA_ERRORS = (msgspec.ValidationError, UnicodeError)
 FILE_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-z-]{1,64}\.npy")
 
 
-def read_json(path: Path, *, follow_links: bool = False) -> Any:
+def read_json(path: Folder, *, follow_links: bool = False) -> Any:
     with open_regular(path, follow_links=follow_links) as file:
         size = file.seek(0, 2)
         if size > MAX_JSON_BYTES:
@@ -38,7 +37,7 @@ def read_json(path: Path, *, follow_links: bool = False) -> Any:
         raise DumpError(f"{path} is not valid JSON: {error}.") from None
 
 
-def peek(path: Path, name: str) -> dict[str, Any] | None:
+def peek(path: Folder, name: str) -> dict[str, Any] | None:
     """A file's JSON, unchecked, if it is of the format with this name."""
     with contextlib.suppress(DumpError):
         if isinstance(document := read_json(path), dict) and document.get("format") == name:
@@ -46,7 +45,7 @@ def peek(path: Path, name: str) -> dict[str, Any] | None:
     return None
 
 
-def check_format(document: Any, path: Path, name: str, newest: int) -> None:
+def check_format(document: Any, path: Folder, name: str, newest: int) -> None:
     """Raises DumpError unless the document is intact, of this format and of a known version."""
     if not isinstance(document, dict) or document.get("format") != name:
         raise DumpError(f'{path} is not ours: it lacks "format": "{name}".')
@@ -64,16 +63,16 @@ def check_format(document: Any, path: Path, name: str, newest: int) -> None:
         raise damaged(path, "its checksum differs")
 
 
-def damaged(path: Path, problem: object) -> DumpError:
+def damaged(path: Folder, problem: object) -> DumpError:
     return DumpError(f"{path} is damaged: {problem!s:.300}. Use another copy.")
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Folder) -> Manifest:
     path = folder / spec.MANIFEST_NAME
     return parse_manifest(read_json(path), path)
 
 
-def parse_manifest(document: Any, path: Path) -> Manifest:
+def parse_manifest(document: Any, path: Folder) -> Manifest:
     check_format(document, path, spec.FORMAT, spec.VERSION)
     unversioned: dict[str, Any] = {"layers": [], "owners": {}} if document["version"] == 1 else {}
     place = ""

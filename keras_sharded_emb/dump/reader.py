@@ -12,8 +12,8 @@ import numpy as np
 
 from keras_sharded_emb.dump import sorting
 from keras_sharded_emb.dump.arrays import (
-    FileArray,
     MappedArray,
+    WindowedArray,
     as_array,
     as_records,
     spans,
@@ -21,10 +21,11 @@ from keras_sharded_emb.dump.arrays import (
 )
 from keras_sharded_emb.dump.encoding import decode, encode
 from keras_sharded_emb.dump.errors import DumpError
-from keras_sharded_emb.dump.files import HeldPath
+from keras_sharded_emb.dump.files import Folder, HeldPath
 from keras_sharded_emb.dump.folders import find_dump
 from keras_sharded_emb.dump.manifest import ROWS, SCALE, File, Piece, StoredTable
 from keras_sharded_emb.dump.parsing import read_manifest
+from keras_sharded_emb.dump.remote.saves import HeldObjects
 from keras_sharded_emb.dump.verification import CURE, check_file
 from keras_sharded_emb.specs.layout import numpy_dtype
 from keras_sharded_emb.specs.texts import IDS_PER_HASH, MAX_KEY_BYTES, TEXT
@@ -41,23 +42,28 @@ class Dump:
     `verification.verify` checks the contents.
 
     Args:
-        path: The dump's folder, or an export that has it as `shards`.
+        path: The dump's folder, an export that has it as `shards`, or what `holding` gives.
         streaming: By default every file is mapped once: lookups are fast, and keep working
             after the folder is replaced. A streaming dump maps a window at a time instead, so
             that reading all of it takes little memory.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, streaming: bool = False) -> None:
-        is_held = isinstance(path, HeldPath)
+    folder: Folder
+
+    def __init__(self, path: str | os.PathLike[str] | Folder, *, streaming: bool = False) -> None:
         while True:
-            self.folder = path if isinstance(path, HeldPath) else find_dump(Path(path))
+            local = None
+            if isinstance(path, HeldPath) or not isinstance(path, str | os.PathLike):
+                self.folder = path
+            else:
+                self.folder = find_dump(local := Path(path))
             self.manifest = read_manifest(self.folder)
             try:
                 self._open(streaming)
                 return
             except DumpError:
                 # A save may have replaced the folder between the manifest and the files.
-                if is_held or read_manifest(find_dump(Path(path))).id == self.manifest.id:
+                if local is None or read_manifest(find_dump(local)).id == self.manifest.id:
                     raise
 
     def _open(self, streaming: bool) -> None:
@@ -70,11 +76,18 @@ class Dump:
 
     def read_arrays(self) -> dict[str, np.ndarray]:
         """A checkpoint's replicated state."""
+        if isinstance(self.folder, HeldObjects):
+            self.folder.read_ahead(self.manifest.arrays.values())
         return {name: self.read_array(name) for name in self.manifest.arrays}
+
+    def finish_reading(self) -> None:
+        """Objects are checked as they are read. Call it before relying on what was read."""
+        if isinstance(self.folder, HeldObjects):
+            self.folder.finish_reading()
 
     def read_array(self, name: str) -> np.ndarray:
         file = self.manifest.arrays[name]
-        array = file.array(self.folder)
+        array = _open_array(self.folder, file, True, 1)
         return np.array(array.window(0, len(array))).reshape(file.shape)
 
 
@@ -84,7 +97,7 @@ class TableReader:
     A row's *place* is its number when all pieces are laid end to end, oldest first.
     """
 
-    def __init__(self, folder: Path, table: StoredTable, streaming: bool) -> None:
+    def __init__(self, folder: Folder, table: StoredTable, streaming: bool) -> None:
         self.table = table
         self.input_dim = table.input_dim
         self._pieces = [*table.pieces, *(piece for group in table.increments for piece in group)]
@@ -96,10 +109,8 @@ class TableReader:
         self._offsets = np.cumsum([0] + [piece.size for piece in self._pieces])
         self._keyed = [index for index, piece in enumerate(self._pieces) if piece.keys][::-1]
         self._deletes = np.array([not piece.columns for piece in self._pieces], bool)
-        self._arrays: dict[str, FileArray | MappedArray] = {
-            file.name: file.array(folder) if streaming else MappedArray(file.array(folder))
-            for file in table.files()
-        }
+        files = table.files()
+        self._arrays = {x.name: _open_array(folder, x, streaming, len(files)) for x in files}
 
     @property
     def output_dim(self) -> int:
@@ -306,7 +317,7 @@ class TableReader:
 
     def _overlay(self, piece: Piece, ids: range, values: dict[str, np.ndarray]) -> None:
         keys = self._array(piece.keys)
-        first, last = keys.window(0, piece.size).searchsorted([ids.start, ids.stop]).tolist()
+        first, last = keys.bisect(ids.start), keys.bisect(ids.stop)
         for start, stop in spans(last - first, 8):
             distances = keys.window(first + start, first + stop) - ids.start
             inside = (distances >= 0) & (distances < ids.stop - ids.start)
@@ -333,13 +344,22 @@ class TableReader:
     def _piece_at(self, places: np.ndarray) -> np.ndarray:
         return self._offsets.searchsorted(places, "right") - 1
 
-    def _array(self, file: File | None) -> FileArray | MappedArray:
+    def _array(self, file: File | None) -> WindowedArray | MappedArray:
         assert file is not None
         return self._arrays[file.name]
 
     def _allocate(self, count: int, name: str, zeros: bool = False) -> np.ndarray:
         column = self.table.columns[name]
         return (np.zeros if zeros else np.empty)((count, column.width), numpy_dtype(column.dtype))
+
+
+def _open_array(
+    folder: Folder, file: File, streaming: bool, files_beside: int
+) -> WindowedArray | MappedArray:
+    if isinstance(folder, HeldObjects):
+        return folder.array(file, files_beside)
+    assert isinstance(folder, Path)
+    return file.array(folder) if streaming else MappedArray(file.array(folder))
 
 
 def _overlap(ids: range, piece: Piece) -> tuple[slice, range] | None:

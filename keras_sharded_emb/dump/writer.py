@@ -3,48 +3,44 @@
 import contextlib
 import itertools
 import json
-import os
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from keras_sharded_emb.dump import files
 from keras_sharded_emb.dump import manifest as spec
 from keras_sharded_emb.dump.checksums import crc32
 from keras_sharded_emb.dump.manifest import File, Manifest, Piece, StoredColumn, little_endian
 from keras_sharded_emb.dump.parsing import MAX_JSON_BYTES, parse_manifest
+from keras_sharded_emb.dump.sinks import FileSinks, Sink, Sinks
 from keras_sharded_emb.specs.texts import TEXT, join_texts
 
 Chunk = tuple[range | np.ndarray, dict[str, np.ndarray]]
-
-# Below this, handing a write to another thread costs more than it overlaps.
-BACKGROUND_BYTES = 1 << 20
 
 
 class DumpWriter:
     """One process's share of a save. Use it in a `with` block.
 
     Files are named by the save, the process and a counter, never by a table's name. They are
-    durable once the folder is committed. With `overlaps`, a second thread does the writing.
+    durable once the folder is committed.
+
+    Args:
+        folder: For scratch files, and without `sinks` for the dump's own.
     """
 
-    def __init__(self, folder: Path, save_id: str, rank: int = 0, overlaps: bool = True) -> None:
-        self.folder, self._overlaps = folder, overlaps
+    def __init__(
+        self, folder: Path, save_id: str, rank: int = 0, sinks: Sinks | None = None
+    ) -> None:
+        self.folder, self._sinks = folder, sinks or FileSinks(folder)
         self._names = (f"{save_id}-{rank}-{number}.npy" for number in itertools.count())
-        self._thread = ThreadPoolExecutor(1)
-        self._pending: Future[None] | None = None
-        self._open: set[int] = set()
 
     def __enter__(self) -> "DumpWriter":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._thread.shutdown()
-        for descriptor in self._open:
-            with contextlib.suppress(OSError):
-                os.close(descriptor)
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        with contextlib.closing(self._sinks):
+            if error_type is None:
+                self._sinks.flush()
 
     def write_array(self, values: np.ndarray) -> File:
         stream = _ArrayStream(self, values.dtype.name)
@@ -60,33 +56,9 @@ class DumpWriter:
             stream.append(*chunk)
         return stream.finish()
 
-    def create(self) -> tuple[str, int]:
+    def create(self) -> tuple[str, Sink]:
         name = next(self._names)
-        descriptor = files.create(self.folder / name)
-        self._open.add(descriptor)
-        return name, descriptor
-
-    def write(self, descriptor: int, data: memoryview, offset: int) -> None:
-        """Starts a write that overlaps the caller's checksum and its fetch of the next chunk."""
-        self._wait()
-        if len(data) < BACKGROUND_BYTES:
-            files.write_all(descriptor, data, offset)
-        elif not self._overlaps:
-            files.write_through(descriptor, data, offset)
-        else:
-            self._pending = self._thread.submit(files.write_through, descriptor, data, offset)
-
-    def close(self, descriptor: int) -> None:
-        self._wait()
-        # Each rank syncs its own files: on a network file system no other host can.
-        os.fsync(descriptor)
-        self._open.remove(descriptor)
-        os.close(descriptor)
-
-    def _wait(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.result()
+        return name, self._sinks.create(name)
 
 
 class PieceStream:
@@ -145,15 +117,15 @@ class PieceStream:
 
 class _ArrayStream:
     def __init__(self, writer: DumpWriter, dtype: str) -> None:
-        self._writer, self._dtype = writer, dtype
-        self._name, self._descriptor = writer.create()
+        self._dtype = dtype
+        self._name, self._sink = writer.create()
         self._checksums: list[int] = []
         self.written = 0
 
     def append(self, values: np.ndarray) -> None:
         flat = np.ascontiguousarray(values, little_endian(self._dtype)).reshape(-1)
         data = flat.view(np.uint8).data
-        self._writer.write(self._descriptor, data, spec.HEADER_BYTES + self.written)
+        self._sink.write(data)
         while len(data):
             filled = self.written % spec.BLOCK_BYTES
             if not filled:
@@ -164,15 +136,8 @@ class _ArrayStream:
 
     def finish(self, shape: tuple[int, ...]) -> File:
         file = File(self._name, self._dtype, shape, tuple(self._checksums))
-        self._writer.write(self._descriptor, memoryview(file.header), 0)
-        self._writer.close(self._descriptor)
+        self._sink.finish(file.header)
         return file
-
-
-def carry_over(kept: Iterable[File], source: Path, destination: Path) -> None:
-    """Gives a new dump the files that it keeps from an earlier one, by hard link if possible."""
-    for file in kept:
-        files.link_or_copy(source / file.name, destination / file.name)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

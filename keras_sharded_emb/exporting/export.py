@@ -1,8 +1,6 @@
 """Exports a model for serving."""
 
-import os
 import shutil
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -20,8 +18,9 @@ from keras_sharded_emb.dump.export_format import (
     Description,
     export_objection,
 )
-from keras_sharded_emb.dump.folders import SHARDS, Replacement
+from keras_sharded_emb.dump.folders import SHARDS
 from keras_sharded_emb.dump.manifest import Manifest, new_id
+from keras_sharded_emb.dump.places import NewSave, replacing
 from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.exporting.embedded import EmbeddedTable
 from keras_sharded_emb.exporting.joined import settled
@@ -30,6 +29,7 @@ from keras_sharded_emb.exporting.signatures import Stages, whole_signatures
 from keras_sharded_emb.exporting.tracing import ModelGraph, trace_model
 from keras_sharded_emb.internals.ops import graph_identity
 from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.objects.address import PlaceLike
 from keras_sharded_emb.tables.store import Store
 
 EXPORT = "kse.export"
@@ -37,7 +37,7 @@ EXPORT = "kse.export"
 
 def export(
     model: keras.Model,
-    path: str | os.PathLike[str],
+    path: PlaceLike,
     *,
     self_contained: bool = False,
     dtype: str = "float32",
@@ -57,7 +57,7 @@ def export(
     Args:
         model: A built model, or a part of one such as a tower. Only the tables that it looks up
             are written.
-        path: A folder that all ranks share.
+        path: A folder that all ranks share, or an address such as `s3://bucket/serving`.
         self_contained: Put the tables inside the SavedModel, so that `serving_default` takes raw
             inputs. Rank 0 must have the memory for them.
         dtype: The tables' type: `"float32"`, `"float16"`, or `"int8"` with a scale for each row.
@@ -96,13 +96,16 @@ class Exporter:
         with job.fail_on_all_ranks(EXPORT):
             _check_arguments(model, self_contained, dtype, incremental)
 
-    def check_path(self, path: str | os.PathLike[str]) -> None:
+    def check_path(self, path: PlaceLike) -> None:
         with self._job.fail_on_all_ranks(EXPORT):
             if self._job.rank == 0:
-                (trial := Replacement(path, export_objection)).prepare()
-                trial.abandon()
+                trial = replacing(path, export_objection)
+                try:
+                    trial.prepare()
+                finally:
+                    trial.abandon()
 
-    def write(self, path: str | os.PathLike[str]) -> dict[str, Any]:
+    def write(self, path: PlaceLike) -> dict[str, Any]:
         job = self._job
         folder = NewFolder(job, path, export_objection, EXPORT)
         with folder.committing(job):
@@ -114,9 +117,8 @@ class Exporter:
             manifest = self._write_rows({name: stores[name] for name in used}, folder, export_id)
             with job.fail_on_all_ranks(EXPORT):
                 if draft is not None:
-                    draft.write(folder.staging, export_id)
-                    if (folder.path / EXTRA).exists():
-                        shutil.copytree(folder.path / EXTRA, folder.staging / EXTRA, symlinks=True)
+                    draft.write(folder.save, export_id)
+                    folder.save.keep(EXTRA)
         return _report(manifest)
 
     def _current_draft(self, stores: dict[str, Store]) -> "_Draft":
@@ -141,9 +143,8 @@ class Exporter:
                 ("tables", name): TableSave(name, store, True, self._dtype, merges=True)
                 for name, store in stores.items()
             }
-        staging, shards = folder.staging / SHARDS, folder.path / SHARDS
-        previous = shards if self._incremental else None
-        dump = DumpWrite(job, saves, staging, shards, EXPORT, previous=previous)
+        previous = folder.path / SHARDS if self._incremental else None
+        dump = DumpWrite(job, saves, folder.save, EXPORT, inner=SHARDS, previous=previous)
         metadata: dict[str, Any] = {"export": export_id}
         if "export" in (earlier := dump.earlier_metadata):
             metadata[FOLLOWS] = [earlier["export"], *earlier.get(FOLLOWS, [])][:MOST_FOLLOWED]
@@ -165,9 +166,9 @@ class _Draft:
         self._stages = None if self_contained else Stages(trace, self.tables)
         self._writer = self._stages and SavedModelWriter(self._stages.signatures())
 
-    def write(self, folder: Path, export_id: str) -> None:
-        trace, stages = self._trace, self._stages
-        (self._writer or self._with_tables(folder / SHARDS)).write(folder, export_id)
+    def write(self, new: NewSave, export_id: str) -> None:
+        trace, stages, folder = self._trace, self._stages, new.staging
+        (self._writer or self._with_tables(new)).write(folder, export_id)
         Description(
             export_id,
             stages is None,
@@ -179,9 +180,10 @@ class _Draft:
             stages.searches if stages else [],
         ).write(folder)
 
-    def _with_tables(self, shards: Path) -> SavedModelWriter:
-        dump = Dump(shards, streaming=True)
+    def _with_tables(self, new: NewSave) -> SavedModelWriter:
+        dump = Dump(new.written(shards := new.staging / SHARDS), streaming=True)
         held = {store: EmbeddedTable(dump.tables[name]) for store, name in self.tables.items()}
+        dump.finish_reading()
         shutil.rmtree(shards)
         return SavedModelWriter(
             whole_signatures(

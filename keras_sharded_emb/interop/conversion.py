@@ -10,13 +10,15 @@ import numpy as np
 
 from keras_sharded_emb.dump.encoding import Encoder, total_error
 from keras_sharded_emb.dump.files import allow_open_files
-from keras_sharded_emb.dump.folders import Replacement, dump_objection
+from keras_sharded_emb.dump.folders import dump_objection
 from keras_sharded_emb.dump.manifest import ROWS, Manifest, StoredColumn, StoredTable, new_id
+from keras_sharded_emb.dump.places import replacing
 from keras_sharded_emb.dump.verification import Progress, verify
 from keras_sharded_emb.dump.writer import DumpWriter, PieceStream, write_manifest
 from keras_sharded_emb.interop import hps, sok, vectors
 from keras_sharded_emb.interop.foreign import Chunks
 from keras_sharded_emb.interop.sources import SourceTable, TableFolder, open_source
+from keras_sharded_emb.objects.address import Address, Place
 from keras_sharded_emb.specs.layout import ROW_DTYPE
 from keras_sharded_emb.specs.partition import Partition
 from keras_sharded_emb.specs.plan import format_bytes
@@ -46,7 +48,7 @@ class Options:
 
 def convert(
     source: TableFolder,
-    destination: Path,
+    destination: Place,
     options: Options,
     progress: Callable[[int], Progress] = lambda _: lambda _: None,
 ) -> TableFolder:
@@ -66,7 +68,7 @@ def convert(
         _check_for_nvidia(inputs, options.to.upper())
     _check_destination(source, destination, options)
     objection = partial(dump_objection, kind=kind) if options.to == "dump" else None
-    replacement = Replacement(destination, objection)
+    replacement = replacing(destination, objection)
     with replacement as staging:
         _check_room(inputs, staging)
         advance = _verify(source, inputs, progress)
@@ -75,6 +77,8 @@ def convert(
             for ids, values in item.chunks(list(item.table.columns), staging):
                 yield ids, values
                 advance(len(ids) * item.table.row_bytes)
+            if source.dump:
+                source.dump.finish_reading()
 
         if options.to == "dump":
             _write_dump(staging, kind, source, inputs, chunks, options)
@@ -90,6 +94,8 @@ def convert(
             hps.write_configuration(
                 staging, replacement.path, tables, options.model, options.ids_per_sample
             )
+        if isinstance(destination, Address):
+            return replace(open_source(staging), path=destination, notes=notes)
     return replace(open_source(destination), notes=notes)
 
 
@@ -133,7 +139,7 @@ def _narrow(item: SourceTable, name: str, rows_only: bool, options: Options) -> 
     return replace(item, table=table)
 
 
-def _check_destination(source: TableFolder, destination: Path, options: Options) -> None:
+def _check_destination(source: TableFolder, destination: Place, options: Options) -> None:
     if source.dump and source.dump.folder.resolve() in destination.resolve().parents:
         raise ValueError(
             f"{destination} is inside the dump, where it would block the next save. Choose a "
@@ -228,6 +234,8 @@ def _write_dump(
         if dump and kind == "checkpoint":
             for name, values in dump.read_arrays().items():
                 manifest.arrays[name] = writer.write_array(values)
+    if dump:
+        dump.finish_reading()
     write_manifest(folder, manifest)
 
 

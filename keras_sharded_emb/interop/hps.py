@@ -12,6 +12,7 @@ from keras_sharded_emb.dump.errors import DumpError
 from keras_sharded_emb.dump.manifest import ROWS, StoredTable
 from keras_sharded_emb.dump.parsing import read_json
 from keras_sharded_emb.interop.foreign import Chunks, ForeignTable, file_stem, key_array, row_array
+from keras_sharded_emb.objects.address import Place
 from keras_sharded_emb.text import quoted
 
 CONFIGURATION_NAME = "hps.json"
@@ -68,7 +69,7 @@ def write_table(folder: Path, table: StoredTable, chunks: Chunks) -> None:
 
 
 def write_configuration(
-    folder: Path, destination: Path, tables: list[StoredTable], model: str, ids_per_sample: int
+    folder: Path, destination: Place, tables: list[StoredTable], model: str, ids_per_sample: int
 ) -> None:
     """Writes the JSON into `folder`, with the paths that the tables have at `destination`."""
     entry = {

@@ -1,24 +1,41 @@
 """Opens any folder of tables (a dump, SOK or HPS) behind one interface."""
 
+import contextlib
+import re
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from keras_sharded_emb.dump.errors import DumpError
-from keras_sharded_emb.dump.export_format import check_export, check_shards, is_export
+from keras_sharded_emb.dump.export_format import (
+    DESCRIPTION_NAME,
+    GRAPH_NAME,
+    VARIABLE_NAMES,
+    check_export,
+    check_shards,
+    is_export,
+    read_description,
+)
 from keras_sharded_emb.dump.folders import SHARDS, find_dump, surviving
-from keras_sharded_emb.dump.holding import holding
 from keras_sharded_emb.dump.manifest import HEADER_BYTES, MANIFEST_NAME, StoredTable
 from keras_sharded_emb.dump.parsing import read_manifest
+from keras_sharded_emb.dump.places import holding
 from keras_sharded_emb.dump.reader import Dump, TableReader
+from keras_sharded_emb.dump.remote.copies import download
+from keras_sharded_emb.dump.remote.saves import has_mark, holding_save, marked_steps
 from keras_sharded_emb.dump.verification import Progress, find_problems
 from keras_sharded_emb.interop import hps, sok, vectors
 from keras_sharded_emb.interop.foreign import Chunks, ForeignTable
+from keras_sharded_emb.objects.address import Address, Place
 from keras_sharded_emb.specs.texts import STRING, TEXT
 from keras_sharded_emb.text import quoted
 
+FOREIGN_NAME = re.compile(
+    rf"[^/]*(\.json|-key|-weight|-({'|'.join(sok.SLOTS)})-\w+|{hps.OLD_KEYS}|{hps.OLD_VECTORS})"
+    rf"|(.*/)?({hps.KEYS}|{hps.VECTORS})"
+)
 EXPORT_NOTE = "The SavedModel's files are there. Only TensorFlow can check their contents."
 
 
@@ -71,7 +88,7 @@ class SourceTable:
 class TableFolder:
     """`format` is "checkpoint" or "tables", which have a `dump`, or else one that `--to` takes."""
 
-    path: Path
+    path: Place
     format: str
     tables: dict[str, SourceTable]
     dump: Dump | None = None
@@ -92,12 +109,23 @@ class TableFolder:
         }
 
 
+@contextlib.contextmanager
+def opened(
+    path: Place, *, root: Place | None = None, rows_only: bool = False
+) -> Iterator[TableFolder]:
+    """`open_source`, also for an address. A dump is read in place, and other formats fetched."""
+    if isinstance(path, Address) and _is_saved(path):
+        with holding(path) as folder:
+            yield _of_dump(path, Dump(folder, streaming=True))
+        return
+    with _fetched(path, root) as (local, local_root):
+        yield replace(open_source(local, root=local_root, rows_only=rows_only), path=path)
+
+
 def open_source(path: Path, *, root: Path | None = None, rows_only: bool = False) -> TableFolder:
     """Tells the format by the files. `root` is for HPS, and `rows_only` skips SOK's slots."""
     if _is_dump(path):
-        dump = Dump(path, streaming=True)
-        tables = {name: SourceTable.of(reader) for name, reader in dump.tables.items()}
-        return TableFolder(path, dump.manifest.kind, tables, dump)
+        return _of_dump(path, Dump(path, streaming=True))
     kind, foreign, notes = _read_foreign(path, root, rows_only)
     return TableFolder(
         path, kind, {table.name: SourceTable.of(table) for table in foreign}, None, notes
@@ -105,19 +133,22 @@ def open_source(path: Path, *, root: Path | None = None, rows_only: bool = False
 
 
 def verify_source(
-    path: Path, *, root: Path | None = None, progress: Callable[[int], Progress]
+    path: Place, *, root: Place | None = None, progress: Callable[[int], Progress]
 ) -> tuple[list[str], list[str]]:
     """The problems in a folder, and notes. `progress` is first given the bytes to read."""
     try:
-        if is_export(surviving(path)):
+        if isinstance(path, Address) and _is_saved(path):
+            return _verify_objects(path, progress)
+        if isinstance(path, Path) and is_export(surviving(path)):
             return _verify_export(surviving(path), progress), [EXPORT_NOTE]
-        if _is_dump(path):
+        if isinstance(path, Path) and _is_dump(path):
             return _verify_dump(path, progress), []
-        kind, tables, notes = _read_foreign(path, root, False)
-        advance = progress(8 * sum(len(table.keys) for table in tables))
-        for table in tables:
-            for keys, _ in table.ascending(Path(tempfile.gettempdir())):
-                advance(keys.nbytes)
+        with _fetched(path, root) as (local, local_root):
+            kind, tables, notes = _read_foreign(local, local_root, False)
+            advance = progress(8 * sum(len(table.keys) for table in tables))
+            for table in tables:
+                for keys, _ in table.ascending(Path(tempfile.gettempdir())):
+                    advance(keys.nbytes)
     except DumpError as error:
         return [str(error)], []
     return [], [*notes, f"{kind.upper()} files have no checksums: sizes and keys were checked."]
@@ -132,11 +163,57 @@ def _verify_export(folder: Path, progress: Callable[[int], Progress]) -> list[st
     return _verify_dump(shards, progress)
 
 
-def _verify_dump(path: Path, progress: Callable[[int], Progress]) -> list[str]:
+def _verify_objects(
+    address: Address, progress: Callable[[int], Progress]
+) -> tuple[list[str], list[str]]:
+    with holding_save(address) as held:
+        if not (held / DESCRIPTION_NAME).exists():
+            return _verify_dump(held.resolve(), progress), []
+        problems, description = held.altered_files(), read_description(held)
+        for name in (GRAPH_NAME, VARIABLE_NAMES[0]):
+            (held / name).open().close()
+        if description.table_uses:
+            check_shards(held, description, manifest := read_manifest(held / SHARDS))
+            advance = progress(sum(file.data_bytes for file in manifest.files()))
+            problems += find_problems(held / SHARDS, manifest, progress=advance)
+    return problems, [EXPORT_NOTE]
+
+
+def _verify_dump(path: Place, progress: Callable[[int], Progress]) -> list[str]:
     with holding(path) as folder:
         manifest = read_manifest(folder)
         advance = progress(sum(file.data_bytes for file in manifest.files()))
         return find_problems(folder, manifest, progress=advance)
+
+
+def _of_dump(path: Place, dump: Dump) -> TableFolder:
+    tables = {name: SourceTable.of(reader) for name, reader in dump.tables.items()}
+    return TableFolder(path, dump.manifest.kind, tables, dump)
+
+
+def _is_saved(address: Address) -> bool:
+    is_shards = address.name == SHARDS and has_mark(address.parent)
+    return is_shards or has_mark(address) or bool(marked_steps(address))
+
+
+@contextlib.contextmanager
+def _fetched(path: Place, root: Place | None) -> Iterator[tuple[Path, Path | None]]:
+    """Local copies of the files that SOK and HPS use. Errors name the addresses."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if root is None and isinstance(path, Address) and path.is_file():
+            root = path.parent
+        copies = {
+            place: download(place, Path(scratch, str(number)), FOREIGN_NAME.fullmatch)
+            for number, place in enumerate((path, root))
+            if isinstance(place, Address)
+        }
+        local: dict[Any, Any] = {path: path, root: root, **copies}
+        try:
+            yield local[path], local[root]
+        except ValueError as error:
+            for place, copy in copies.items():
+                error.args = (str(error).replace(str(copy), str(place)),)
+            raise
 
 
 def _is_dump(path: Path) -> bool:

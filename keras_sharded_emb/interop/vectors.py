@@ -15,7 +15,10 @@ from keras_sharded_emb.dump.encoding import decode
 from keras_sharded_emb.dump.folders import SHARDS
 from keras_sharded_emb.dump.manifest import MANIFEST_NAME, StoredTable
 from keras_sharded_emb.dump.parsing import read_json
+from keras_sharded_emb.dump.remote.copies import download
+from keras_sharded_emb.dump.remote.saves import has_mark
 from keras_sharded_emb.interop.foreign import Chunks
+from keras_sharded_emb.objects.address import Place
 from keras_sharded_emb.specs.layout import ROW_DTYPE
 from keras_sharded_emb.specs.texts import TEXT, as_str, shown
 from keras_sharded_emb.text import quoted
@@ -99,15 +102,32 @@ def write_npy(
                 key_file.write(part.astype(key_type).tobytes())
 
 
+def fetched(place: Place, scratch: Path) -> Path:
+    """A local path as it is, or a copy of what is at an address, with the keys that go with it."""
+    if isinstance(place, Path):
+        return place
+    if has_mark(place):
+        raise _is_a_save(place)
+    if place.name.endswith(ROWS_SUFFIX):
+        for name in (place.name.removesuffix(ROWS_SUFFIX) + KEYS_SUFFIX, INDEX_NAME):
+            if (place.parent / name).is_file():
+                download(place.parent / name, scratch)
+    return download(place, scratch)
+
+
+def _is_a_save(path: Place) -> ValueError:
+    return ValueError(
+        f"{path} is a checkpoint or an export. Use kse.restore(model, path, tables=[...]), or "
+        "first `keras-sharded-emb convert --to npy`."
+    )
+
+
 def find_file(path: Path, table: str | None) -> Path:
     """In a folder that `convert` wrote, this table's file. An unnamed table takes the only one."""
     if path.name.endswith(KEYS_SUFFIX):
         raise ValueError(f"{path} holds keys. Give the {ROWS_SUFFIX} file beside it.")
     if any((folder / MANIFEST_NAME).is_file() for folder in (path, path / SHARDS)):
-        raise ValueError(
-            f"{path} is a checkpoint or an export. Use kse.restore(model, path, tables=[...]), or "
-            "first `keras-sharded-emb convert --to npy`."
-        )
+        raise _is_a_save(path)
     if not (index := path / INDEX_NAME).is_file():
         return path
     document = read_json(index, follow_links=True)

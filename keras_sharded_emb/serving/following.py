@@ -2,13 +2,14 @@
 
 import contextlib
 import ctypes
-import os
 import threading
 import time
 from pathlib import Path
 
 import tensorflow as tf
 
+from keras_sharded_emb.dump.remote.copies import LocalExport
+from keras_sharded_emb.objects.address import PlaceLike, locate
 from keras_sharded_emb.serving.errors import VersionGoneError
 from keras_sharded_emb.serving.loaded import LoadedExport, export_id, load_export
 from keras_sharded_emb.serving.requests import empty_arrays
@@ -24,31 +25,33 @@ class FollowedExport:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: PlaceLike,
         store: str | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
-        self._path, self._reloading = Path(path).absolute(), threading.Lock()
+        self._source, self._reloading = LocalExport(path, store is None), threading.Lock()
         self._store = None if store is None else CachedStore(store, cache_bytes)
         deadline = time.monotonic() + SECONDS_FOR_PUBLISHING
         while True:
             try:
-                self.export = self._load(self._path)
+                self.export = self._load(self._source.update())
                 return
             except VersionGoneError:
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.1)
 
-    def reload(self, path: str | os.PathLike[str] | None = None) -> bool:
+    def reload(self, path: PlaceLike | None = None) -> bool:
         with self._reloading:
-            source = self._path if path is None else Path(path).absolute()
-            changed = export_id(source) != self.export.description.id
+            source = self._source
+            if path is not None and locate(path).absolute() != source.place:
+                source = LocalExport(path, self._store is None)
+            changed = export_id(folder := source.update()) != self.export.description.id
             if changed:
-                self.export = self._load(source)
+                self.export = self._load(folder)
                 # glibc would keep much of the old export's memory, in the gaps of its heaps.
                 getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
-            self._path = source
+            self._source = source
             return changed
 
     def cache_counts(self) -> tuple[int, int]:

@@ -1,10 +1,10 @@
 """The public face of serving."""
 
-import os
 from typing import Any
 
 import numpy as np
 
+from keras_sharded_emb.objects.address import PlaceLike
 from keras_sharded_emb.serving.following import DEFAULT_CACHE_BYTES, FollowedExport
 from keras_sharded_emb.serving.requests import signature_arrays
 
@@ -22,7 +22,8 @@ class Predictor:
     ```
 
     Args:
-        path: A folder that `export` wrote. A SavedModel is a program: load only ones you trust.
+        path: A folder or an address that `export` wrote to. An object store's export is copied into
+            the cache folder. A SavedModel is a program: load only ones you trust.
         store: A `redis://` address to which the export has been published. Lookups then read their
             rows there, and not in the folder.
         cache_bytes: The most memory for the store's rows.
@@ -30,7 +31,7 @@ class Predictor:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: PlaceLike,
         *,
         store: str | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
@@ -60,13 +61,13 @@ class Predictor:
         """
         return self._followed.export.read_rows(table, ids)
 
-    def reload(self, path: str | os.PathLike[str] | None = None) -> bool:
+    def reload(self, path: PlaceLike | None = None) -> bool:
         """Changes over to a newer export or increment, while other threads go on predicting.
 
         If it cannot be loaded, this raises and the earlier export stays in service.
 
         Args:
-            path: The folder to serve from now on; by default the same one.
+            path: The folder or address to serve from now on; by default the same one.
 
         Returns:
             Whether the export changed. Finding that it did not costs one small file read.

@@ -4,21 +4,22 @@ import concurrent.futures
 import inspect
 import math
 import numbers
-import os
 import sys
 import time
 import warnings
-from pathlib import Path
 from typing import Any
 
 import keras
 
+from keras_sharded_emb.dump.remote.copies import LocalExport
 from keras_sharded_emb.exporting.export import Exporter, export
 from keras_sharded_emb.fit.distribute import is_distributed
 from keras_sharded_emb.fit.runner import runner_of
+from keras_sharded_emb.objects.address import PlaceLike, locate
+from keras_sharded_emb.objects.client import ObjectStoreError
 from keras_sharded_emb.serving.errors import StoreError
 from keras_sharded_emb.serving.store.connection import StoreClient
-from keras_sharded_emb.serving.store.publishing import KEPT_VERSIONS, Publication
+from keras_sharded_emb.serving.store.publishing import KEPT_VERSIONS, Publication, check_kept
 
 PURPOSE = "kse.Publisher"
 
@@ -48,7 +49,7 @@ class Publisher(keras.callbacks.Callback):
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: PlaceLike,
         *,
         every_steps: int | None = None,
         every_seconds: float | None = None,
@@ -64,20 +65,18 @@ class Publisher(keras.callbacks.Callback):
             isinstance(every_seconds, numbers.Real) and 0 < float(every_seconds) < math.inf
         ):
             raise ValueError(f"every_seconds is {every_seconds!r}. Use a positive number, or None.")
-        if not (hasattr(keep, "__index__") and keep >= 2):
-            raise ValueError(
-                f"keep is {keep!r}. Use at least 2: servers are still reading the last."
-            )
+        check_kept(keep, "keep")
         inspect.signature(export).bind(path=path, **{"model": None, **export_arguments})
         is_whole = export_arguments.get("self_contained", False)
         if is_whole and store is not None:
             raise ValueError(
                 "A self-contained export holds its own rows. Drop store or self_contained."
             )
-        self.path, self.every_steps, self.every_seconds = Path(path), every_steps, every_seconds
+        self.path, self.every_steps, self.every_seconds = locate(path), every_steps, every_seconds
         self._arguments = {"incremental": not is_whole, **export_arguments}
         self._client, self._name = None if store is None else StoreClient(store), name
         self._keep, self._is_training = keep, False
+        self._local: LocalExport | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not is_distributed(self.model):
@@ -169,10 +168,11 @@ class Publisher(keras.callbacks.Callback):
 
     def _send(self, client: StoreClient) -> None:
         try:
-            Publication(self.path, client, self._name).run(
+            self._local = self._local or LocalExport(self.path)
+            Publication(self._local.update(), client, self._name).run(
                 self._keep, checks_store=not self._is_store_sound
             )
-        except StoreError as error:
+        except (StoreError, ObjectStoreError) as error:
             cure = "Training goes on, and the next export tries again."
             if not self._is_training:
                 cure = f"The export is whole: run `keras-sharded-emb publish {self.path} URL`."

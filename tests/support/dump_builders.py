@@ -3,14 +3,16 @@
 import json
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from keras_sharded_emb.checkpoint.table_save import TableSave
-from keras_sharded_emb.dump.folders import Replacement, dump_objection
+from keras_sharded_emb.dump.folders import dump_objection
 from keras_sharded_emb.dump.manifest import Manifest, checksum, new_id
+from keras_sharded_emb.dump.places import holding, replacing
 from keras_sharded_emb.dump.reader import Dump
-from keras_sharded_emb.dump.writer import DumpWriter, carry_over, write_manifest
+from keras_sharded_emb.dump.writer import DumpWriter, write_manifest
 from keras_sharded_emb.specs.layout import Column
 from keras_sharded_emb.specs.partition import Partition
 
@@ -70,11 +72,14 @@ def write_dump(
     path, tables, *, shards=2, dtype=None, incremental=False, optimizer=None, slots=(), arrays=None
 ):
     """`tables` maps a name to ("mod", "div" or "hash", a dict of rows)."""
-    earlier = Dump(path, streaming=True) if incremental else None
+    earlier = None
+    if incremental:
+        with holding(path) as held:
+            earlier = Dump(held.resolve() if isinstance(held, Path) else held, streaming=True)
     kind = "tables" if arrays is None else "checkpoint"
     manifest = Manifest(new_id(), kind, {})
-    with Replacement(path, partial(dump_objection, kind=kind)) as folder:
-        with DumpWriter(folder, manifest.id) as writer:
+    with (new := replacing(path, partial(dump_objection, kind=kind))) as folder:
+        with DumpWriter(folder, manifest.id, 0, new.sinks(folder, manifest.id, True)) as writer:
             for name, (scheme, rows) in tables.items():
                 partition = Partition(scheme, 0 if scheme == "hash" else len(rows), shards, shards)
                 before = earlier.tables[name] if earlier else None
@@ -88,7 +93,7 @@ def write_dump(
                     else:
                         pieces += save.write_all(writer, store)
                 if before:
-                    carry_over(before.table.files(), earlier.folder, folder)
+                    new.carry_over(before.table.files(), earlier.folder, folder)
                     groups = (*before.table.increments, tuple(pieces))
                     manifest.tables[name] = replace(before.table, increments=groups)
                 else:
@@ -128,7 +133,9 @@ def shrink_buffers(monkeypatch):
         "sorting.RUN_KEYS": 5,
         "sorting.MERGE_KEYS": 12,
         "manifest.BLOCK_BYTES": 56,
-        "verification.READ_BYTES": 20,
-        "writer.BACKGROUND_BYTES": 30,
+        "verification.READ_BYTES": 24,
+        "sinks.BACKGROUND_BYTES": 30,
+        "remote.uploads.OBJECT_BYTES": 200,
+        "remote.arrays.CACHE_BYTES": 400,
     }.items():
         monkeypatch.setattr(f"keras_sharded_emb.dump.{name}", value)

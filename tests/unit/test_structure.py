@@ -13,7 +13,7 @@ from support.paths import ROOT
 import keras_sharded_emb as kse
 
 PACKAGE = "keras_sharded_emb"
-LIGHT = ("specs", "dump", "interop")
+LIGHT = ("objects", "specs", "dump", "interop")
 # A folder may import itself and those before it. The page's table is the list.
 PAGE = (ROOT / "docs" / "architecture.md").read_text()
 FOLDERS = re.findall(r"^\| `(\w+)/` \|", PAGE.partition("## Tests")[0], re.MULTILINE)
@@ -111,7 +111,7 @@ def test_imports_point_one_way():
 def test_the_light_folders_need_no_framework(folder):
     names = {name for module, own in IMPORTS.items() if folder_of(module) == folder for name in own}
     libraries = {name.partition(".")[0] for name in names} - sys.stdlib_module_names
-    assert libraries <= {"numpy", "ml_dtypes", "msgspec", "isal", "pyarrow", PACKAGE}
+    assert libraries <= {"numpy", "ml_dtypes", "msgspec", "isal", "obstore", "pyarrow", PACKAGE}
 
 
 def test_no_folder_is_crowded_and_the_page_has_each():
@@ -181,7 +181,7 @@ import sys
 import {PACKAGE}.dump.reader, {PACKAGE}.interop.conversion, {PACKAGE}.specs.plan
 from {PACKAGE}.cli.main import main
 assert main("plan --ranks 64 --table items 1e9 64 1".split()) == 0
-print(sorted({{"tensorflow", "keras", "horovod", "pyarrow"}} & sys.modules.keys()))
+print(sorted({{"tensorflow", "keras", "horovod", "pyarrow", "obstore"}} & sys.modules.keys()))
 """
     result = subprocess.run(
         [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=120

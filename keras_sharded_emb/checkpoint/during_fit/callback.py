@@ -2,11 +2,9 @@
 
 import contextlib
 import math
-import os
 import warnings
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -23,18 +21,21 @@ from keras_sharded_emb.checkpoint.during_fit.run_directory import (
     PROVISIONAL,
     PURPOSE,
     RunDirectory,
+    has_saves,
 )
 from keras_sharded_emb.checkpoint.rates import rates_of, warn_of_other_rates
 from keras_sharded_emb.checkpoint.restoring import restore_dump
 from keras_sharded_emb.checkpoint.shared_folder import shared_dump
 from keras_sharded_emb.checkpoint.spoilage import CAUSES, find_spoilage
-from keras_sharded_emb.dump.folders import saved_steps, step_folder
+from keras_sharded_emb.distributed.job import current_job
+from keras_sharded_emb.dump.folders import step_folder
 from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.dump.series import KEPT_WEIGHTS
 from keras_sharded_emb.fit.distribute import is_distributed
 from keras_sharded_emb.fit.hooks import Position, Progress
 from keras_sharded_emb.fit.runner import runner_of
 from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.objects.address import PlaceLike, locate
 
 Logs = dict[str, Any] | None
 RATE_CURE = (
@@ -61,7 +62,8 @@ class Checkpoint(keras.callbacks.Callback):
     Give it to `fit` on every rank. The model needs `kse.distribute`, also in one process.
 
     Args:
-        directory: Shared by all ranks. Each save is a folder `step-<batches trained>` in it.
+        directory: A folder that all ranks share, or an address such as `s3://bucket/run`. Each
+            save is a folder `step-<batches trained>` in it.
         every_steps: Save after every so many batches.
         every_epochs: Save after every so many epochs; 1 if neither interval is given.
         keep: How many of the newest saves to keep, or None for all.
@@ -74,7 +76,7 @@ class Checkpoint(keras.callbacks.Callback):
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
+        directory: PlaceLike,
         *,
         every_steps: int | None = None,
         every_epochs: int | None = None,
@@ -96,7 +98,7 @@ class Checkpoint(keras.callbacks.Callback):
                 f'mode must be "min" or "max" with a monitor, and None without, but is {mode!r} '
                 f"with monitor={monitor!r}."
             )
-        self.directory = Path(directory)
+        self.directory = locate(directory)
         self.every_steps = every_steps
         self.every_epochs = every_epochs or (None if every_steps else 1)
         self.keep, self.monitor, self.mode, self.incremental = keep, monitor, mode, incremental
@@ -112,7 +114,7 @@ class Checkpoint(keras.callbacks.Callback):
     def attach(self, progress: Progress) -> bool:
         """`fit.hooks.Resuming` describes this method, and the others that Keras does not call."""
         self._progress = progress
-        return bool(saved_steps(self.directory))
+        return has_saves(current_job(), self.directory)
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if not is_distributed(self.model):

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -14,16 +13,22 @@ from keras_sharded_emb.checkpoint.shared_folder import checking_files, shared_du
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.dump import series
 from keras_sharded_emb.dump.errors import DumpError
-from keras_sharded_emb.dump.folders import discard, saved_steps, step_folder, surviving
-from keras_sharded_emb.dump.manifest import new_id
+from keras_sharded_emb.dump.folders import step_folder
 from keras_sharded_emb.dump.reader import Dump
+from keras_sharded_emb.dump.series import saved_steps
 from keras_sharded_emb.dump.verification import verify
 from keras_sharded_emb.fit.hooks import Position
+from keras_sharded_emb.objects.address import Place
 
 PURPOSE = "fit with the kse.Checkpoint callback"
 BEST, FIT = "best", "fit"
 # In a save's metadata: callbacks that come after the Checkpoint have yet to change its state.
 PROVISIONAL = "provisional"
+
+
+def has_saves(job: Job, path: Place) -> bool:
+    """Only rank 0 looks, since another host might remember that the directory was missing."""
+    return job.all_gather_result(PURPOSE, lambda: job.rank == 0 and bool(saved_steps(path)))[0]
 
 
 class RunDirectory:
@@ -33,7 +38,7 @@ class RunDirectory:
         self,
         job: Job,
         model: keras.Model,
-        path: Path,
+        path: Place,
         keep: int | None,
         incremental: bool,
         background: bool,
@@ -91,7 +96,7 @@ class RunDirectory:
         folder = step_folder(self.path, step)
         self._write(folder, base, metadata=metadata, arrays=arrays, afterwards=prune)
 
-    def save_beside(self, folder: Path, metadata: dict[str, Any]) -> None:
+    def save_beside(self, folder: Place, metadata: dict[str, Any]) -> None:
         """A save that no run resumes from, such as the best."""
         self.finish()
         steps = self._on_rank_0(lambda: saved_steps(self.path)) if self._incremental else []
@@ -113,7 +118,7 @@ class RunDirectory:
             except Exception as failure:
                 warnings.warn(f"The last save has failed too: {failure}", stacklevel=1)
 
-    def _write(self, folder: Path, base: int | None, **more: Any) -> None:
+    def _write(self, folder: Place, base: int | None, **more: Any) -> None:
         previous = None if base is None else step_folder(self.path, base)
         self.saving = save_checkpoint(
             self._job, self._model, folder, previous=previous, background=self._background, **more
@@ -135,12 +140,9 @@ class RunDirectory:
     def _set_aside(self, passed: dict[int, DumpError | None], resumed: int | None) -> None:
         """Takes them out of the series, where they would count as newer than the saves to come."""
         for step, problem in passed.items():
-            path = step_folder(self.path, step)
-            if problem is None:
-                discard(surviving(path), path)
-                continue
-            surviving(path).rename(self.path / f"damaged-{step}-{new_id()}")
-            warnings.warn(f"Resuming from step {resumed}. {problem}", stacklevel=1)
+            series.set_aside(self.path, step, is_damaged=problem is not None)
+            if problem is not None:
+                warnings.warn(f"Resuming from step {resumed}. {problem}", stacklevel=1)
         # Before the first save needs the room that a killed one still takes.
         series.prune_steps(self.path, self._keep)
 

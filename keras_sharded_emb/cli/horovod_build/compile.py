@@ -5,12 +5,11 @@ import re
 import sys
 from pathlib import Path
 
-import psutil
-
 from keras_sharded_emb.cli import installed
 from keras_sharded_emb.cli.horovod_build import cuda, toolchain
 from keras_sharded_emb.cli.horovod_build.recipe import COMPILE_FLAGS, Recipe
 from keras_sharded_emb.cli.processes import Steps
+from keras_sharded_emb.distributed import limits
 
 _MEMORY_PER_JOB = 2 << 30
 
@@ -109,5 +108,5 @@ def _prepend(environment: dict[str, str], name: str, folder: Path) -> None:
 
 
 def _jobs() -> int:
-    memory = psutil.virtual_memory().total
-    return max(1, min(len(os.sched_getaffinity(0)), memory // _MEMORY_PER_JOB))
+    memory = min(limit.total for limit in limits.memory_limits())
+    return max(1, min(limits.usable_cores(), int(memory // _MEMORY_PER_JOB)))

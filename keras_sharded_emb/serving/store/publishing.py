@@ -40,6 +40,13 @@ class Series:
     layout: int = layout.LAYOUT_VERSION
 
 
+def check_kept(count: Any, name: str) -> None:
+    if not (hasattr(count, "__index__") and count >= 2):
+        raise ValueError(
+            f"{name} is {count!r}. Use at least 2: servers are still reading the last."
+        )
+
+
 class Publication:
     """Making one opens the export, which may then be replaced.
 

@@ -3,13 +3,13 @@
 import weakref
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Shards
+from keras_sharded_emb.objects.address import Place
 from keras_sharded_emb.tables.bitmap import Bitmap
 
 # A base costs a bit for each row. The first limit keeps frequent saves from pushing out the base
@@ -28,7 +28,7 @@ class Changes(NamedTuple):
 class _Base:
     """Addresses from `changed.size` on are new since, and so count as changed."""
 
-    folder: Path
+    folder: Place
     columns: dict[str, "weakref.ref[Any]"]
     changed: Bitmap
     removed: list[np.ndarray] = field(default_factory=list)
@@ -50,7 +50,7 @@ class ChangeRecord:
         self.is_complete = True
         self._bases: dict[Hashable, _Base] = {}
 
-    def start(self, name: Hashable, path: Path, size: int, columns: Mapping[str, Shards]) -> None:
+    def start(self, name: Hashable, path: Place, size: int, columns: Mapping[str, Shards]) -> None:
         """Notes that the dump at `path` holds these columns of all `size` rows, as they are now."""
         self._collect(size)
         self._bases.pop(name, None)

@@ -83,7 +83,7 @@ def test_a_full_disk_at_any_stage_loses_nothing(tmp_path, monkeypatch, exchange)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr("keras_sharded_emb.dump.writer.BACKGROUND_BYTES", 1)
+    monkeypatch.setattr("keras_sharded_emb.dump.sinks.BACKGROUND_BYTES", 1)
     if not exchange:
         monkeypatch.setattr(files, "exchange", lambda first, second: False)
     path, failures = tmp_path / "dump", 0

@@ -1,0 +1,24 @@
+"""Writing and reading a save alike in a folder and in an object store."""
+
+import contextlib
+
+from keras_sharded_emb.dump.files import Folder
+from keras_sharded_emb.dump.folders import Objection, Replacement
+from keras_sharded_emb.dump.holding import holding_folder
+from keras_sharded_emb.dump.remote.replacement import ObjectReplacement
+from keras_sharded_emb.dump.remote.saves import holding_dump
+from keras_sharded_emb.objects.address import Address, PlaceLike, locate
+
+NewSave = Replacement | ObjectReplacement
+
+
+def replacing(path: PlaceLike, objection: Objection | None, token: str | None = None) -> NewSave:
+    if isinstance(place := locate(path), Address):
+        return ObjectReplacement(place, objection, token)
+    return Replacement(place, objection, token)
+
+
+def holding(path: PlaceLike) -> contextlib.AbstractContextManager[Folder]:
+    """Gives the folder with the manifest. It means that save until the block ends."""
+    place = locate(path)
+    return holding_dump(place) if isinstance(place, Address) else holding_folder(place)
