@@ -25,6 +25,7 @@ from keras_sharded_emb.dump.files import Folder, HeldPath
 from keras_sharded_emb.dump.folders import find_dump
 from keras_sharded_emb.dump.manifest import ROWS, SCALE, File, Piece, StoredTable
 from keras_sharded_emb.dump.parsing import read_manifest
+from keras_sharded_emb.dump.remote.arrays import ObjectArray
 from keras_sharded_emb.dump.remote.saves import HeldObjects
 from keras_sharded_emb.dump.verification import CURE, check_file
 from keras_sharded_emb.specs.layout import numpy_dtype
@@ -309,10 +310,11 @@ class TableReader:
         return {name: values[name] for name in names}
 
     def _copy(self, file: File, rows: range, target: np.ndarray) -> None:
-        stride = target.itemsize * rows.step
-        for start, stop in spans(len(rows), stride):
+        array, stride = self._array(file), target.itemsize * rows.step
+        cuts = array.spans(rows) if isinstance(array, ObjectArray) else spans(len(rows), stride)
+        for start, stop in cuts:
             part = rows[start:stop]
-            window = self._array(file).window(part[0], part[-1] + 1, populate=True)
+            window = array.window(part[0], part[-1] + 1, populate=True)
             target[start:stop] = as_records(window)[:: rows.step]
 
     def _overlay(self, piece: Piece, ids: range, values: dict[str, np.ndarray]) -> None:

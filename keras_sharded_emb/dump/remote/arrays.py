@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -86,6 +87,15 @@ class ObjectArray(WindowedArray):
             return np.empty(shape, self.dtype)
         data = self.pages.read(start * self.row_bytes, stop * self.row_bytes)
         return np.ndarray(shape, self.dtype, data)
+
+    def spans(self, rows: range) -> Iterator[tuple[int, int]]:
+        """Cuts `rows` where pages end, since a window across two pages is a copy."""
+        start, size = 0, self.pages.page_bytes
+        while start < len(rows):
+            end = (rows[start] * self.row_bytes // size + 1) * size // self.row_bytes
+            stop = max(bisect.bisect_left(rows, end), start + 1)
+            yield start, stop
+            start = stop
 
     def bisect(self, key: int) -> int:
         return bisect.bisect_left(range(len(self)), key, key=lambda x: self.window(x, x + 1)[0])

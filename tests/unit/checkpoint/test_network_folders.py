@@ -26,13 +26,14 @@ def forgets(request, monkeypatch, tmp_path):
         missed = vars(host).setdefault("missed", set())
         if isinstance(path, int) or not (path := Path(path)).is_relative_to(tmp_path):
             return real[name](path, *arguments, **options)
-        missed -= {path} if name == "mkdir" else {Path(arguments[0])} if name == "rename" else set()
+        creates = name == "mkdir" or (name == "open" and arguments[0] & os.O_CREAT)
+        missed -= {path} if creates else {Path(arguments[0])} if name == "rename" else set()
         if missed & {path, *path.parents}:
             raise FileNotFoundError(2, "No such file or directory", str(path))
         if name == "open" and does_forget:
             missed -= {each for each in missed if each.parent == path}
         missed.update(
-            [x for x in (path, *path.parents) if name != "mkdir" and not os.access(x, os.F_OK)][-1:]
+            [x for x in (path, *path.parents) if not creates and not os.access(x, os.F_OK)][-1:]
         )
         return real[name](path, *arguments, **options)
 
