@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from keras_sharded_emb.objects.address import Address, Place, PlaceLike, is_address, locate
+from keras_sharded_emb.objects.address import Address, Place, PlaceLike, locate
 
 Files = PlaceLike | Sequence[PlaceLike]
 
@@ -20,10 +20,7 @@ def patterns_in(files: Files) -> list[str]:
     patterns = [files] if isinstance(files, str | os.PathLike | Address) else list(files)
     if not patterns:
         raise ValueError("The list of files is empty. Pass a path, a glob or a list of them.")
-    return [
-        str(locate(x)) if isinstance(x, Address) or is_address(x) else os.path.expanduser(x)
-        for x in patterns
-    ]
+    return list(map(_as_text, patterns))
 
 
 def matches(pattern: str) -> list[Place]:
@@ -31,6 +28,7 @@ def matches(pattern: str) -> list[Place]:
     found: list[Place]
     if isinstance(place := locate(pattern), Address):
         found = sorted(set(_exactly(place) or _glob(Address(place.root), place.parts[1:])))
+        found = [each for each in found if not (pattern.endswith("/") and each.is_file())]
     elif os.path.exists(pattern):
         found = [place]
     else:
@@ -47,6 +45,15 @@ def check_regular(paths: list[Place]) -> None:
                 f"{path} is not a regular file. Every rank and every epoch reads the data anew, "
                 "so write it to a file first."
             )
+
+
+def _as_text(pattern: PlaceLike) -> str:
+    place = locate(pattern)
+    if isinstance(place, Address):
+        # A glob that ends in a slash matches only folders.
+        return str(place) + "/" * str(pattern).endswith("/")
+    assert not isinstance(pattern, Address)
+    return os.path.expanduser(pattern)
 
 
 def _expand(pattern: str) -> list[Place]:

@@ -42,7 +42,10 @@ def step_folder(directory: AnyPlace, step: int) -> AnyPlace:
 
 def steps_in(directory: Path) -> list[int]:
     """The steps at which the `Checkpoint` callback has saved in `directory`, oldest first."""
-    names = os.listdir(directory) if directory.is_dir() else []
+    names: list[str] = []
+    # Another job may be swapping the folder.
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        names = os.listdir(directory)
     matches = (re.fullmatch(r"step-([0-9]{9,18})|\.step-([0-9]{9,18})\.previous", n) for n in names)
     return sorted({int(match[1] or match[2]) for match in matches if match})
 
@@ -50,11 +53,12 @@ def steps_in(directory: Path) -> list[int]:
 def find_dump(path: Path) -> Path:
     """The folder with the manifest: `path`, an export's `shards`, or a callback's newest save."""
     found = surviving(path)
+    # These first: a save beside them is older, since it cannot be replaced once they are there.
+    if steps := steps_in(found):
+        return surviving(step_folder(found, steps[-1]))
     for folder in (found, surviving(found / SHARDS)):
         if os.path.lexists(folder / MANIFEST_NAME):
             return folder
-    if steps := steps_in(found):
-        return surviving(step_folder(found, steps[-1]))
     if found.is_dir() and any(map(FILE_NAME.fullmatch, os.listdir(found))):
         raise DumpError(f"{found / MANIFEST_NAME} is missing. Copy the folder again, whole.")
     if found.is_file():

@@ -14,6 +14,7 @@ from keras_sharded_emb.objects.pages import PageCache, PagedFile, RangeFile
 SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "az": "az"}
 # `pathlib` drops one of the two slashes.
 _ADDRESS = re.compile(rf"([a-z][a-z0-9+.-]+)://(.*)|({'|'.join(SCHEMES)}):/(.*)", re.I | re.S)
+_SCHEME_AS_FOLDER = re.compile(rf"\s*({'|'.join(SCHEMES)}):", re.I)
 # S3 takes 1,024 bytes, and a save adds its own names.
 MOST_KEY_BYTES = 850
 STREAM_PAGE_BYTES = 4 << 20
@@ -129,7 +130,7 @@ def locate(place: PlaceLike) -> Place:
     if isinstance(place, Address):
         return place
     if (found := _ADDRESS.fullmatch(os.fsdecode(place))) is None:
-        return Path(place)
+        return _local(Path(place))
     scheme, rest = (found[1] or found[3]).lower(), found[2] or found[4] or ""
     if scheme not in SCHEMES:
         raise ValueError(
@@ -152,3 +153,13 @@ def locate(place: PlaceLike) -> Place:
             f"The key of {address!s:.80}… is too long. Use {MOST_KEY_BYTES} bytes or fewer."
         )
     return address
+
+
+def _local(path: Path) -> Path:
+    """A save there would seem to have worked, and go with the machine."""
+    if any(map(_SCHEME_AS_FOLDER.fullmatch, path.parts)) and not path.exists():
+        raise ValueError(
+            f"{str(path)!r} is a local path that looks like an object store's address. Give the "
+            "address as it is, without os.path.abspath, Path.resolve or a space before it."
+        )
+    return path

@@ -1,31 +1,32 @@
 """Requests to one bucket, through obstore, and errors that hold no credentials."""
 
 import contextlib
-import functools
 import os
 import random
 import re
+import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-Result = TypeVar("Result")
-Item = TypeVar("Item")
+from keras_sharded_emb.objects.requests import REQUESTS_AT_ONCE, pause
 
-# obstore repeats a request for this long, with growing pauses. That is all that a store gets which
-# has never answered, since its address is probably wrong.
-FIRST_SECONDS = 15
-# How long a store that has answered before may throttle or stay away.
-PATIENCE_SECONDS = 180.0
-REQUESTS_AT_ONCE = 8
+Result = TypeVar("Result")
+
+# How long requests are tried again: if the store has never answered, so that its address is
+# probably wrong, and if it has.
+FIRST_SECONDS, PATIENCE_SECONDS = 15.0, 180.0
+QUIET_SECONDS = 5.0
+# obstore's own tries, which Ctrl-C cannot interrupt. They spare a large upload from starting over.
+RETRIES: Any = {"max_retries": 4, "retry_timeout": timedelta(seconds=5)}
 KEYS_IN_A_DELETE = 1000
 PART_BYTES, MOST_PARTS = 16 << 20, 9000
 # The variables by which obstore finds an endpoint and credentials start so.
 _SETTINGS = ("AWS_", "GOOGLE_", "AZURE_")
 _STATUS = re.compile(r"status code: (\d{3})")
+_LATE = re.compile(r"Timeout<|kind: Timeout|TimedOut")
 _CREDENTIALS = (
     "Check the credentials, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and that they "
     "may list, read, write and delete there."
@@ -69,15 +70,25 @@ class Bucket:
                 f'{url} is in an object store. Run: pip install "keras_sharded_emb[cloud]"'
             ) from None
         self.url, self._calls, self._has_answered = url, obstore, False
-        retries: Any = {"retry_timeout": timedelta(seconds=FIRST_SECONDS)}
+        self._is_reported = False
+        for name, value in os.environ.items():
+            # obstore would panic. A file of variables from Windows has carriage returns.
+            if name.startswith("AWS_") and not value.isprintable():
+                raise ObjectStoreError(
+                    f"{name} holds a line end or the like. Set it again without."
+                )
         try:
-            self._store = obstore.store.from_url(url, retry_config=retries)
+            self._store = obstore.store.from_url(url, retry_config=RETRIES)
         except (obstore.exceptions.BaseError, ValueError) as error:
-            raise ObjectStoreError(f"{url} cannot be used: {_summary(error)} {_ENDPOINT}") from None
+            cure = (
+                "A time needs its unit, as in AWS_TIMEOUT=30s."
+                if "Duration" in str(error)
+                else _ENDPOINT
+            )
+            raise ObjectStoreError(f"{url} cannot be used: {_summary(error)} {cure}") from None
 
-    def facts(self, key: str, is_patient: bool = True) -> Facts:
-        request = functools.partial(self._calls.head, self._store, key)
-        return Facts.of(self._ask(key, request, is_patient=is_patient))
+    def facts(self, key: str) -> Facts:
+        return Facts.of(self._ask(key, lambda: self._calls.head(self._store, key)))
 
     def get(self, key: str) -> tuple[bytes, Facts]:
         def request() -> tuple[bytes, Facts]:
@@ -136,18 +147,12 @@ class Bucket:
         for start in range(0, len(keys), KEYS_IN_A_DELETE):
             some(start)
 
-    def _ask(
-        self,
-        key: str,
-        request: Callable[[], Result],
-        in_parts: bool = False,
-        is_patient: bool = True,
-    ) -> Result:
+    def _ask(self, key: str, request: Callable[[], Result], in_parts: bool = False) -> Result:
         """obstore does not repeat all that S3 asks for: RequestTimeout, and answers cut short."""
-        kinds, pause, deadline = self._calls.exceptions, 0.1, None
+        kinds, longest, began = self._calls.exceptions, 0.1, time.monotonic()
         while True:
             try:
-                result, self._has_answered = request(), True
+                result, self._has_answered, self._is_reported = request(), True, False
                 return result
             except (kinds.PreconditionError, kinds.AlreadyExistsError):
                 raise self._changed(key) from None
@@ -159,19 +164,22 @@ class Bucket:
             # An upload in parts is missing when the answer that completed it was lost.
             if is_missing and not (in_parts and status):
                 raise FileNotFoundError(f"{self.url}/{key} does not exist.")
-            deadline = deadline or time.monotonic() + PATIENCE_SECONDS * is_patient
-            may_pass = is_missing or _may_pass(status, text)
-            if not (may_pass and self._has_answered and time.monotonic() < deadline):
+            waited = time.monotonic() - began
+            has_time = waited < (PATIENCE_SECONDS if self._has_answered else FIRST_SECONDS)
+            may_pass = has_time and (is_missing or _may_pass(status, text))
+            if not (may_pass and pause(random.uniform(0, longest))):
                 raise ObjectStoreError(f"{self.url}/{key}: {summary} {self._cure(status, text)}")
-            time.sleep(random.uniform(0, pause))
-            pause = min(2 * pause, 15)
+            if waited > QUIET_SECONDS and not self._is_reported:
+                self._is_reported = True
+                print(f"{self.url}: {summary} Trying again.", file=sys.stderr, flush=True)
+            longest = min(2 * longest, 15 if self._has_answered else 2)
 
     def _cure(self, status: int | None, text: str) -> str:
         if status in (401, 403) or re.search(r"/latest/|Token</Code>", text):
             return _CREDENTIALS
-        if self._has_answered and _may_pass(status, text):
-            return "Trying again did not help. On a slow link, set AWS_TIMEOUT=5m."
-        return _ENDPOINT
+        if not (self._has_answered and _may_pass(status, text)):
+            return _ENDPOINT
+        return "On a slow link, set AWS_TIMEOUT=5m." if _LATE.search(text) else "Try again later."
 
     def _changed(self, key: str) -> ObjectChangedError:
         return ObjectChangedError(
@@ -180,7 +188,6 @@ class Bucket:
 
 
 _buckets: dict[Any, Bucket] = {}
-_threads = ThreadPoolExecutor(REQUESTS_AT_ONCE, "keras_sharded_emb objects")
 _first_user: list[int] = []
 
 
@@ -197,31 +204,6 @@ def bucket_at(url: str) -> Bucket:
     return _buckets.get(key) or _buckets.setdefault(key, Bucket(url))
 
 
-def start(work: Callable[..., Result], *arguments: Any) -> "Future[Result]":
-    """Runs requests beside the caller. They must not wait for others that were started so."""
-    try:
-        return _threads.submit(work, *arguments)
-    except RuntimeError:
-        # A background save may outlast the main thread, and then gets no other.
-        done: Future[Result] = Future()
-        done.set_result(work(*arguments))
-        return done
-
-
-def for_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    started = [start(work, item) for item in items]
-    try:
-        return [each.result() for each in started]
-    finally:
-        settle(started)
-
-
-def settle(started: Iterable["Future[Any]"]) -> None:
-    """Returns once none of them can still write."""
-    for running in [each for each in started if not each.cancel()]:
-        running.exception()
-
-
 def _may_pass(status: int | None, text: str) -> bool:
     if status is None:
         return "HTTP error" in text
@@ -235,4 +217,8 @@ def _summary(error: Exception) -> str:
         told = re.search(r"<Code>(\w+)</Code>\s*<Message>([^<]{0,200})", text)
         words = f" {told[1]} ({told[2].rstrip('.')})" if told else ""
         return f"the store answered {status[1]}{words}."
+    if "HTTP error" in text and "/latest/" not in text:
+        if "ConnectionRefused" in str(error):
+            return "the connection was refused."
+        return "the request timed out." if _LATE.search(str(error)) else "the connection failed."
     return re.sub(r"\?\S*|(?<=://)[^/\s]*@", "", text.partition("<")[0])[:400].rstrip(". \n") + "."

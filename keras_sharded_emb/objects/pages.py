@@ -4,11 +4,10 @@ import collections
 import io
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from keras_sharded_emb.objects.client import start
+from keras_sharded_emb.objects.requests import Pending
 
 ReadRange = Callable[[int, int], memoryview]
 PAGES_AHEAD = 4
@@ -17,7 +16,7 @@ PAGES_AHEAD = 4
 @dataclass
 class _Page:
     size: int
-    data: "Future[memoryview]"
+    data: Pending[memoryview]
     is_accepted: bool = False
 
 
@@ -70,7 +69,9 @@ class PagedFile:
             if not page.is_accepted:
                 self._accept(number, data)
         except BaseException:
-            self._cache.drop((self._name, number))
+            # Requests that go on trying would keep the process from ending.
+            for key in list(self._cache.pages):
+                self._cache.drop(key)
             raise
         page.is_accepted = True
         return data
@@ -79,7 +80,7 @@ class PagedFile:
         if (page := self._cache.pages.get((self._name, number))) is None:
             first = number * self.page_bytes
             last = min(first + self.page_bytes, self.size)
-            page = _Page(last - first, start(self._read, first, last))
+            page = _Page(last - first, Pending(self._read, first, last))
             self._cache.add((self._name, number), page)
         return page
 

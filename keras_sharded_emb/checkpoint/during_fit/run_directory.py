@@ -15,10 +15,11 @@ from keras_sharded_emb.dump import series
 from keras_sharded_emb.dump.errors import DumpError
 from keras_sharded_emb.dump.folders import step_folder
 from keras_sharded_emb.dump.reader import Dump
+from keras_sharded_emb.dump.remote.leases import check_access
 from keras_sharded_emb.dump.series import saved_steps
 from keras_sharded_emb.dump.verification import verify
 from keras_sharded_emb.fit.hooks import Position
-from keras_sharded_emb.objects.address import Place
+from keras_sharded_emb.objects.address import Address, Place
 
 PURPOSE = "fit with the kse.Checkpoint callback"
 BEST, FIT = "best", "fit"
@@ -28,7 +29,13 @@ PROVISIONAL = "provisional"
 
 def has_saves(job: Job, path: Place) -> bool:
     """Only rank 0 looks, since another host might remember that the directory was missing."""
-    return job.all_gather_result(PURPOSE, lambda: job.rank == 0 and bool(saved_steps(path)))[0]
+
+    def look() -> bool:
+        if isinstance(path, Address):
+            check_access(path)
+        return bool(saved_steps(path))
+
+    return job.all_gather_result(PURPOSE, lambda: job.rank == 0 and look())[0]
 
 
 class RunDirectory:

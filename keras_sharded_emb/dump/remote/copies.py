@@ -1,12 +1,9 @@
 """Local copies of what an object store holds."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import shutil
-import time
-import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -20,12 +17,14 @@ from keras_sharded_emb.dump.export_format import DESCRIPTION_NAME, read_descript
 from keras_sharded_emb.dump.folders import SAVES, SHARDS, Replacement, surviving
 from keras_sharded_emb.dump.manifest import MANIFEST_NAME
 from keras_sharded_emb.dump.parsing import read_manifest
+from keras_sharded_emb.dump.remote.claims import claim, remove_unclaimed
 from keras_sharded_emb.dump.remote.index import ROW_OBJECT
 from keras_sharded_emb.dump.remote.saves import HeldObjects, holding_save, read_mark
 from keras_sharded_emb.dump.verification import CURE, Progress, find_problems, verify
 from keras_sharded_emb.objects.address import Address, PlaceLike, locate
-from keras_sharded_emb.objects.client import ObjectChangedError, for_each
+from keras_sharded_emb.objects.client import ObjectChangedError
 from keras_sharded_emb.objects.pages import PageCache, PagedFile, ReadRange
+from keras_sharded_emb.objects.requests import for_each, impatiently
 from keras_sharded_emb.specs.plan import format_bytes
 
 PAGE_BYTES = 8 << 20
@@ -62,21 +61,18 @@ class _ExportCopy:
         self._home.parent.mkdir(exist_ok=True)
         with exclusive(self._home.parent / "lock"):
             self._home.mkdir(exist_ok=True)
-            descriptor = os.open(self._home, os.O_RDONLY)
-            weakref.finalize(self, os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-            _remove_idle(self._home.parent)
+            claim(self._home, self)
+            remove_unclaimed(self._home.parent.iterdir(), IDLE_SECONDS)
         self._folder, self._tag = self._home / "export", ""
         # Those that this process has checked.
         self._sound: set[str] = set()
 
     def update(self) -> Path:
         """Returns the folder, once it holds the newest export. Without news that is one request."""
-        with contextlib.suppress(FileNotFoundError):
-            # A server asks again soon, and must be able to stop meanwhile.
-            facts = self.address.bucket.facts(
-                (self.address / DESCRIPTION_NAME).key, is_patient=False
-            )
+        # A server asks again soon, and must be able to stop meanwhile. A first load waits.
+        manner = impatiently() if self._tag else contextlib.nullcontext()
+        with manner, contextlib.suppress(FileNotFoundError):
+            facts = (self.address / DESCRIPTION_NAME).stat()
             if facts.tag == self._tag and self._folder.exists():
                 os.utime(self._home)
                 return self._folder
@@ -133,7 +129,7 @@ def copy_files(
         if name in reusable:
             files.link_or_copy(reusable[name], folder / name)
     (folder / mark.address.name).write_bytes(mark.content)
-    os.utime(folder / mark.address.name, ns=(mark.address.stat().st_mtime_ns,) * 2)
+    os.utime(folder / mark.address.name, ns=(held.save.committed_ns,) * 2)
 
     def fetch(wanted: list[str]) -> None:
         sources = {folder / x: ((held / x).parts().read, entries[x].size) for x in wanted}
@@ -217,13 +213,3 @@ def _download(
     for_each(one, [path for path, (_, size) in sources.items() if size <= PAGE_BYTES])
     for path in [path for path, (_, size) in sources.items() if size > PAGE_BYTES]:
         one(path)
-
-
-def _remove_idle(copies: Path) -> None:
-    for home in copies.iterdir():
-        if home.is_dir() and time.time() - home.stat().st_mtime > IDLE_SECONDS:
-            descriptor = os.open(home, os.O_RDONLY)
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(home, ignore_errors=True)
-            os.close(descriptor)

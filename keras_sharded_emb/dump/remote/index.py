@@ -1,6 +1,7 @@
 """The index of a save: which objects hold each of its files."""
 
 import re
+import time
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -52,9 +53,12 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class _Index:
+class SaveIndex:
+    """`committed_ns` is finer than a store's own times, and servers number their versions by it."""
+
     format: str
     version: int
+    committed_ns: Annotated[int, Meta(ge=0, le=2**62)]
     files: dict[Name, Entry]
 
 
@@ -80,10 +84,12 @@ def index_address(save: Address, save_id: str) -> Address:
 
 
 def write_index(save: Address, save_id: str, files: dict[str, Entry]) -> None:
-    index_address(save, save_id).write_bytes(msgspec.json.encode(_Index(FORMAT, VERSION, files)))
+    index_address(save, save_id).write_bytes(
+        msgspec.json.encode(SaveIndex(FORMAT, VERSION, time.time_ns(), files))
+    )
 
 
-def read_index(save: Address, save_id: str) -> dict[str, Entry] | None:
+def read_index(save: Address, save_id: str) -> SaveIndex | None:
     address = index_address(save, save_id)
     try:
         document = msgspec.json.decode(address.read_bytes(), type=dict)
@@ -92,7 +98,7 @@ def read_index(save: Address, save_id: str) -> dict[str, Entry] | None:
                 f"{address} has format version {version}, but this release reads version "
                 f"{VERSION}. Upgrade keras_sharded_emb."
             )
-        return msgspec.convert(document, _Index).files
+        return msgspec.convert(document, SaveIndex)
     except FileNotFoundError:
         return None
     except (msgspec.DecodeError, UnicodeError) as error:

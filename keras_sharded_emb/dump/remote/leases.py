@@ -9,6 +9,7 @@ from keras_sharded_emb.dump.folders import SAVES
 from keras_sharded_emb.dump.manifest import new_id
 from keras_sharded_emb.objects.address import Address
 from keras_sharded_emb.objects.client import ObjectStoreError
+from keras_sharded_emb.objects.requests import impatiently
 
 # That of a killed process ends by itself. The margin also covers clocks that differ.
 LEASE_SECONDS, RENEWAL_SECONDS = 600.0, 60.0
@@ -26,14 +27,14 @@ class Lease:
             threading.Thread(target=self._renew, daemon=True).start()
 
     def end(self) -> None:
-        with self._writing, contextlib.suppress(ObjectStoreError):
+        with self._writing, impatiently(), contextlib.suppress(ObjectStoreError):
             if not self._ended.is_set():
                 self._ended.set()
                 self._address.bucket.delete([self._address.key])
 
     def _renew(self) -> None:
         while not self._ended.wait(RENEWAL_SECONDS):
-            with self._writing, contextlib.suppress(ObjectStoreError):
+            with self._writing, impatiently(), contextlib.suppress(ObjectStoreError):
                 if not self._ended.is_set():
                     self._address.write_bytes(b"")
 
@@ -44,6 +45,12 @@ def reader_address(save: Address, save_id: str) -> Address:
 
 def writer_address(save: Address, token: str) -> Address:
     return save / SAVES / f"{token}.writer"
+
+
+def check_access(directory: Address) -> None:
+    """Raises unless objects can be written and deleted there."""
+    (trial := writer_address(directory, new_id())).write_bytes(b"")
+    trial.bucket.delete([trial.key])
 
 
 def is_live(lease: Address) -> bool:

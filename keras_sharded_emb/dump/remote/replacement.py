@@ -15,12 +15,15 @@ from keras_sharded_emb.dump.folders import LITTER, SAVES, SHARDS, Objection, ref
 from keras_sharded_emb.dump.manifest import HEADER_BYTES, MANIFEST_NAME, File, new_id
 from keras_sharded_emb.dump.parsing import read_manifest
 from keras_sharded_emb.dump.remote import index, leases, sweeping
+from keras_sharded_emb.dump.remote.claims import claim, remove_unclaimed
 from keras_sharded_emb.dump.remote.index import ROW_OBJECT, Entry
 from keras_sharded_emb.dump.remote.saves import MARKS, HeldObjects, Mark, ObjectSave, read_mark
 from keras_sharded_emb.dump.remote.uploads import ObjectSinks
 from keras_sharded_emb.objects.address import Address
-from keras_sharded_emb.objects.client import ObjectChangedError, ObjectStoreError, for_each
+from keras_sharded_emb.objects.client import ObjectChangedError, ObjectStoreError
+from keras_sharded_emb.objects.requests import for_each, impatiently
 
+STAGING = "keras_sharded_emb-upload-"
 ONE_JOB = "Let one job at a time write there."
 
 
@@ -36,8 +39,11 @@ class ObjectReplacement:
     ) -> None:
         self.path, self.token = path, token or new_id()
         self._objection = objection or (lambda _: "it is not empty")
-        self._scratch = tempfile.TemporaryDirectory(prefix="keras_sharded_emb-")
+        self._scratch = tempfile.TemporaryDirectory(prefix=STAGING)
         self.staging = Path(self._scratch.name)
+        claim(self.staging, self._scratch)
+        # The delay covers another process's moment between those two lines.
+        remove_unclaimed(self.staging.parent.glob(f"{STAGING}*"), idle_seconds=60)
         self._leases = contextlib.ExitStack()
         self._earlier: Mark | None = None
         self._carried: dict[str, Entry] = {}
@@ -129,7 +135,7 @@ class ObjectReplacement:
     def abandon(self) -> None:
         # Without an answer to the commit, its objects may be the save by now.
         if self._is_prepared and not self._may_have_committed and (self._ids or self._uploaded):
-            with contextlib.suppress(ObjectStoreError):
+            with impatiently(), contextlib.suppress(ObjectStoreError):
                 objects, own = self.path.objects(), tuple(self._ids)
                 sweeping.delete(
                     x
@@ -197,8 +203,8 @@ class ObjectReplacement:
         for name, size in sizes.items():
             if name not in entries or entries[name].size != size:
                 raise ObjectStoreError(
-                    f"{self.path / name} was written, and is not there. Nothing was committed. "
-                    f"Give every rank the same endpoint. {ONE_JOB}"
+                    f"{self.path / name} was written, and is gone, so nothing was committed. "
+                    f"Another job has probably saved there meanwhile. {ONE_JOB}"
                 )
         return entries
 

@@ -25,8 +25,9 @@ from keras_sharded_emb.dump.remote import arrays
 from keras_sharded_emb.dump.remote.index import Entry, entries_of, read_index
 from keras_sharded_emb.dump.remote.leases import Lease, reader_address
 from keras_sharded_emb.objects.address import Address
-from keras_sharded_emb.objects.client import Facts, ObjectStoreError, for_each
+from keras_sharded_emb.objects.client import Facts, ObjectStoreError
 from keras_sharded_emb.objects.pages import PageCache, RangeFile
+from keras_sharded_emb.objects.requests import for_each
 
 MARKS = (DESCRIPTION_NAME, MANIFEST_NAME)
 
@@ -78,21 +79,26 @@ class ObjectSave:
     """One save, with the objects of its files as they are now.
 
     Attributes:
-        entries: Its files. Those whose objects are all there have their present sizes and tags.
+        entries: The files whose objects are all there, with their present sizes and tags.
+        missing: For each other file, an object that is not.
         vouched: The files that the store says are as the save wrote them.
     """
 
     def __init__(self, mark: Mark) -> None:
         self.mark, self.address = mark, mark.address.parent
-        index = read_index(self.address, save_id) if (save_id := mark.id) else None
+        stored = read_index(self.address, save_id) if (save_id := mark.id) else None
+        index, facts = stored.files if stored else None, mark.address.facts
+        self.committed_ns = stored.committed_ns if stored else facts.st_mtime_ns if facts else 0
+        self.missing: dict[str, Address] = {}
         homes = list({self.address, *(x.home(self.address) for x in (index or {}).values())})
         listings = dict(zip(homes, for_each(Address.objects, homes), strict=True))
         self.entries, self.vouched = {}, set()
         for name, entry in (entries_of(listings[self.address]) if index is None else index).items():
             listing = listings[entry.home(self.address)]
-            found = [listing[part].stat() for part in entry.names() if part in listing]
-            if len(found) == len(entry.parts) and name != mark.address.name:
-                parts = [(facts.st_size, facts.tag) for facts in found]
+            if lost := [part for part in entry.names() if part not in listing]:
+                self.missing[name] = entry.home(self.address) / lost[0]
+            elif name != mark.address.name:
+                parts = [(x.st_size, x.tag) for x in (listing[y].stat() for y in entry.names())]
                 self.entries[name] = dataclasses.replace(entry, parts=parts)
                 if index is not None and parts == entry.parts and all(tag for _, tag in parts):
                     self.vouched.add(name)
@@ -127,8 +133,8 @@ class HeldObjects:
     def entry(self) -> Entry:
         if self.inner not in self.save.entries:
             raise DumpError(
-                f"{self} is missing, or a part of it is. Copy it again with `keras-sharded-emb "
-                "copy`, which brings what saves share, or use an earlier save."
+                f"{self.save.missing.get(self.inner, self)} is missing. Copy the save again with "
+                "`keras-sharded-emb copy`, which brings what saves share, or use an earlier one."
             )
         return self.save.entries[self.inner]
 
@@ -223,13 +229,14 @@ def holding_dump(address: Address) -> Iterator[HeldObjects]:
 
 
 def _find_mark(address: Address) -> Mark:
-    while (mark := read_mark(address)) is None:
-        if not (steps := marked_steps(address)):
-            names = [each.name for each in address.iterdir()]
-            reason = f"it has no {MANIFEST_NAME}" if names else "it does not exist"
-            if SAVES in names or any(map(STEP.fullmatch, names)):
-                reason = "no save there has finished"
-            raise FileNotFoundError(f"There is no checkpoint or export at {address}: {reason}.")
+    """A callback's saves are newer than one beside them; see `folders.find_dump`."""
+    while steps := marked_steps(address):
         if mark := read_mark(step_folder(address, steps[-1])):
-            break
-    return mark
+            return mark
+    if mark := read_mark(address):
+        return mark
+    names = [each.name for each in address.iterdir()]
+    reason = f"it has no {MANIFEST_NAME}" if names else "it does not exist"
+    if SAVES in names or any(map(STEP.fullmatch, names)):
+        reason = "no save there has finished"
+    raise FileNotFoundError(f"There is no checkpoint or export at {address}: {reason}.")

@@ -16,7 +16,7 @@ from keras_sharded_emb.dump.remote import index
 from keras_sharded_emb.dump.remote.leases import LEASE, is_live
 from keras_sharded_emb.dump.remote.saves import ObjectSave, has_mark, read_mark
 from keras_sharded_emb.objects.address import Address
-from keras_sharded_emb.objects.client import for_each
+from keras_sharded_emb.objects.requests import for_each
 
 _OURS = re.compile(
     rf"{index.ROW_OBJECT.pattern}|({re.escape(SAVES)}|variables|assets)/.*|{GRAPH_NAME}"
@@ -107,7 +107,9 @@ def _needed_in(directory: Address, but: set[Address]) -> set[Address]:
 
 def _objects_of(folder: Address, save_id: str) -> set[Address] | None:
     """With the index itself, or None if there is none. A damaged one ends the sweep."""
-    if (entries := index.read_index(folder, save_id)) is None:
+    if (found := index.read_index(folder, save_id)) is None:
         return None
-    objects = {entry.home(folder) / name for entry in entries.values() for name in entry.names()}
+    objects = {
+        entry.home(folder) / name for entry in found.files.values() for name in entry.names()
+    }
     return objects | {index.index_address(folder, save_id)}

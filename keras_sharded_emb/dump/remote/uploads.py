@@ -5,12 +5,11 @@ multipart upload allows neither, and a killed one would leave parts that no list
 """
 
 import collections
-from concurrent.futures import Future
 
 from keras_sharded_emb.dump.manifest import HEADER_BYTES
 from keras_sharded_emb.dump.remote.index import part_name
-from keras_sharded_emb.objects import client
 from keras_sharded_emb.objects.address import Address
+from keras_sharded_emb.objects.requests import Pending, settle
 
 OBJECT_BYTES = 16 << 20
 BYTES_IN_FLIGHT = 6 * OBJECT_BYTES
@@ -21,7 +20,7 @@ class ObjectSinks:
 
     def __init__(self, folder: Address) -> None:
         self._folder, self._bytes = folder, 0
-        self._started: collections.deque[tuple[int, Future[None]]] = collections.deque()
+        self._started: collections.deque[tuple[int, Pending[None]]] = collections.deque()
 
     def create(self, name: str) -> "_ObjectSink":
         return _ObjectSink(self, name)
@@ -29,7 +28,7 @@ class ObjectSinks:
     def send(self, name: str, data: bytearray) -> None:
         while self._bytes + len(data) > BYTES_IN_FLIGHT and self._started:
             self._wait_for_one()
-        self._started.append((len(data), client.start((self._folder / name).write_bytes, data)))
+        self._started.append((len(data), Pending((self._folder / name).write_bytes, data)))
         self._bytes += len(data)
 
     def flush(self) -> None:
@@ -37,7 +36,7 @@ class ObjectSinks:
             self._wait_for_one()
 
     def close(self) -> None:
-        client.settle(request for _, request in self._started)
+        settle([request for _, request in self._started])
         self._started.clear()
 
     def _wait_for_one(self) -> None:

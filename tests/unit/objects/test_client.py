@@ -1,27 +1,39 @@
 """Addresses, and what the client does when the store, the network or the settings are bad."""
 
 import multiprocessing
+import os
+import signal
 import socket
+import subprocess
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
 
 import pytest
 from support import object_server as server
+from support.dump_builders import random_rows, write_dump
 
 import keras_sharded_emb as kse
 from keras_sharded_emb.cli.main import main
+from keras_sharded_emb.dump.remote.replacement import STAGING
 from keras_sharded_emb.objects import client
 from keras_sharded_emb.objects.address import Address, locate
 from keras_sharded_emb.objects.client import ObjectChangedError, ObjectStoreError
+from keras_sharded_emb.objects.requests import for_each
 
 
-def test_what_is_an_address():
+def test_what_is_an_address(tmp_path):
     for text in ("s3://b/run/x", "S3://b/run//x/", "s3a://b/./run/x", Path("s3://b/run") / "x"):
         assert locate(text) == Address("s3://b", "run/x")
-    for text in ("s3", "./s3:/b", "run/s3://b", "c:/x"):
+    for text in ("s3", "c:/x", "run/s3:b"):
         assert locate(text) == Path(text)
+    (tmp_path / "s3:" / "old").mkdir(parents=True)
+    assert locate(tmp_path / "s3:" / "old").is_dir()
+    for text in (" s3://b/x", Path("s3://b/x").resolve()):
+        with pytest.raises(ValueError, match="looks like"):
+            locate(text)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +73,7 @@ def test_without_the_library_the_extra_is_named(monkeypatch, tmp_path, capsys):
 def test_a_key_stays_text_and_listings_go_past_a_page(proxy):
     folder = locate(f"{proxy.root}/a b/é?#%41*[1]+&<x>")
     names = [f"{number:04}" for number in range(1100)]
-    client.for_each(lambda name: (folder / name).write_bytes(b"x"), names)
+    for_each(lambda name: (folder / name).write_bytes(b"x"), names)
     assert f"{folder.key}/0000" in proxy.received
     assert list(folder.objects()) == [each.name for each in folder.iterdir()] == names
     folder.bucket.delete([each.key for each in folder.iterdir()])
@@ -120,7 +132,35 @@ def test_refusals_name_the_cure_and_no_credential(proxy, monkeypatch):
         deaf.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         start = time.monotonic()
-        assert "AWS_ENDPOINT_URL" in refusal(proxy.root) and time.monotonic() - start < 30
+        assert "refused" in (text := refusal(proxy.root)) and "AWS_ENDPOINT_URL" in text
+        assert time.monotonic() - start < 30
+    monkeypatch.setenv("AWS_TIMEOUT", "30")
+    assert "AWS_TIMEOUT=30s" in refusal(proxy.root)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", f"{server.KEY_ID}\r")
+    assert "AWS_ACCESS_KEY_ID holds a line end" in refusal(proxy.root)
+
+
+def test_ctrl_c_ends_a_copy_while_the_store_is_away(proxy, tmp_path):
+    write_dump(tmp_path / "dump", {"t": ("mod", random_rows(range(4)))})
+    (stale := tmp_path / f"{STAGING}killed").mkdir()
+    os.utime(stale, (0, 0))
+    is_away = threading.Event()
+
+    def choose(request):
+        if request.key.endswith(".npy"):
+            is_away.set()
+        return "drop request" if is_away.is_set() else None
+
+    proxy.choose = choose
+    command = [sys.executable, "-m", "keras_sharded_emb", "copy", tmp_path / "dump", proxy.root]
+    with subprocess.Popen(command, env={**os.environ, "TMPDIR": str(tmp_path)}) as process:
+        try:
+            assert is_away.wait(60)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 130
+        finally:
+            process.kill()
+    assert os.listdir(tmp_path) == ["dump"]
 
 
 def test_a_fork_is_refused_and_its_parent_goes_on(proxy):

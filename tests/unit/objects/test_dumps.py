@@ -22,9 +22,9 @@ from keras_sharded_emb.dump.places import holding, replacing
 from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.dump.remote import leases
 from keras_sharded_emb.dump.verification import verify
-from keras_sharded_emb.objects import client
 from keras_sharded_emb.objects.address import locate
 from keras_sharded_emb.objects.client import ObjectStoreError
+from keras_sharded_emb.objects.requests import for_each
 
 
 def tables(seed, count=20):
@@ -191,10 +191,17 @@ def test_an_index_cannot_lead_a_copy_out_of_its_folder(proxy, tmp_path, capsys):
     assert "is damaged" in capsys.readouterr().err and not list(tmp_path.iterdir())
 
 
+def test_a_callbacks_saves_are_newer_than_one_beside_them(proxy, tmp_path):
+    for root in (proxy.root, tmp_path):
+        write_dump(f"{root}/run", tables(0))
+        write_dump(f"{root}/run/step-000000005", tables(1))
+        assert read(f"{root}/run") == expected(1)
+
+
 def test_a_folder_that_another_tool_uploaded(proxy, tmp_path):
     write_dump(tmp_path / "dump", tables(0))
     files = list((tmp_path / "dump").iterdir())
-    client.for_each(lambda x: (locate(proxy.root) / x.name).write_bytes(x.read_bytes()), files)
+    for_each(lambda x: (locate(proxy.root) / x.name).write_bytes(x.read_bytes()), files)
     assert read(proxy.root) == expected(0)
     write_dump(proxy.root, tables(1), incremental=True)
     assert read(proxy.root) == expected(1) and not unneeded(proxy.root)

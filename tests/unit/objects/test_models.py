@@ -74,6 +74,11 @@ def test_a_run_shares_objects_cleans_up_and_goes_back_past_damage(proxy, monkeyp
                 needed |= {x.home(folder) / name for x in entries for name in x.names()}
         return {x for name, x in run.objects().items() if ".npy" in name} - needed
 
+    proxy.choose = lambda x: "deny" if x.method == "POST" else None
+    with pytest.raises(OSError, match="AccessDenied"):
+        fit(1, keep=1)
+    proxy.choose = lambda _: None
+    assert not saved_steps(run)
     killed = run / "step-000000001"
     leases.writer_address(killed, "0" * 16).write_bytes(b"")
     (leftover := killed / f"{'0' * 16}-0-0.npy").write_bytes(b"x")
@@ -179,7 +184,7 @@ def test_the_readers_give_what_local_files_do(proxy, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(content)
     reads = [(kse.data.read_parquet, x) for x in ("t", "t/*", "t/day=?/*.parquet", "t/day=2")]
-    reads += [(kse.data.read_csv, x) for x in ("c", "c/one[1].csv", "c/**/*.csv*", "c/**")]
+    reads += [(kse.data.read_csv, x) for x in ("c", "c/one[1].csv", "c/**/*.csv*", "c/**", "c/*/")]
     for reader, pattern in [*reads, (kse.data.read_libsvm, "s/*")]:
         local, remote = (str(list(reader(f"{x}/{pattern}", 4))) for x in (tmp_path, proxy.root))
         assert remote == local and "numpy=" in local, pattern
