@@ -127,7 +127,13 @@ def _compiler(path: str | None) -> Finding:
 
 def _kernels(environment: dict[str, Any]) -> Finding:
     name = environment["kernels"]
-    if name == "native" or environment["gpus"]:
+    if name == "cuda":
+        cure = "They have not trained on any GPU yet. Compare a short run with the portable ones."
+        return Finding("Kernels", "cuda, which match the portable ones on this GPU", "note", cure)
+    if name == "portable" and environment["gpus"]:
+        cure = "KERAS_SHARDED_EMB_KERNELS=cuda tries the experimental CUDA ones, which need nvcc."
+        return Finding("Kernels", name, "ok", cure)
+    if name == "native":
         return Finding("Kernels", name)
     reasons = "\n".join(environment["kernel_warnings"])
     cure = reasons or "Unset KERAS_SHARDED_EMB_KERNELS to use the native ones."

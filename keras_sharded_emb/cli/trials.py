@@ -28,6 +28,8 @@ def run_trial(
             command = [*launcher, "--start-timeout", str(TIME_LIMIT_SECONDS), *command]
         # The checks stay on the processor, since there may be fewer GPUs than ranks.
         devices = {} if name == "environment" else {"CUDA_VISIBLE_DEVICES": "-1"}
+        if devices and os.environ.get("KERAS_SHARDED_EMB_KERNELS") == "cuda":
+            devices["KERAS_SHARDED_EMB_KERNELS"] = ""
         with started(command, {**os.environ, **devices, "TF_CPP_MIN_LOG_LEVEL": "3"}) as process:
             try:
                 output = process.communicate(timeout=seconds)[0]

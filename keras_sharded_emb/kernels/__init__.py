@@ -1,4 +1,4 @@
-"""Two kernel sets behind one interface, and the choice between them."""
+"""Three kernel sets behind one interface, and the choice between them."""
 
 import functools
 import os
@@ -6,6 +6,7 @@ import warnings
 
 import tensorflow as tf
 
+from keras_sharded_emb.kernels.cuda import loading
 from keras_sharded_emb.kernels.interface import Kernels
 from keras_sharded_emb.kernels.native.build import BuildError
 from keras_sharded_emb.kernels.native.kernels import NativeKernels
@@ -37,10 +38,15 @@ def for_disk(subject: str) -> Kernels:
         ) from error
 
 
-def active_kernels() -> str:
-    """Returns `"native"` or `"portable"`: the kernels that new tables use.
+def for_host_memory() -> Kernels:
+    """The CUDA kernels reach only a GPU's memory, and the portable ones follow each table."""
+    return _load("portable") if (chosen := active()).name == "cuda" else chosen
 
-    The first call builds the native kernels if they are not cached. It takes no arguments,
+
+def active_kernels() -> str:
+    """Returns `"native"`, `"portable"` or `"cuda"`: the kernels that new tables use.
+
+    The first call builds the kernels if they are not cached. It takes no arguments,
     and any rank may call it alone.
     """
     return active().name
@@ -48,8 +54,10 @@ def active_kernels() -> str:
 
 @functools.cache
 def _load(choice: str) -> Kernels:
-    if choice not in ("", "native", "portable"):
-        raise ValueError(f'{KERNELS_VARIABLE} is "{choice}". Use "native" or "portable".')
+    if choice not in ("", "native", "portable", "cuda"):
+        raise ValueError(f'{KERNELS_VARIABLE} is "{choice}". Use "native", "portable" or "cuda".')
+    if choice == "cuda":
+        return _checked_cuda_kernels()
     if choice == "portable" or (not choice and tf.config.get_visible_devices("GPU")):
         return PortableKernels()
     try:
@@ -64,3 +72,13 @@ def _load(choice: str) -> Kernels:
             stacklevel=2,
         )
         return PortableKernels()
+
+
+def _checked_cuda_kernels() -> Kernels:
+    try:
+        return loading.checked_kernels()
+    except (BuildError, OSError, tf.errors.OpError) as error:
+        raise RuntimeError(
+            f"The CUDA kernels are not available: {str(error).rstrip('.')}. Or unset "
+            f"{KERNELS_VARIABLE}."
+        ) from error

@@ -40,7 +40,10 @@ def build_stores(
     for table in on_disk:
         check_folder(table)
     # Built before any collective, since a rank may have to compile.
-    chosen = kernels.for_disk(on_disk[0].label) if on_disk else kernels.active()
+    if on_disk:
+        chosen = kernels.for_disk(on_disk[0].label)
+    else:
+        chosen = kernels.for_host_memory() if any(x.host_memory for x in uses) else kernels.active()
     stores: dict[Table, Store] = {}
     for table, seed in zip(uses, _seeds(job, list(uses)), strict=True):
         label = f"Table {quoted(table.name or layer_name)}"

@@ -135,10 +135,15 @@ class Launch:
 
 def _run_cases(modules, folder, chosen):
     import keras
+    import tensorflow as tf
 
     import keras_sharded_emb as kse
     from keras_sharded_emb.distributed.job import current_job
 
+    if os.environ.get(
+        "KERAS_SHARDED_EMB_KERNELS"
+    ) == "cuda" and not tf.config.list_physical_devices("GPU"):
+        importlib.import_module("support.cuda_host").install()
     kse.init(timeout=float(os.environ.get("KERAS_SHARDED_EMB_TIMEOUT", 240)))
     for module in modules.split(","):
         for name in case_names(module):

@@ -13,6 +13,8 @@ from keras_sharded_emb.distributed.job import current_job
 
 TENS = np.arange(10.0, 70.0, 10.0)[:, None]
 COMBINERS = ("sum", "mean", "sqrtn")
+# In a process that was started with them, the CUDA kernels take the portable ones' turns.
+IS_CUDA = os.environ.get("KERAS_SHARDED_EMB_KERNELS") == "cuda"
 
 
 def kernel_sets():
@@ -24,6 +26,7 @@ def kernel_sets():
 
 @contextlib.contextmanager
 def using_kernels(name):
+    name = "cuda" if name == "portable" and IS_CUDA else name
     with mock.patch.dict(os.environ, KERAS_SHARDED_EMB_KERNELS=name):
         assert kse.active_kernels() == name
         yield

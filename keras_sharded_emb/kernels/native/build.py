@@ -3,9 +3,12 @@
 import hashlib
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from keras_sharded_emb.cache import cache_folder, exclusive
@@ -13,10 +16,13 @@ from keras_sharded_emb.cache import cache_folder, exclusive
 SOURCES = Path(__file__).parent
 # Without contraction a sum has the same bits whichever vector instructions compute it.
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+SUFFIXES = (".cc", ".cu", ".h", ".options")
+# From the library's path and a scratch folder to the commands that make it.
+Commands = Callable[[Path, Path], list[list[str]]]
 
 
 class BuildError(RuntimeError):
-    """The native kernels cannot be built here."""
+    """Kernels cannot be built here."""
 
 
 def find_compiler() -> str | None:
@@ -32,13 +38,23 @@ def processor_flags() -> list[str]:
     return ["-mcpu=native"]
 
 
-def library_path() -> Path:
-    """Returns the cached library, building it if need be. Ranks that start together take turns."""
+def required_compiler() -> str:
+    if (compiler := find_compiler()) is None:
+        raise BuildError("no C++ compiler was found. Install g++ or clang++, or name one in CXX")
+    return compiler
+
+
+def tensorflow_identity() -> object:
     import tensorflow as tf
 
-    identity = (tf.__version__, tf.__git_version__, tf.sysconfig.get_build_info())
+    return tf.__version__, tf.__git_version__, tf.sysconfig.get_build_info()
+
+
+def library_path() -> Path:
+    import tensorflow as tf
+
     flags = tf.sysconfig.get_compile_flags(), tf.sysconfig.get_link_flags()
-    return _built(f"kernels-{tf.__version__}", "library.cc", identity, *flags)
+    return _built(f"kernels-{tf.__version__}", "library.cc", tensorflow_identity(), *flags)
 
 
 def serving_library_path() -> Path:
@@ -46,31 +62,43 @@ def serving_library_path() -> Path:
     return _built("serving", "serving.cc", (), [], [])
 
 
-def _built(stem: str, source: str, identity: object, *flags: list[str]) -> Path:
-    digest = hashlib.sha256(repr((identity, _processor(), FLAGS)).encode())
-    for path in sorted([*SOURCES.rglob("*.cc"), *SOURCES.rglob("*.h")]):
+def cached(stem: str, identity: object, folders: list[Path], what: str, commands: Commands) -> Path:
+    """Returns a library, building it if need be. Ranks that start together take turns."""
+    digest = hashlib.sha256(repr(identity).encode())
+    for path in sorted(x for folder in folders for x in folder.rglob("*") if x.suffix in SUFFIXES):
         digest.update(path.read_bytes())
     library = cache_folder() / f"{stem}-{digest.hexdigest()[:16]}.so"
     if not library.exists():
         with exclusive(library.with_suffix(".lock")):
             if not library.exists():
-                _compile(library, source, *flags)
+                _compile(library, what, commands)
     return library
 
 
-def _compile(library: Path, source: str, compile_flags: list[str], link_flags: list[str]) -> None:
-    compiler = find_compiler()
-    if compiler is None:
-        raise BuildError("no C++ compiler was found. Install g++ or clang++, or name one in CXX")
-    print("keras_sharded_emb: building the native kernels, once...", file=sys.stderr, flush=True)
-    partial = library.with_suffix(".partial")
-    command = [compiler, *FLAGS, *processor_flags(), "-shared", "-fPIC", "-DNDEBUG", "-w"]
-    command += [*compile_flags, str(SOURCES / source), "-o", str(partial), *link_flags]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        log = library.with_suffix(".log")
-        log.write_text(" ".join(command) + "\n" + result.stderr)
-        raise BuildError(f"{compiler} failed; its output is in {log}. It must support C++17")
+def _built(
+    stem: str, source: str, identity: object, compiling: list[str], linking: list[str]
+) -> Path:
+    def commands(library: Path, _: Path) -> list[list[str]]:
+        options = [*FLAGS, *processor_flags(), "-shared", "-fPIC", "-DNDEBUG", "-w", *compiling]
+        return [
+            [required_compiler(), *options, str(SOURCES / source), "-o", str(library), *linking]
+        ]
+
+    return cached(stem, (identity, _processor(), FLAGS), [SOURCES], "native kernels", commands)
+
+
+def _compile(library: Path, what: str, commands: Commands) -> None:
+    partial, log = library.with_suffix(".partial"), library.with_suffix(".log")
+    with tempfile.TemporaryDirectory() as scratch:
+        steps = commands(partial, Path(scratch))
+        print(f"keras_sharded_emb: building the {what}, once...", file=sys.stderr, flush=True)
+        with open(log, "w") as output:
+            for step in steps:
+                print(shlex.join(step), file=output, flush=True)
+                if subprocess.run(step, stdout=output, stderr=output, check=False).returncode:
+                    raise BuildError(
+                        f"{step[0]} failed; its output is in {log}. It must support C++17"
+                    )
     partial.replace(library)
 
 

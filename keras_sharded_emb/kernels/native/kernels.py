@@ -27,14 +27,17 @@ from keras_sharded_emb.kernels.interface import (
 )
 from keras_sharded_emb.kernels.native.build import library_path
 from keras_sharded_emb.kernels.native.disk import DiskRows, on_disk
+from keras_sharded_emb.kernels.native.op_inputs import (
+    FusedUpdates,
+    bag_inputs,
+    like,
+    partition_numbers,
+    shaped,
+)
 from keras_sharded_emb.kernels.portable.rows import numbered
 from keras_sharded_emb.kernels.portable.update import apply_rule
-from keras_sharded_emb.kernels.rules import NATIVE_RULES
 from keras_sharded_emb.specs.layout import Column
 from keras_sharded_emb.specs.partition import Partition
-
-# The order of `Partition::Kind` in core/route.h.
-PARTITION_KINDS = ("mod", "div", "hash")
 
 
 class _InMessage(NamedTuple):
@@ -54,17 +57,14 @@ class NativeKernels:
         self._ops = tf.load_op_library(str(library_path()))
 
     def find_bad_id(self, ids: list[tf.Tensor], limits: list[int]) -> tf.Tensor:
-        return _shaped(self._ops.kse_find_bad_id(ids=ids, limits=limits), 2)
+        return shaped(self._ops.kse_find_bad_id(ids=ids, limits=limits), 2)
 
     def route(self, features: list[Bags], forms: list[RequestForm], fault: tf.Tensor) -> Routes:
-        numbers: list[int] = []
-        for partition, may_merge, *_ in forms:
-            numbers += [PARTITION_KINDS.index(partition.kind), partition.rows, partition.num_shards]
-            numbers += [partition.ranks, partition.first_rank, int(may_merge)]
+        numbers = [x for form in forms for x in partition_numbers(form.partition, form.may_merge)]
         words, lengths, asked, feature_words, answers = self._ops.kse_route(
-            **_bag_inputs(features), fault=fault, partitions=numbers, forms=_form_numbers(forms)
+            **bag_inputs(features), fault=fault, partitions=numbers, forms=_form_numbers(forms)
         )
-        messages = Messages(_shaped(words, None), _shaped(lengths, forms[0].partition.ranks))
+        messages = Messages(shaped(words, None), shaped(lengths, forms[0].partition.ranks))
         return Routes(messages, asked, feature_words, answers)
 
     def read_requests(self, arrived: Messages, forms: list[RequestForm]) -> Requests:
@@ -75,36 +75,36 @@ class NativeKernels:
             with_splits=sum(form.has_splits for form in forms),
             with_weights=sum(form.has_weights for form in forms),
         )
-        splits, weights = ((_shaped(tensor, None) for tensor in tensors) for tensors in lists)
+        splits, weights = ((shaped(tensor, None) for tensor in tensors) for tensors in lists)
         features = [
             Bags(
-                _shaped(own_keys, None),
+                shaped(own_keys, None),
                 next(splits) if form.has_splits else None,
                 next(weights) if form.has_weights else None,
             )
             for own_keys, form in zip(keys, forms, strict=True)
         ]
-        return Requests(features, served, _shaped(faults, forms[0].partition.ranks, 2))
+        return Requests(features, served, shaped(faults, forms[0].partition.ranks, 2))
 
     def write_texts(
         self, texts: tf.Tensor, homes: tf.Tensor, partition: Partition, sender: int
     ) -> tuple[tf.Tensor, Messages]:
         numbers = [partition.num_shards, partition.ranks, partition.first_rank]
         tickets, words, lengths = self._ops.kse_write_texts(texts, homes, numbers, sender)
-        messages = Messages(_shaped(words, None), _shaped(lengths, partition.ranks))
-        return _shaped(tickets, None), messages
+        messages = Messages(shaped(words, None), shaped(lengths, partition.ranks))
+        return shaped(tickets, None), messages
 
     def read_texts(self, arrived: Messages, keys: tf.Tensor, ranks: int) -> tf.Tensor:
-        return _shaped(self._ops.kse_read_texts(*arrived, keys), None)
+        return shaped(self._ops.kse_read_texts(*arrived, keys), None)
 
     def pool_packed(self, tables: list[Shards], features: list[Bags], served: Pieces) -> Packed:
         others, lengths, own = self._ops.kse_pool_packed(
             **_piece_inputs(served),
             variables=_handles(tables),
-            **_bag_inputs(features),
+            **bag_inputs(features),
             shard_counts=list(map(_shard_count, tables)),
         )
-        return Packed(Messages(_shaped(others, None), _shaped(lengths, None)), own, served)
+        return Packed(Messages(shaped(others, None), shaped(lengths, None)), own, served)
 
     def combine_packed(self, arrived: Packed, routes: Routes) -> list[tf.Tensor]:
         widths = arrived.pieces.widths
@@ -115,7 +115,7 @@ class NativeKernels:
             own=arrived.own,
             features=len(widths),
         )
-        return [_shaped(tensor, None, width) for tensor, width in zip(sums, widths, strict=True)]
+        return [shaped(tensor, None, width) for tensor, width in zip(sums, widths, strict=True)]
 
     def spread_packed(
         self, gradients: dict[int, tf.Tensor], routes: Routes, asked: Pieces, scale: tf.Tensor
@@ -127,7 +127,7 @@ class NativeKernels:
             gradients=list(gradients.values()),
             chosen=list(gradients),
         )
-        return Packed(Messages(_shaped(others, None), _shaped(lengths, None)), own, asked)
+        return Packed(Messages(shaped(others, None), shaped(lengths, None)), own, asked)
 
     def unpack(self, arrived: Packed) -> list[Any]:
         widths = arrived.pieces.widths
@@ -136,91 +136,78 @@ class NativeKernels:
     def pool(self, tables: list[Shards], features: list[Bags]) -> list[tf.Tensor]:
         sums = self._ops.kse_pool(
             variables=_handles(tables),
-            **_bag_inputs(features),
+            **bag_inputs(features),
             shard_counts=list(map(_shard_count, tables)),
             widths=[shards[0].shape[1] for shards in tables],
         )
-        return _like(sums, [shards[0] for shards in tables])
+        return like(sums, [shards[0] for shards in tables])
 
     def combine(self, sources: list[tf.Tensor], features: list[Bags]) -> list[tf.Tensor]:
-        return _like(self._ops.kse_combine(sources=sources, **_bag_inputs(features)), sources)
+        return like(self._ops.kse_combine(sources=sources, **bag_inputs(features)), sources)
 
     def spread(
         self, gradients: list[Gradient], counts: tf.Tensor, scale: tf.Tensor
     ) -> list[tf.Tensor]:
         values = [gradient.values for gradient in gradients]
-        bags = _bag_inputs([gradient.bags for gradient in gradients])
+        bags = bag_inputs([gradient.bags for gradient in gradients])
         spread = self._ops.kse_spread(counts=counts, scale=scale, gradients=values, **bags)
-        return _like(spread, values)
+        return like(spread, values)
 
     def pack_replicas(
         self, tables: list[list[Gradient]], shapes: list[tuple[int, int]], scale: tf.Tensor
     ) -> tf.Tensor:
         counts = [rows for rows, _ in shapes]
         flat = self._ops.kse_pack_replicas(scale=scale, **_gradient_inputs(tables), rows=counts)
-        return _shaped(flat, sum(rows * (width + 1) for rows, width in shapes))
+        return shaped(flat, sum(rows * (width + 1) for rows, width in shapes))
 
     def unpack_replicas(self, flat: tf.Tensor, shapes: list[tuple[int, int]]) -> list[Gradient]:
         rows, widths = zip(*shapes, strict=True)
         found = self._ops.kse_unpack_replicas(flat, rows=rows, widths=widths, tables=len(shapes))
         return [
-            Gradient(Bags(_shaped(addresses, None), gaps=True), _shaped(values, None, width))
+            Gradient(Bags(shaped(addresses, None), gaps=True), shaped(values, None, width))
             for addresses, values, width in zip(*found, widths, strict=True)
         ]
 
     def merge(self, tables: list[list[Gradient]]) -> list[Gradient]:
         addresses, sums = self._ops.kse_merge(**_gradient_inputs(tables), tables=len(tables))
-        sums = _like(sums, [gradients[0].values for gradients in tables])
+        sums = like(sums, [gradients[0].values for gradients in tables])
         return [
-            Gradient(Bags(_shaped(found, None)), values)
+            Gradient(Bags(shaped(found, None)), values)
             for found, values in zip(addresses, sums, strict=True)
         ]
 
     def update(self, updates: list[Update]) -> tf.Tensor:
-        fused, places, rules, settings, spoiled = [], [], [], [], []
-        known: dict[tuple[Any, ...], Any] = {}
-        for place, update in enumerate(updates):
-            # Most tables share their optimizer, and so the few ops that give its settings.
-            key = (update.rule, update.rate.ref(), update.step.ref())
-            if key not in known:
-                known[key] = _rule_and_settings(update)
-            if known[key] is None:
-                spoiled.append(numbered(place, apply_rule(update, *self.merge([update.gradients]))))
-                continue
-            fused.append(update)
-            places.append(place)
-            rules.append(known[key][0])
-            settings.append(known[key][1])
-        if fused:
+        fused, spoiled = FusedUpdates.among(updates), []
+        for place in sorted(set(range(len(updates))) - set(fused.places)):
+            merged = self.merge([updates[place].gradients])[0]
+            spoiled.append(numbered(place, apply_rule(updates[place], merged)))
+        if fused.updates:
             found = self._ops.kse_update(
-                settings=tf.stack(settings),
-                step=next((x.rounding.step for x in fused if x.rounding), 0),
-                variables=_handles([x for update in fused for x in _variables_of(update)]),
-                **_gradient_inputs([update.gradients for update in fused]),
-                rules=rules,
-                shard_counts=[_shard_count(update.rows) for update in fused],
-                details=[x for update in fused for x in _details_of(update)],
+                settings=tf.stack(fused.settings),
+                step=fused.step,
+                variables=_handles([x for update in fused.updates for x in _variables_of(update)]),
+                **_gradient_inputs([update.gradients for update in fused.updates]),
+                rules=fused.rules,
+                shard_counts=[_shard_count(update.rows) for update in fused.updates],
+                details=[x for update in fused.updates for x in _details_of(update)],
             )
-            if not spoiled:
-                return _shaped(found, None, 2)
-            own_places = tf.gather(tf.constant(places, tf.int64), found[:, 0])
-            spoiled.append(tf.stack([own_places, found[:, 1]], 1))
-        return tf.concat(spoiled, 0)
+            spoiled.append(fused.renumbered(found))
+        return tf.concat(spoiled, 0) if spoiled[1:] else spoiled[0]
 
     def keep_best(
         self, best: BestRows, queries: tf.Tensor, rows: tf.Tensor, ids: tf.Tensor, excluded: Bags
     ) -> BestRows:
         found = self._ops.kse_keep_best(*best, queries, rows, ids, excluded.ids, excluded.splits)
-        return BestRows(*(_shaped(each, None, None) for each in found))
+        return BestRows(*(shaped(each, None, None) for each in found))
 
     def add_exp_sums(self, sums: ExpSums, block: ScoredBlock) -> ExpSums:
         peak, total, rows = self._ops.kse_add_exp_sums(*block, *sums)
-        return ExpSums(_shaped(peak, None), _shaped(total, None), _shaped(rows, None, None))
+        return ExpSums(shaped(peak, None), shaped(total, None), shaped(rows, None, None))
 
     def softmax_gradient(
         self, block: ScoredBlock, peak: tf.Tensor, weighed: tf.Tensor
     ) -> tf.Tensor:
-        return _like([self._ops.kse_softmax_gradient(*block, peak, weighed)], [weighed])[0]
+        return like([self._ops.kse_softmax_gradient(*block, peak, weighed)], [weighed])[0]
 
     def new_shard(self, ids: range, column: Column, seed: int, initial: Uniform) -> tf.Variable:
         layout = (len(ids), column.width, ids.start, ids.step, seed)
@@ -241,7 +228,7 @@ class NativeKernels:
     ) -> tuple[tf.Tensor, tf.Tensor]:
         variables = _handles([[table.index, table.size], table.keys, table.texts or []])
         ids, crowded = self._ops.kse_identify(texts, homes, variables, create)
-        return _shaped(ids, None), _shaped(crowded, None)
+        return shaped(ids, None), shaped(crowded, None)
 
     def find_rows(
         self, tables: list[KeyedRows], wanted: list[Wanted], create: bool
@@ -264,7 +251,7 @@ class NativeKernels:
             offsets=[table.initial.offset for table in tables],
             scales=[table.initial.scale for table in tables],
         )
-        return [_shaped(found, None) for found in addresses]
+        return [shaped(found, None) for found in addresses]
 
     def reindex(self, table: KeyedRows, removed: tf.Tensor, moved: tf.Tensor) -> None:
         self._ops.kse_reindex(removed, moved, _handles([[table.index, table.size], table.keys]))
@@ -280,7 +267,7 @@ class NativeKernels:
 
     def lowest(self, ranking: Ranking, count: tf.Tensor) -> tf.Tensor:
         variables = _handles([[ranking.tree, ranking.size], *ranking.scores])
-        return _shaped(self._ops.kse_lowest(count, variables), None, 4)
+        return shaped(self._ops.kse_lowest(count, variables), None, 4)
 
 
 def _new_holder() -> tf.Variable:
@@ -303,27 +290,9 @@ def _shard_count(shards: Shards) -> int:
     return 0 if on_disk(shards) else len(shards)
 
 
-def _rule_and_settings(update: Update) -> tuple[int, tf.Tensor] | None:
-    form = update.rule.native(update.rate, update.step)
-    if form is None:
-        return None
-    decay = update.rate * (update.rule.weight_decay or 0.0)
-    numbers = (update.rate, decay, *form.settings, 0.0, 0.0, 0.0, 0.0)[:6]
-    return NATIVE_RULES.index(form.name), tf.stack([tf.cast(n, tf.float32) for n in numbers])
-
-
 def _handles(columns: list[Shards]) -> list[tf.Tensor]:
     variables = (disk.variables if (disk := on_disk(x)) else x for x in columns)
     return [variable.handle for each in variables for variable in each]
-
-
-def _bag_inputs(features: list[Bags]) -> dict[str, list[tf.Tensor]]:
-    no_splits, no_weights = tf.constant([], tf.int64), tf.constant([], tf.float32)
-    return {
-        "ids": [bags.ids for bags in features],
-        "splits": [no_splits if bags.splits is None else bags.splits for bags in features],
-        "weights": [no_weights if bags.weights is None else bags.weights for bags in features],
-    }
 
 
 def _form_numbers(forms: list[RequestForm]) -> list[int]:
@@ -352,7 +321,7 @@ def _gradient_inputs(tables: list[list[Gradient]]) -> dict[str, Any]:
             packed_widths += values.packed.pieces.widths
         places.append(starts[id(values.packed)] + values.feature)
     return {
-        **_bag_inputs([gradient.bags for gradient in flat]),
+        **bag_inputs([gradient.bags for gradient in flat]),
         "gradients": matrices,
         "counts": [packed.pieces.counts for packed in messages],
         "others": [packed.messages.values for packed in messages],
@@ -363,15 +332,3 @@ def _gradient_inputs(tables: list[list[Gradient]]) -> dict[str, Any]:
         "packed_widths": packed_widths,
         "rank": messages[0].pieces.own_rank if messages else 0,
     }
-
-
-def _shaped(tensor: tf.Tensor, *shape: int | None) -> tf.Tensor:
-    tensor.set_shape(shape)
-    return tensor
-
-
-def _like(tensors: list[tf.Tensor], models: list[Any]) -> list[tf.Tensor]:
-    """Declares each tensor a matrix as wide as its model."""
-    return [
-        _shaped(tensor, None, model.shape[1]) for tensor, model in zip(tensors, models, strict=True)
-    ]

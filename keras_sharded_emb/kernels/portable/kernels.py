@@ -1,10 +1,8 @@
 """The portable kernel set. `interface.Kernels` says what each method does."""
 
-import functools
 import weakref
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.internals.graphs import call_python
@@ -142,7 +140,7 @@ class PortableKernels:
         return shard
 
     def reserve(self, shards: Shards, size: tf.Tensor, fill: Any) -> None:
-        _reserve(shards, size, fill, [])
+        rows.reserve_in_turn(shards, size, fill, [])
 
     def new_index(self) -> Any:
         with tf.device("/CPU:0"):
@@ -202,7 +200,7 @@ def _create(tables: list[KeyedRows], wanted: list[Wanted]) -> None:
         before = table.size.read_value()
         after = before + tf.size(fresh, tf.int64)
         for shards, fill in [(table.keys, 0), *table.others, (table.texts, b""), (table.rows, 0)]:
-            done = _reserve(shards or [], after, fill, done)
+            done = rows.reserve_in_turn(shards or [], after, fill, done)
         values = None
         if table.rows is not None:
             values = _initial_rows(fresh, table.rows[0].shape[1], table.seed, table.initial)
@@ -218,17 +216,6 @@ def _create(tables: list[KeyedRows], wanted: list[Wanted]) -> None:
             table.size.assign(after, read_value=False)
 
 
-def _reserve(shards: Shards, size: tf.Tensor, fill: Any, after: list[tf.Tensor]) -> list[tf.Tensor]:
-    """One stripe grows at a time. Returns the ops to wait for."""
-    for shard in shards:
-        needed = (size + len(shards) - 1) // len(shards)
-        with tf.control_dependencies(after):
-            present = tf.raw_ops.VariableShape(input=shard.handle, out_type=tf.int64)[0]
-            grow = functools.partial(_grow, shard, needed + needed // 16 - present, fill)
-            after = [tf.cond(needed > present, grow, lambda: tf.constant(False))]
-    return after
-
-
 def _pool(shards: Shards, feature: Bags) -> tf.Tensor:
     is_whole = all(isinstance(x, tf.Variable) and x.shape[0] is not None for x in shards)
     if is_whole and shards[0].dtype == tf.float32:
@@ -241,11 +228,3 @@ def _pool(shards: Shards, feature: Bags) -> tf.Tensor:
 
 def _initial_rows(ids: tf.Tensor, width: int, seed: Any, initial: Uniform) -> tf.Tensor:
     return initial.offset + initial.scale * uniform_rows(ids, width, seed)
-
-
-def _grow(shard: tf.Variable, extra: tf.Tensor, fill: Any) -> tf.Tensor:
-    # Otherwise both the read and the assignment would make a further copy.
-    tf.raw_ops.DisableCopyOnRead(resource=shard.handle)
-    added = tf.fill((extra, shard.shape[1]), np.array(fill, shard.dtype.as_numpy_dtype))
-    rows.replace(shard, tf.concat([shard.read_value(), added], 0))
-    return tf.constant(True)

@@ -1,7 +1,10 @@
 """Reading and writing rows by address, without ever reading a whole shard."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Shards
@@ -108,3 +111,24 @@ def mark(marks: tf.Variable, addresses: tf.Tensor) -> None:
         # No stock op scatters an OR, but adding the bits that are not yet set is the same.
         fresh = bits & tf.bitwise.invert(marks.sparse_read(places))
         tf.raw_ops.ResourceScatterAdd(resource=marks.handle, indices=places, updates=fresh)
+
+
+def reserve_in_turn(
+    shards: Shards, size: tf.Tensor, fill: Any, after: list[tf.Tensor]
+) -> list[tf.Tensor]:
+    """One stripe grows at a time. Returns the ops to wait for."""
+    for shard in shards:
+        needed = (size + len(shards) - 1) // len(shards)
+        with tf.control_dependencies(after):
+            present = tf.raw_ops.VariableShape(input=shard.handle, out_type=tf.int64)[0]
+            grow = functools.partial(_grow, shard, needed + needed // 16 - present, fill)
+            after = [tf.cond(needed > present, grow, lambda: tf.constant(False))]
+    return after
+
+
+def _grow(shard: tf.Variable, extra: tf.Tensor, fill: Any) -> tf.Tensor:
+    # Otherwise both the read and the assignment would make a further copy.
+    tf.raw_ops.DisableCopyOnRead(resource=shard.handle)
+    added = tf.fill((extra, shard.shape[1]), np.array(fill, shard.dtype.as_numpy_dtype))
+    replace(shard, tf.concat([shard.read_value(), added], 0))
+    return tf.constant(True)

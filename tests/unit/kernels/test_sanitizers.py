@@ -1,14 +1,13 @@
 """The native kernels' core against naive references, under the compiler's sanitizers."""
 
 import re
-import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support.sanitizers import Sanitized, run
 
-from keras_sharded_emb.kernels.native.build import FLAGS, SOURCES, find_compiler, processor_flags
+from keras_sharded_emb.kernels.native.build import SOURCES
 
 DRIVER = Path(__file__).parent / "native" / "driver.cc"
 CHECKS = ("pool", "spread", "merge", "update", "route", "index", "mapping", "uniform")
@@ -20,39 +19,11 @@ BUILDS = {
 }
 
 
-def run(*command, **options):
-    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
-
-
-def fixed_addresses():
-    """Older sanitizers crash under the wide address randomisation of newer kernels."""
-    works = shutil.which("setarch") and run("setarch", "-R", "true").returncode == 0
-    return ["setarch", "-R"] if works else []
-
-
-def build(sanitizers, folder):
-    """Returns the command that runs the driver."""
-    program = folder / sanitizers
-    # Without optimisation the build is quick, and no access is optimised away unchecked.
-    command = [find_compiler(), *FLAGS, *processor_flags(), "-O0", "-g1"]
-    command += [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-pthread", "-o", program]
-    launch = [*fixed_addresses(), program]
-    trial = run(*command, "-x", "c++", "-", input="int main() {}")
-    trial = trial if trial.returncode else run(*launch)
-    if trial.returncode:
-        pytest.skip(f"-fsanitize={sanitizers} does not work here: {trial.stderr[-300:]}")
-    built = run(*command, "-I", SOURCES / "core", DRIVER)
-    assert built.returncode == 0, built.stderr
-    return launch
-
-
 @pytest.fixture(scope="module")
 def builds(tmp_path_factory):
-    if find_compiler() is None:
-        pytest.skip("there is no C++ compiler")
-    folder = tmp_path_factory.mktemp("native")
+    folder, sources = tmp_path_factory.mktemp("native"), ["-I", SOURCES / "core", DRIVER]
     with ThreadPoolExecutor() as pool:
-        yield {sanitizers: pool.submit(build, sanitizers, folder) for sanitizers in BUILDS}
+        yield {x: pool.submit(Sanitized(x, folder).program, x, *sources) for x in BUILDS}
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -70,6 +41,6 @@ def test_a_planted_mistake_is_reported(builds, sanitizers):
 
 
 def test_the_driver_reaches_every_header():
-    core = list((SOURCES / "core").glob("*.h"))
+    core = list((SOURCES / "core").rglob("*.h"))
     text = "".join(path.read_text() for path in (*core, *DRIVER.parent.iterdir()))
-    assert {path.name for path in core} <= set(re.findall(r'#include "(.+)"', text))
+    assert {path.name for path in core} <= set(re.findall(r'#include "(?:\w+/)?(.+)"', text))

@@ -26,15 +26,6 @@ struct Failure : std::runtime_error {
   bool lacks_space;
 };
 
-constexpr uint64_t kGolden = 0x9E3779B97F4A7C15ULL;
-
-// SplitMix64's finalizer, as in specs/partition.py.
-inline uint64_t Mix(uint64_t bits) {
-  bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9ULL;
-  bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBULL;
-  return bits ^ (bits >> 31);
-}
-
 // Bags of row addresses. A negative address stands for a row of zeros.
 struct Bags {
   const int64_t* ids = nullptr;

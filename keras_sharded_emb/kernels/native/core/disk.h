@@ -6,7 +6,7 @@
 #pragma once
 
 #include "prefetches.h"
-#include "random.h"
+#include "shared/random.h"
 #include "replacement.h"
 
 namespace kse {

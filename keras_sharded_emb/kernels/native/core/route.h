@@ -4,73 +4,21 @@
 #include <numeric>
 
 #include "common.h"
+#include "shared/partition.h"
 
 namespace kse {
 
-// 64-bit division takes up to 90 cycles, so it is avoided where the numbers allow.
-class Divisor {
+// A Sharding that has its shards' homes at hand.
+class Partition : public Sharding {
  public:
-  explicit Divisor(uint64_t value)
-      : value_(value), shift_(value & (value - 1) ? -1 : __builtin_ctzll(value)) {}
-  uint64_t Quotient(uint64_t number) const {
-    if (shift_ >= 0) return number >> shift_;
-    return (number | value_) >> 32 ? number / value_ : uint32_t(number) / uint32_t(value_);
-  }
-  uint64_t Remainder(uint64_t number) const { return number - Quotient(number) * value_; }
-
- private:
-  uint64_t value_;
-  int shift_;
-};
-
-// The same arithmetic as specs/partition.py.
-class Partition {
- public:
-  enum Kind { kMod, kDiv, kHash };
-
   Partition(Kind kind, int64_t rows, int64_t shards, int64_t ranks, int64_t first_rank)
-      : kind_(kind), size_(rows / shards), longer_(rows % shards), ranks_(ranks),
-        by_shards_(shards), by_long_(size_ + 1), by_short_(std::max<int64_t>(size_, 1)) {
-    for (int64_t shard = 0; shard < shards; ++shard) {
-      homes_.push_back({static_cast<int32_t>((shard + first_rank) % ranks),
-                        (shards - 1 - shard % ranks) / ranks + 1, shard / ranks});
-    }
+      : Sharding(kind, rows, shards, ranks, first_rank) {
+    for (int64_t shard = 0; shard < shards; ++shard) homes_.push_back(HomeOf(shard));
   }
 
-  int64_t ranks() const { return ranks_; }
-
-  // Returns the owner, and sets what to ask it for: an address, or a dynamic table's key.
-  int32_t Locate(int64_t id, int64_t* key) const {
-    if (kind_ == kHash) {
-      *key = id;
-      return homes_[by_shards_.Remainder(Mix(id) >> 32)].rank;
-    }
-    const uint64_t number = id;
-    uint64_t shard, offset;
-    if (kind_ == kMod) {
-      offset = by_shards_.Quotient(number);
-      shard = number - offset * homes_.size();
-    } else {
-      shard = number < longer_ * (size_ + 1) ? by_long_.Quotient(number)
-                                             : by_short_.Quotient(number - longer_);
-      // An id out of range is reported elsewhere; here it only needs some owner.
-      shard = std::min<uint64_t>(shard, homes_.size() - 1);
-      offset = number - shard * size_ - std::min(shard, longer_);
-    }
-    const Home& home = homes_[shard];
-    *key = offset * home.siblings + home.position;
-    return home.rank;
-  }
+  int32_t Locate(int64_t id, int64_t* key) const { return Sharding::Locate(id, key, homes_); }
 
  private:
-  struct Home {
-    int32_t rank;
-    int64_t siblings, position;
-  };
-  Kind kind_;
-  uint64_t size_, longer_;
-  int64_t ranks_;
-  Divisor by_shards_, by_long_, by_short_;
   std::vector<Home> homes_;
 };
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "merge.h"
-#include "random.h"
+#include "shared/random.h"
 #include "rules.h"
 
 namespace kse {
@@ -26,7 +26,7 @@ struct UpdateJob {
 
   int64_t Limit() const {
     int64_t limit = rows.limit;
-    for (int slot = 0; slot < kSlotCounts[rule]; ++slot) limit = std::min(limit, slots[slot].limit);
+    for (int slot = 0; slot < SlotCount(rule); ++slot) limit = std::min(limit, slots[slot].limit);
     return find_places ? address_limit : limit;
   }
 };
@@ -43,7 +43,7 @@ constexpr int64_t kBlockRows = 32;
 template <int kLanes, Rule kRule, typename Element>
 uint32_t UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t count,
                     const float* gradients, const Noise* noises) {
-  constexpr int kSlots = kSlotCounts[kRule];
+  constexpr int kSlots = SlotCount(kRule);
   typename Lanes<kLanes>::Bits spoilages[kBlockRows], joined = {};
   Settings s = job.settings;
   const int64_t width = job.rows.width;
@@ -59,8 +59,7 @@ uint32_t UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t coun
     }
 #pragma GCC unroll 1  // Unrolling first would keep the loop from being vectorised.
     for (int64_t i = 0; i < kBlockRows; ++i) {
-      totals[i] += squares[i] / width;
-      rates[i] = s.rate / std::sqrt(totals[i] + s.a);
+      rates[i] = RowWiseRate(s, squares[i], width, totals[i]);
     }
     for (int64_t i = 0; i < count; ++i) {
       const float old = std::exchange(*first_at(addresses[i]), totals[i]);
@@ -151,7 +150,7 @@ void UpdateTask(const UpdateJob& job, const TableGradient& table, const MergeTas
     if (job.rule == kRowWiseAdagrad) {
       PrefetchRows<1>(job.slots[0], addresses, last, next_last);
     } else {
-      for (int slot = 0; slot < kSlotCounts[job.rule]; ++slot) {
+      for (int slot = 0; slot < SlotCount(job.rule); ++slot) {
         PrefetchRows<kBound>(job.slots[slot], addresses, last, next_last);
       }
     }

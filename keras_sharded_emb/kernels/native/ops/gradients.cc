@@ -217,8 +217,8 @@ class UpdateOp : public GradientKernel {
       } else {
         TF_RETURN_IF_ERROR(disks[i].Take(&variables));
         for (const Contribution& each : tables[i].contributions) loads.Add(disks[i], each.bags);
-        slot_ids[i].assign(detail, detail + kSlotCounts[job.rule]);
-        detail += kSlotCounts[job.rule];
+        slot_ids[i].assign(detail, detail + SlotCount(job.rule));
+        detail += SlotCount(job.rule);
         job.rows.format = disks[i].held->format;
       }
       tf::Tensor* marks;
@@ -247,7 +247,7 @@ class UpdateOp : public GradientKernel {
 
   static Status TakeColumns(Variables* variables, int64_t shards, int64_t width, UpdateJob* job) {
     TF_RETURN_IF_ERROR(variables->NextRows(shards, width, &job->rows));
-    for (int slot = 0; slot < kSlotCounts[job->rule]; ++slot) {
+    for (int slot = 0; slot < SlotCount(job->rule); ++slot) {
       Rows& rows = job->slots[slot];
       TF_RETURN_IF_ERROR(
           variables->NextRows(shards, job->rule == kRowWiseAdagrad ? 1 : width, &rows));

@@ -1,5 +1,5 @@
 // Ops that create rows, whole shards at once or a dynamic table's on first sight, and evict them.
-#include "../core/random.h"
+#include "../core/shared/random.h"
 #include "../core/ranking.h"
 #include "variables.h"
 

@@ -110,6 +110,16 @@ inline Status FormatOf(tf::DataType type, Format* format) {
 class Variables {
  public:
   Status Lock(tf::OpKernelContext* context, bool writing) {
+    return Lock(context, writing, [](const tf::Tensor& shared, tf::Tensor* copy) {
+      *copy = tf::Tensor(shared.dtype(), shared.shape());
+      if (!copy->IsInitialized()) throw std::bad_alloc();
+      CopyValues(shared, copy->data());
+      return absl::OkStatus();
+    });
+  }
+
+  template <typename Duplicate>
+  Status Lock(tf::OpKernelContext* context, bool writing, Duplicate duplicate) {
     tf::OpInputList handles;
     TF_RETURN_IF_ERROR(context->input_list("variables", &handles));
     std::vector<tf::Var*> ordered;
@@ -132,9 +142,8 @@ class Variables {
       // ones copy. A training step never reads a whole shard, so it never copies one.
       tf::Tensor* tensor = variable->tensor();
       if (tensor->NumElements() && !tensor->RefCountIsOne()) {
-        tf::Tensor copy(tensor->dtype(), tensor->shape());
-        if (!copy.IsInitialized()) throw std::bad_alloc();
-        CopyValues(*tensor, copy.data());
+        tf::Tensor copy;
+        TF_RETURN_IF_ERROR(duplicate(*tensor, &copy));
         *tensor = copy;
       }
       variable->copy_on_read_mode.store(true);

@@ -5,7 +5,7 @@
 
 #include "index.h"
 #include "mapping.h"
-#include "random.h"
+#include "shared/random.h"
 #include "ranking.h"
 #include "support.h"
 

@@ -181,7 +181,7 @@ inline void CheckRule(kse::Rule rule, int64_t width, int64_t bag_count) {
     const int64_t shards = 1 + generator() % 3;
     lookups.emplace_back(bag_count, rows, width);
     initial.push_back({{rows, width, shards}});
-    for (int slot = 0; slot < kse::kSlotCounts[rule]; ++slot) {
+    for (int slot = 0; slot < kse::SlotCount(kse::Rule(rule)); ++slot) {
       initial.back().emplace_back(rows, rule == kse::kRowWiseAdagrad ? 1 : width, shards, 0.1f);
     }
   }

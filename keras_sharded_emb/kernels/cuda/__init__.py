@@ -1,0 +1,1 @@
+"""Kernels for tables on NVIDIA GPUs: a core in CUDA, and TensorFlow ops over it."""

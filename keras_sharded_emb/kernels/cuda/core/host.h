@@ -1,0 +1,87 @@
+// device.h for a machine without a GPU, so that tests can run the kernels under sanitizers.
+#pragma once
+
+#include <sanitizer/asan_interface.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <numeric>
+#include <stdexcept>
+#include <thread>
+#include <vector>
+
+#define KSE_DEVICE inline
+
+namespace kse::cuda {
+
+// A GPU promises no order, so this one goes backwards. ThreadSanitizer gets real threads, of which
+// neighbours never share one.
+template <typename Kernel>
+void RunThreads(void*, const Kernel& kernel, int64_t jobs, int64_t most_threads) {
+  const auto work = [&](int64_t last, int64_t step) {
+    for (int job = jobs - 1; job >= 0; --job) {
+      const int64_t threads = kernel.Threads(job);
+      if (threads > most_threads) throw std::logic_error("A launch is smaller than its job.");
+      for (int64_t i = threads - 1 - (last + job) % step; i >= 0; i -= step) kernel(job, i);
+    }
+  };
+#ifdef __SANITIZE_THREAD__
+  std::thread first(work, 0, 3), second(work, 1, 3);
+  work(2, 3);
+  first.join();
+  second.join();
+#else
+  work(0, 1);
+#endif
+}
+
+template <typename Key>
+void SortPairs(void*, void* scratch, size_t& bytes, const Key* keys, Key* sorted_keys,
+               const int32_t* values, int32_t* sorted_values, int32_t count, int bits) {
+  bytes = (count + 1) * sizeof(int32_t);
+  if (!scratch) return;
+  int32_t* const order = static_cast<int32_t*>(scratch);
+  const Key mask = Key(~Key{0}) >> (8 * sizeof(Key) - bits);
+  std::iota(order, order + count, 0);
+  std::stable_sort(order, order + count,
+                   [&](int32_t a, int32_t b) { return (keys[a] & mask) < (keys[b] & mask); });
+  for (int32_t i = 0; i < count; ++i) {
+    sorted_keys[i] = keys[order[i]];
+    sorted_values[i] = values[order[i]];
+  }
+}
+
+inline void ExclusiveSum(void*, void* scratch, size_t& bytes, const int32_t* values, int32_t* sums,
+                         int32_t count) {
+  bytes = 1;
+  if (scratch) std::exclusive_scan(values, values + count, sums, 0);
+}
+
+inline void ZeroBytes(void*, void* target, int64_t bytes) { std::memset(target, 0, bytes); }
+
+inline void CopyBytes(void*, void* target, const void* source, int64_t bytes) {
+  std::memcpy(target, source, bytes);
+}
+
+inline void WaitFor(void*) {}
+
+inline void Forbid(void* start, int64_t bytes) { ASAN_POISON_MEMORY_REGION(start, bytes); }
+
+// Scratch holds anything at first, and a kernel that relies on zeros must fail.
+inline void Allow(void* start, int64_t bytes) {
+  ASAN_UNPOISON_MEMORY_REGION(start, bytes);
+  std::memset(start, 0xCD, bytes);
+}
+
+inline void Prefetch(const void*) {}
+
+inline void Raise(int32_t* flag) { __atomic_fetch_or(flag, 1, __ATOMIC_RELAXED); }
+
+inline bool Claim(int64_t* zero, int64_t value) {
+  int64_t expected = 0;
+  return __atomic_compare_exchange_n(zero, &expected, value, false, __ATOMIC_RELAXED,
+                                     __ATOMIC_RELAXED);
+}
+
+}  // namespace kse::cuda

@@ -1,0 +1,168 @@
+// One call's work on the caller's stream, and its share of the caller's scratch memory.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "../../native/core/shared/bits.h"
+#include "kse_cuda.h"
+#ifdef __CUDACC__
+#include "device.h"
+#else
+#include "host.h"
+#endif
+
+namespace kse::cuda {
+
+constexpr int64_t kMostIds = INT32_MAX - 1;
+
+inline void Require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// The bits that the numbers up to `highest` take.
+inline int BitsFor(uint64_t highest) { return 64 - __builtin_clzll(highest | 1); }
+
+// The first place from `low` to `high` for which `is_before` is false. It is true of all before.
+template <typename IsBefore>
+KSE_DEVICE int64_t Bisect(int64_t low, int64_t high, IsBefore is_before) {
+  while (low < high) {
+    const int64_t middle = low + (high - low) / 2;
+    if (is_before(middle)) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// The base of a kernel with one job.
+struct Each {
+  int64_t count;
+  KSE_DEVICE int64_t Threads(int) const { return count; }
+};
+
+// A kernel's arguments are copied at its launch. A copy from ordinary memory may wait instead.
+struct UploadWords : Each {
+  static constexpr int64_t kMost = 480;
+  uint64_t* target;
+  uint64_t words[kMost];
+  KSE_DEVICE void operator()(int, int64_t i) const { target[i] = words[i]; }
+};
+
+// A call runs twice: first with a queue that only measures the scratch, and then in earnest.
+class Queue {
+ public:
+  Queue(const kse_context& context, bool is_measuring)
+      : stream_(context.stream), scratch_(static_cast<char*>(context.scratch)),
+        fault_(context.fault), is_measuring_(is_measuring) {}
+  ~Queue() {
+    if (!is_measuring_ && used_) Allow(scratch_, used_);
+  }
+
+  int64_t used() const { return used_; }
+  int32_t* fault() const { return fault_; }
+
+  template <typename Element>
+  Element* Take(int64_t count) {
+    const int64_t bytes = count * sizeof(Element), start = used_;
+    used_ += (bytes / kAlignment + 1) * kAlignment;
+    if (is_measuring_) return nullptr;
+    Allow(scratch_ + start, used_ - start);
+    Forbid(scratch_ + start + bytes, used_ - start - bytes);
+    return reinterpret_cast<Element*>(scratch_ + start);
+  }
+
+  template <typename Element>
+  const Element* Upload(const std::vector<Element>& values) {
+    static_assert(sizeof(Element) % 8 == 0);
+    const int64_t count = values.size() * sizeof(Element) / 8;
+    uint64_t* const target = Take<uint64_t>(count);
+    for (int64_t done = 0; done < count && !is_measuring_; done += UploadWords::kMost) {
+      UploadWords upload{{Least(count - done, UploadWords::kMost)}, target + done, {}};
+      memcpy(upload.words, reinterpret_cast<const char*>(values.data()) + 8 * done,
+             8 * upload.count);
+      Run(upload);
+    }
+    return reinterpret_cast<const Element*>(target);
+  }
+
+  template <typename Kernel>
+  void Run(const Kernel& kernel) {
+    Run(kernel, 1, kernel.count);
+  }
+
+  template <typename Kernel>
+  void Run(const Kernel& kernel, int64_t jobs, int64_t most_threads) {
+    if (!is_measuring_ && jobs && most_threads) RunThreads(stream_, kernel, jobs, most_threads);
+  }
+
+  // Sorts by the low `bits` of the keys. Equal ones keep their order.
+  template <typename Key>
+  void Sort(const Key* keys, Key* sorted_keys, const int32_t* values, int32_t* sorted_values,
+            int64_t count, int bits) {
+    WithOwnScratch([&](void* scratch, size_t& bytes) {
+      SortPairs(stream_, scratch, bytes, keys, sorted_keys, values, sorted_values, count, bits);
+    });
+  }
+
+  // Each flag's number among those that are set. Callers add one, whose number is the total.
+  int32_t* Number(const int32_t* flags, int64_t count) {
+    int32_t* const numbers = Take<int32_t>(count);
+    WithOwnScratch([&](void* scratch, size_t& bytes) {
+      ExclusiveSum(stream_, scratch, bytes, flags, numbers, count);
+    });
+    return numbers;
+  }
+
+  void Zero(void* target, int64_t bytes) {
+    if (!is_measuring_ && bytes) ZeroBytes(stream_, target, bytes);
+  }
+
+  void Copy(void* target, const void* source, int64_t bytes) {
+    if (!is_measuring_ && bytes) CopyBytes(stream_, target, source, bytes);
+  }
+
+  void Wait() {
+    if (!is_measuring_) WaitFor(stream_);
+  }
+
+ private:
+  static constexpr int64_t kAlignment = 256;
+
+  template <typename Work>
+  void WithOwnScratch(Work work) {
+    size_t bytes = 0;
+    work(nullptr, bytes);
+    if (char* const scratch = Take<char>(bytes)) work(scratch, bytes);
+  }
+
+  void* stream_;
+  char* scratch_;
+  int32_t* fault_;
+  bool is_measuring_;
+  int64_t used_ = 0;
+};
+
+template <typename Work>
+kse_status Call(kse_context* context, Work work) {
+  thread_local std::string message;
+  try {
+    Queue measuring(*context, true);
+    work(measuring);
+    if (measuring.used() > (context->scratch ? context->scratch_bytes : 0)) {
+      context->scratch_bytes = measuring.used();
+      return KSE_MORE_SCRATCH;
+    }
+    Require(uintptr_t(context->scratch) % 16 == 0, "The scratch memory is not aligned.");
+    Queue queue(*context, false);
+    work(queue);
+    return KSE_OK;
+  } catch (const std::exception& error) {
+    context->error = (message = error.what()).c_str();
+    return dynamic_cast<const std::invalid_argument*>(&error) ? KSE_INVALID : KSE_FAILED;
+  }
+}
+
+}  // namespace kse::cuda

@@ -1,0 +1,148 @@
+// How kernels see tables and bags, and how their threads divide a row.
+#pragma once
+
+#include "../../native/core/shared/formats.h"
+#include "queue.h"
+
+namespace kse::cuda {
+
+// Neighbouring values of a row. Four are one load or store.
+template <int kSize, typename Value = float>
+struct alignas(kSize * sizeof(Value)) Pack {
+  Value values[kSize];
+
+  KSE_DEVICE Value& operator[](int i) { return values[i]; }
+  KSE_DEVICE Value operator[](int i) const { return values[i]; }
+
+  KSE_DEVICE void Add(const Pack& other, float weight) {
+    for (int i = 0; i < kSize; ++i) values[i] += other[i] * weight;
+  }
+
+  static KSE_DEVICE Pack Load(const void* row, int64_t column) {
+    return *reinterpret_cast<const Pack*>(static_cast<const Value*>(row) + column);
+  }
+  KSE_DEVICE void Store(void* row, int64_t column) const {
+    *reinterpret_cast<Pack*>(static_cast<Value*>(row) + column) = *this;
+  }
+};
+
+using Scalars = Halves<float, uint32_t>;
+
+template <int kSize>
+KSE_DEVICE Pack<kSize> Widened(Pack<kSize, uint16_t> bits, Format format) {
+  Pack<kSize> floats;
+  for (int i = 0; i < kSize; ++i) {
+    floats[i] = format == kFloat16 ? Scalars::FromFloat16(bits[i]) : Scalars::FromBfloat16(bits[i]);
+  }
+  return floats;
+}
+
+template <int kSize>
+KSE_DEVICE Pack<kSize> LoadRow(const void* row, int64_t column, Format format) {
+  if (format == kFloat32) return Pack<kSize>::Load(row, column);
+  return Widened(Pack<kSize, uint16_t>::Load(row, column), format);
+}
+
+// Rounds at random, and returns what is now held.
+template <int kSize>
+KSE_DEVICE Pack<kSize> StoreRow(void* row, int64_t column, Format format, Pack<kSize> floats,
+                                Noise noise) {
+  if (format == kFloat32) return floats.Store(row, column), floats;
+  Pack<kSize, uint16_t> bits;
+  for (int i = 0; i < kSize; ++i) {
+    const uint32_t draw = noise.At(column + i);
+    bits[i] = format == kFloat16 ? Scalars::ToFloat16(floats[i], draw)
+                                 : Scalars::ToBfloat16(floats[i], draw);
+  }
+  bits.Store(row, column);
+  return Widened(bits, format);
+}
+
+inline bool IsAligned(const void* start) { return uintptr_t(start) % 16 == 0; }
+
+// The threads that share a row are its *lanes*: a power of two, and at most a warp. They take its
+// packs in turn, so that a warp reads neighbouring memory.
+struct Columns {
+  int64_t width;
+  int32_t pack, lane_bits;
+
+  static Columns Of(int64_t width, bool is_aligned) {
+    Require(width > 0 && width < (1 << 30), "A row's width must be from 1 to 2^30.");
+    Columns columns{width, is_aligned && width % 4 == 0 ? 4 : 1, 0};
+    while (columns.lane_bits < 5 && columns.pack << columns.lane_bits < width) ++columns.lane_bits;
+    return columns;
+  }
+
+  KSE_SHARED int64_t Threads(int64_t rows) const { return rows << lane_bits; }
+  KSE_DEVICE int64_t RowOf(int64_t thread) const { return thread >> lane_bits; }
+  KSE_DEVICE int32_t LaneOf(int64_t thread) const { return thread & ((1 << lane_bits) - 1); }
+
+  // Calls visit(zeros, column) for the thread's packs. The type of `zeros` has their size.
+  template <typename Visit>
+  KSE_DEVICE void ForEachPack(int64_t thread, Visit visit) const {
+    const int32_t first = LaneOf(thread) * pack, step = pack << lane_bits;
+    if (pack == 4) {
+      for (int32_t column = first; column < width; column += step) visit(Pack<4>{}, column);
+    } else {
+      for (int32_t column = first; column < width; column += step) visit(Pack<1>{}, column);
+    }
+  }
+};
+
+struct Shards {
+  char* only;
+  int64_t first, count;  // Otherwise, their places in a call's list of shards.
+  int64_t row_bytes, limit;
+  int64_t format;
+
+  KSE_DEVICE char* At(char* const* list, int64_t address) const {
+    if (count == 1) return only + address * row_bytes;
+    const int64_t row = address >> 32 ? address / count : uint32_t(address) / uint32_t(count);
+    return list[first + address - row * count] + row * row_bytes;
+  }
+};
+
+// Collects the shards of a call's tables, for one upload.
+struct ShardList {
+  std::vector<char*> shards;
+
+  Shards Add(const kse_rows& rows, bool* is_aligned) {
+    Require(rows.shard_count > 0 && rows.limit >= 0, "A table has no shard, or a negative size.");
+    Require(rows.format >= 0 && rows.format < kFormatCount, "A table's format is unknown.");
+    const int64_t first = shards.size();
+    for (int64_t i = 0; i < rows.shard_count; ++i) {
+      *is_aligned &= IsAligned(rows.shards[i]);
+      if (rows.shard_count > 1) shards.push_back(static_cast<char*>(rows.shards[i]));
+    }
+    return {static_cast<char*>(rows.shards[0]), first, rows.shard_count,
+            rows.width * ValueBytes(Format(rows.format)), rows.limit, rows.format};
+  }
+};
+
+struct Bags : kse_bags {
+  static Bags Checked(const kse_bags& bags) {
+    Require(bags.id_count >= 0 && bags.bag_count >= 0, "A count is negative.");
+    Require(bags.id_count <= kMostIds && bags.bag_count <= kMostIds, "There are 2^31 ids or more.");
+    Require(bags.splits ? bags.bag_count || !bags.id_count : bags.bag_count == bags.id_count,
+            "The bags do not hold the ids.");
+    return {bags};
+  }
+
+  // Splits that are out of range give wrong sums, but reach no other memory.
+  KSE_DEVICE int64_t Begin(int64_t bag) const {
+    return splits ? Least<uint64_t>(splits[bag], id_count) : bag;
+  }
+  KSE_DEVICE int64_t BagOf(int64_t position) const {
+    if (!splits) return position;
+    return Bisect(1, bag_count, [&](int64_t bag) { return splits[bag] <= position; }) - 1;
+  }
+  KSE_DEVICE float Weight(int64_t position) const { return weights ? weights[position] : 1.0f; }
+};
+
+// Whether there is a row at the address.
+KSE_DEVICE bool IsRow(int64_t address, int64_t limit, int32_t* fault) {
+  if (address >= limit && fault) Raise(fault);
+  return uint64_t(address) < uint64_t(limit);
+}
+
+}  // namespace kse::cuda

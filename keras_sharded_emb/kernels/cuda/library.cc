@@ -1,0 +1,5 @@
+// The TensorFlow ops over the CUDA core. They see only its C interface, since TensorFlow's headers
+// and nvcc's belong to different versions of CUDA.
+#include "ops/gradients.cc"
+#include "ops/index.cc"
+#include "ops/lookup.cc"

@@ -1,0 +1,74 @@
+// What each optimizer does to a value and its state.
+#pragma once
+
+#include <cmath>
+
+#include "bits.h"
+
+namespace kse {
+
+// The numbers and the meaning of a to d match `native` in kernels/rules.py.
+enum Rule { kSgd, kMomentum, kAdagrad, kRowWiseAdagrad, kRmsProp, kAdam, kFtrl, kRuleCount };
+
+KSE_SHARED constexpr int SlotCount(Rule rule) { return rule == kSgd ? 0 : rule < kAdam ? 1 : 2; }
+
+struct Settings {
+  float rate, decay, a, b, c, d;
+};
+
+KSE_SHARED float Sqrt(float value) { return sqrtf(value); }
+
+// Compiles to one instruction.
+template <typename Vector>
+KSE_SHARED Vector Sqrt(Vector values) {
+  Vector roots;
+  for (size_t i = 0; i < sizeof(Vector) / 4; ++i) roots[i] = sqrtf(values[i]);
+  return roots;
+}
+
+template <Rule kRule, typename Vector>
+KSE_SHARED void ApplyRule(const Settings& s, Vector g, Vector& row, Vector& first, Vector& second) {
+  if (s.decay != 0) row -= row * s.decay;
+  if constexpr (kRule == kSgd) {
+    row -= g * s.rate;
+  } else if constexpr (kRule == kMomentum) {
+    first = first * s.a - g * s.rate;
+    row += s.b != 0 ? first * s.a - g * s.rate : first;
+  } else if constexpr (kRule == kAdagrad) {
+    first += g * g;
+    row -= s.rate * g / Sqrt(first + s.a);
+  } else if constexpr (kRule == kRmsProp) {
+    first = s.a * first + s.b * (g * g);
+    row -= s.rate * g / Sqrt(first + s.c);
+  } else if constexpr (kRule == kAdam) {
+    first += (g - first) * s.a;
+    second += (g * g - second) * s.b;
+    row -= first * s.d / (Sqrt(second) + s.c);
+  } else {
+    static_assert(kRule == kFtrl);
+    const Vector before = Sqrt(first), zero = {}, high = s.a - zero;
+    first += g * g;
+    const Vector after = Sqrt(first);
+    second += (g + s.c * row) - (after - before) / s.rate * row;
+    const Vector raised = second < -high ? -high : second;
+    const Vector clipped = high < raised ? high : raised;
+    const Vector quadratic = after / s.rate + s.b;
+    row = quadratic == zero ? zero : (clipped - second) / quadratic;
+  }
+}
+
+// Row-wise Adagrad is SGD at this rate. `total` is the row's slot, and `squares` its gradient's.
+KSE_SHARED float RowWiseRate(const Settings& s, float squares, int64_t width, float& total) {
+  total += squares / width;
+  return s.rate / Sqrt(total + s.a);
+}
+
+// Negative in each lane where a finite value has stopped being one, or an infinite one became NaN.
+// Without their signs, the bits of floats ascend in just that order.
+template <typename Bits, typename Vector>
+KSE_SHARED Bits Spoilage(Vector before, Vector after) {
+  const Bits largest_finite = Bits{} + 0x7F7FFFFF, old = BitCast<Bits>(before) & INT32_MAX;
+  return (old > largest_finite ? old : largest_finite) - (BitCast<Bits>(after) & INT32_MAX);
+}
+
+}  // namespace kse
