@@ -1,0 +1,96 @@
+"""One run of one check: its random numbers, its device memory, and a digest of all that it read."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from benchmarks.gpu.core import Core
+
+
+class NoRoom(Exception):
+    """The card is too small for a check."""
+
+
+class Array(NamedTuple):
+    """A NumPy array's bytes on the device."""
+
+    memory: torch.Tensor
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def at(self) -> int:
+        return self.memory.data_ptr()
+
+
+class Trial:
+    """Arrays only ever travel by plain copies, so a sanitizer sees none of PyTorch's kernels.
+
+    Attributes:
+        size: About how many ids a case has.
+        litter: The byte that scratch memory holds at first. None leaves it unwritten.
+    """
+
+    def __init__(self, core: Core, size: int, litter: int | None) -> None:
+        self.core, self.size, self.litter = core, size, litter
+        self.random = np.random.default_rng(0)
+        self.digest = hashlib.sha256()
+        # The structs hold bare addresses, which keep nothing alive.
+        self._kept: list[torch.Tensor] = []
+
+    def put(self, values: Any, dtype: Any = None, aligned: bool = True) -> Array:
+        """Unless it is `aligned`, the array starts one element after a multiple of 16 bytes."""
+        array = np.array(values, dtype, order="C", ndmin=1)
+        skipped = 0 if aligned else array.itemsize
+        memory = self.core.empty(skipped + array.nbytes)[skipped:]
+        if array.size:
+            memory.copy_(torch.from_numpy(array.reshape(-1).view(np.uint8)))
+        self._kept.append(memory)
+        return Array(memory, array.dtype, array.shape)
+
+    def output(self, shape: Any, dtype: Any = np.int64, aligned: bool = True) -> Array:
+        """Holds a value that no right answer has."""
+        return self.put(np.full(shape, -77 if dtype == np.int64 else np.nan, dtype), None, aligned)
+
+    def get(self, array: Array, repeatable: bool = True) -> np.ndarray:
+        data = bytearray(array.memory.cpu().numpy().tobytes())
+        if repeatable:
+            self.digest.update(data)
+        return np.frombuffer(data, array.dtype).reshape(array.shape)
+
+    def call(self, name: str, *arguments: Any, faults: bool = False) -> None:
+        """Gives it just the scratch that it asks for, and expects the fault flag if it `faults`."""
+        fault = self.put(0, np.int32)
+        context = self.core.context(fault.at)
+        if not self.core.call(name, context, *arguments):
+            scratch = self.core.empty(context.scratch_bytes)
+            if self.litter is not None:
+                scratch.fill_(self.litter)
+            context.scratch = scratch.data_ptr()
+            require(self.core.call(name, context, *arguments), f"{name} asked for scratch twice")
+        same(f"{name}'s fault flag", self.get(fault), [int(faults)])
+
+
+def require(condition: Any, complaint: str) -> None:
+    if not condition:
+        raise AssertionError(complaint)
+
+
+def same(what: str, found: Any, expected: Any) -> None:
+    between(what, found, expected, expected)
+
+
+def between(what: str, found: Any, low: Any, high: Any) -> None:
+    """A NaN never passes."""
+    found, low, high = map(np.asarray, (found, low, high))
+    require(found.shape == low.shape, f"{what}: the shape is {found.shape}, not {low.shape}")
+    wrong = ~((low <= found) & (found <= high))
+    if wrong.any():
+        at = tuple(np.argwhere(wrong)[0].tolist())
+        wanted = low[at] if low[at] == high[at] else f"{low[at]} to {high[at]}"
+        raise AssertionError(
+            f"{what}: {wrong.sum():,} of {wrong.size:,} values are wrong. "
+            f"At {at} there is {found[at]}, not {wanted}"
+        )
