@@ -53,9 +53,14 @@ def init(*, timeout: float | None = None) -> None:
     global _job
     if timeout is not None or _job is None:
         faults.set_timeout(_checked_timeout(timeout))
+    launched = launched_ranks()
+    if _job is not None and _job.size == 1 < launched:
+        raise RuntimeError(
+            f"This process has already run alone, and is now one of {launched} ranks. Its tables "
+            "would train by themselves. Start each rank in a new process."
+        )
     if _job is not None:
         return
-    launched = launched_ranks()
     imported = sys.modules.get("horovod.tensorflow")
     if launched == 1 and not (imported and imported.is_initialized() and imported.size() > 1):
         _job = Job()
@@ -92,7 +97,8 @@ def on_joining(action: Callable[[], None]) -> None:
 
 
 def current_job() -> Job:
-    init()
+    if _job is None:
+        init()
     assert _job is not None
     return _job
 

@@ -1,8 +1,11 @@
 """Sharing values and errors between steps, on ranks that are threads."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from support.threads import on_threads
+
+import keras_sharded_emb as kse
 
 
 def test_values_and_arrays_arrive_in_rank_order():
@@ -66,3 +69,11 @@ def test_integers_stay_exact_in_a_sum_with_floats():
 
     for half, total in on_threads(3, program):
         assert half == 1.5 and total.numpy().tolist() == numbers.sum(0).tolist()
+
+
+def test_a_process_that_has_run_alone_cannot_become_a_rank(monkeypatch):
+    """As a scheduler's reused worker would."""
+    kse.init()
+    monkeypatch.setenv("HOROVOD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="already run alone"):
+        kse.init()
