@@ -12,6 +12,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.internals.gpus import is_on_gpu, scatter
 from keras_sharded_emb.specs.layout import row_chunks
 
 HUGE_PAGE_BYTES = 2 << 20
@@ -36,7 +37,7 @@ def array_view(tensor: tf.Tensor) -> np.ndarray:
 
 def read_run(shard: tf.Variable, start: int, stop: int, is_alone: bool = True) -> np.ndarray:
     """`is_alone` says that no other thread uses the shard."""
-    if "CPU" not in shard.device or start >= stop or not is_alone:
+    if is_on_gpu(shard) or start >= stop or not is_alone:
         return np.asarray(shard.sparse_read(np.arange(start, stop, dtype=np.int64)))
     with _one_view_at_a_time:
         return _view(shard)[start:stop].copy()
@@ -46,20 +47,20 @@ def write_rows(shard: tf.Variable, count: int, fill: Fill) -> None:
     """Sets the first `count` rows, a chunk at a time."""
     width = shard.shape[1]
     with _one_view_at_a_time:
-        memory = _writable(shard) if count and "CPU" in shard.device else None
+        memory = _writable(shard) if count and not is_on_gpu(shard) else None
         for start, stop in row_chunks(count, width):
             if memory is not None:
                 fill(start, memory[start:stop])
                 continue
             rows = np.empty((stop - start, width), shard.dtype.as_numpy_dtype)
             fill(start, rows)
-            _scatter(shard, tf.range(start, stop, dtype=tf.int64), rows)
+            scatter(shard, tf.range(start, stop, dtype=tf.int64), rows)
 
 
 def use_huge_pages(shard: tf.Variable) -> None:
     """Scattered rows otherwise cost a walk of the page table each. Linux 6.1 can do this."""
     size = shard.dtype.size * shard.shape.num_elements()
-    if sys.platform != "linux" or "CPU" not in shard.device or size < 4 * HUGE_PAGE_BYTES:
+    if sys.platform != "linux" or is_on_gpu(shard) or size < 4 * HUGE_PAGE_BYTES:
         return
     with _one_view_at_a_time:
         start = _view(shard).ctypes.data
@@ -72,7 +73,7 @@ def use_huge_pages(shard: tf.Variable) -> None:
 def _writable(shard: tf.Variable) -> np.ndarray | None:
     """The shard's own memory. Only the shard keeps it alive."""
     # Writing no rows makes TensorFlow part the buffer from any tensor read earlier.
-    _scatter(shard, tf.zeros(0, tf.int64), np.zeros((0, shard.shape[1]), shard.dtype.name))
+    scatter(shard, tf.zeros(0, tf.int64), np.zeros((0, shard.shape[1]), shard.dtype.name))
     view = _view(shard)
     if _view(shard).ctypes.data != view.ctypes.data:
         # This TensorFlow hands out copies, where a write would be lost.
@@ -84,7 +85,3 @@ def _writable(shard: tf.Variable) -> np.ndarray | None:
 def _view(shard: tf.Variable) -> np.ndarray:
     tf.raw_ops.DisableCopyOnRead(resource=shard.handle)
     return array_view(shard.read_value())
-
-
-def _scatter(shard: tf.Variable, offsets: tf.Tensor, rows: np.ndarray) -> None:
-    tf.raw_ops.ResourceScatterUpdate(resource=shard.handle, indices=offsets, updates=rows)

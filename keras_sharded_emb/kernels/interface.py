@@ -180,6 +180,8 @@ class Uniform(NamedTuple):
 class KeyedRows:
     """A dynamic table on one rank. Its addresses run from 0 to `size - 1`.
 
+    `size` and the columns of integers or strings are on the host, even if the rows are on a GPU.
+
     Attributes:
         index: The kernel set's own map from key to address.
         keys: int64 `(rows, 1)`, the key at each address.

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.internals.gpus import HOST
 from keras_sharded_emb.internals.graphs import call_python_if
 from keras_sharded_emb.kernels.interface import Kernels, KeyedRows, Ranking, Shards, Wanted
 from keras_sharded_emb.kernels.native.disk import on_disk
@@ -56,7 +57,8 @@ class DynamicStore(Store):
         self._counted = (0, 0)
         with tf.init_scope(), self._device():
             self.anchors = [tf.Variable(tf.zeros((0, table.output_dim)))]
-            self.clock, size = (tf.Variable(np.int64(0), trainable=False) for _ in range(2))
+            with tf.device(HOST):
+                self.clock, size = (tf.Variable(np.int64(0), trainable=False) for _ in range(2))
             keys, initial = self._new_column(KEYS, INTEGERS), self.initializer.uniform
             self._keyed = KeyedRows(kernels.new_index(), size, self.seed, keys, None, initial, [])
             self._tree = None if self.capacity is None else kernels.new_tree()
@@ -291,6 +293,7 @@ class DynamicStore(Store):
 
 
 def growing_column(column: Column, kernels: Kernels) -> Shards:
-    with tf.device("/CPU:0") if column.dtype == STRING else contextlib.nullcontext():
+    # A GPU holds no strings, and writes integers by copying their variable to the host and back.
+    with tf.device(HOST) if column in (INTEGERS, TEXTS) else contextlib.nullcontext():
         empty, shape = tf.zeros((0, column.width), column.dtype), (None, column.width)
         return [tf.Variable(empty, shape=shape, trainable=False) for _ in range(kernels.stripes)]

@@ -1,12 +1,13 @@
 """A gradient for all of a rank's rows, such as a full softmax's, which is never held whole."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Bags, Gradient
-from keras_sharded_emb.kernels.portable.blocks import State, join_blocks, over_blocks
+from keras_sharded_emb.kernels.portable.blocks import State, add_rows, join_blocks, over_blocks
 from keras_sharded_emb.tables.scans import Scan
 
 
@@ -59,10 +60,10 @@ def add_up(recipes: Sequence[EveryRow], others: Gradient | None) -> EveryRow:
         if others is None:
             return total
         start, stop = tf.unstack(tf.searchsorted(known, tf.stack([places[0], places[-1] + 1])), 2)
-        offsets = known[start:stop, None] - places[0]
-        return tf.tensor_scatter_nd_add(total, offsets, values[start:stop])
+        return add_rows(total, known[start:stop] - places[0], values[start:stop])
 
-    length = tf.reduce_min([recipe.length for recipe in recipes])
+    # A GPU cannot reduce int64 to its minimum.
+    length = functools.reduce(tf.minimum, [recipe.length for recipe in recipes])
     return replace(recipes[0], size=scan.size(), length=length, of_block=of_block)
 
 

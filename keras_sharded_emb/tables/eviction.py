@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.internals.gpus import on_host
 from keras_sharded_emb.internals.graphs import call_python
 
 
@@ -27,7 +28,8 @@ def choose_victims(
 
     def offer(length: tf.Tensor, *_: tf.Tensor) -> tuple[tf.Tensor, ...]:
         own = lowest(length := tf.minimum(length, count))
-        signed = tf.reshape(tf.pad(own[:, :3], [[0, 0], [0, 1]], constant_values=rank), (-1,))
+        with on_host():
+            signed = tf.reshape(tf.pad(own[:, :3], [[0, 0], [0, 1]], constant_values=rank), (-1,))
         offers = tf.reshape(job.join_over_ranks(signed, "kse_eviction"), (-1, 4))
         verdict = call_python(choose, [offers, count, length], tf.int64, (2,))
         return 2 * length, verdict[1] > 0, own[: verdict[0]]

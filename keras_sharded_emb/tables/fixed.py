@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.internals.buffers import Fill, read_run, use_huge_pages, write_rows
+from keras_sharded_emb.internals.gpus import MOST_SHARD_ROWS, is_on_gpu
 from keras_sharded_emb.kernels.interface import Kernels, Shards, Uniform
 from keras_sharded_emb.kernels.portable.rows import fill_in_chunks
 from keras_sharded_emb.specs.layout import Column
@@ -19,6 +20,9 @@ class FixedStore(Store):
     def __init__(self, spec: StoreSpec, job: Job, kernels: Kernels) -> None:
         super().__init__(spec, job, kernels)
         self._ids = list(map(spec.partition.shard_ids, spec.partition.local_shards(job.rank)))
+        # The seed is where the rows will be.
+        if is_on_gpu(self.seed):
+            self._check_shard_length()
         self._add_rows()
         self.anchors = self.rows
 
@@ -34,6 +38,16 @@ class FixedStore(Store):
 
     def write_segment(self, index: int, column: str, count: int, fill: Fill) -> None:
         write_rows(self.variables[column][index], count, fill)
+
+    def _check_shard_length(self) -> None:
+        """By the longest shard of any rank, so that all of them refuse."""
+        if (longest := len(self.partition.shard_ids(0))) > MOST_SHARD_ROWS:
+            least = -(-self.partition.rows // MOST_SHARD_ROWS)
+            raise ValueError(
+                f"{self.label} would have a shard of {longest:,} rows on a GPU, where TensorFlow "
+                f'can write at most {MOST_SHARD_ROWS:,}. Use placement="rows" with '
+                f"num_shards={least} or more, or host_memory=True."
+            )
 
     def _new_column(self, name: str, column: Column) -> Shards:
         initializer, seed = self.initializer, self.spec.seed

@@ -5,11 +5,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_sharded_emb.internals.gpus import has_gpu, on_host
 from keras_sharded_emb.kernels.interface import Bags, Gradient, Shards
 from keras_sharded_emb.kernels.portable.rows import gather_rows, split_by_shard
 
 # As in native/core/sums.h and merge.h: beyond these, a sum in float32 would lose too much.
 LONGEST_RUN, MANY_IDS = 1024, 1 << 20
+
+# Does a sum in the given type.
+SumIn = Callable[[tf.DType], tf.Tensor]
 
 
 def bag_count(bags: Bags) -> tf.Tensor:
@@ -80,7 +84,9 @@ def _look_up_sparse(
     exact = tf.math.unsorted_segment_sum(terms, numbers[: total * long], count * long)
     ids, numbers, count = ids[total * long :], numbers[total * long :], count * (1 - long)
     # Ragged, since building a sparse tensor's indices takes as long as summing a small table.
-    ragged = tf.RaggedTensor.from_value_rowids(ids, numbers, count, validate=False)
+    # It counts the bags with an op that refuses determinism on a GPU. A trace prunes the count.
+    with on_host():
+        ragged = tf.RaggedTensor.from_value_rowids(ids, numbers, count, validate=False)
     sums = tf.nn.embedding_lookup_sparse(
         source,
         ragged,
@@ -105,25 +111,38 @@ def spread_bags(gradient: Gradient, rows: tf.Tensor, count: tf.Tensor) -> tf.Ten
     if bags.splits is None:
         weighted = values if bags.weights is None else values * bags.weights[:, None]
         return tf.math.unsorted_segment_sum(weighted, rows, count)
-    indices = tf.stack([tf.cast(rows, tf.int32), bag_numbers(bags)], 1)
-    weights = tf.ones_like(rows, tf.float32) if bags.weights is None else bags.weights
-    shape = tf.cast(tf.stack([count, bag_count(bags)]), tf.int64)
-
-    def product(dtype: tf.DType) -> tf.Tensor:
-        # Quicker than SparseSegmentSumGrad, which also leaves its output unset without ids.
-        sums = tf.raw_ops.SparseTensorDenseMatMul(
-            a_indices=indices,
-            a_values=tf.cast(weights, dtype),
-            a_shape=shape,
-            b=tf.cast(values, dtype),
-        )
-        return tf.cast(sums, tf.float32)
-
+    add_up = (_by_segments if has_gpu() else _by_product)(gradient, rows, count)
     spread = tf.cond(
-        tf.size(rows) > MANY_IDS, lambda: product(tf.float64), lambda: product(tf.float32)
+        tf.size(rows) > MANY_IDS,
+        lambda: tf.cast(add_up(tf.float64), tf.float32),
+        lambda: add_up(tf.float32),
     )
     spread.set_shape((None, values.shape[1]))
     return spread
+
+
+def _by_product(gradient: Gradient, rows: tf.Tensor, count: tf.Tensor) -> SumIn:
+    """Quicker than SparseSegmentSumGrad, which also leaves its output unset without ids."""
+    bags, values = gradient
+    indices = tf.stack([tf.cast(rows, tf.int32), bag_numbers(bags)], 1)
+    weights = tf.ones_like(rows, tf.float32) if bags.weights is None else bags.weights
+    shape = tf.cast(tf.stack([count, bag_count(bags)]), tf.int64)
+    return lambda dtype: tf.raw_ops.SparseTensorDenseMatMul(
+        a_indices=indices, a_values=tf.cast(weights, dtype), a_shape=shape, b=tf.cast(values, dtype)
+    )
+
+
+def _by_segments(gradient: Gradient, rows: tf.Tensor, count: tf.Tensor) -> SumIn:
+    """It holds a vector for each id, but on a GPU the sparse product refuses determinism."""
+    (bags, values), numbers = gradient, bag_numbers(gradient.bags)
+
+    def add_up(dtype: tf.DType) -> tf.Tensor:
+        terms = tf.gather(tf.cast(values, dtype), numbers)
+        if bags.weights is not None:
+            terms *= tf.cast(bags.weights[:, None], dtype)
+        return tf.math.unsorted_segment_sum(terms, rows, count)
+
+    return add_up
 
 
 def merge_gradients(gradients: list[Gradient]) -> Gradient:

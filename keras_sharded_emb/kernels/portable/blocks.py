@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
+from keras_sharded_emb.internals.gpus import has_gpu
 from keras_sharded_emb.specs.layout import VALUES_PER_CHUNK
 
 State = TypeVar("State")
@@ -49,6 +50,24 @@ def join_blocks(
 
     empty = tf.raw_ops.Empty(shape=[tf.cast(count, tf.int32), width], dtype=tf.float32)
     return tf.ensure_shape(over_blocks(count, length, write, empty), (None, width))
+
+
+def ruled_out(scores: tf.Tensor, pairs: tf.Tensor) -> tf.Tensor:
+    """The matrix with `-inf` at each int64 `(row, column)` of `pairs`."""
+    lowest = float("-inf")
+    if not has_gpu():
+        return tf.tensor_scatter_nd_update(scores, pairs, tf.fill(tf.shape(pairs)[:1], lowest))
+    # Under determinism a GPU's scatter would take every block to the host and back.
+    places = pairs[:, 0] * tf.shape(scores, tf.int64)[1] + pairs[:, 1]
+    hits = tf.math.unsorted_segment_max(tf.ones_like(places, tf.float32), places, tf.size(scores))
+    return tf.where(tf.reshape(hits, tf.shape(scores)) > 0, lowest, scores)
+
+
+def add_rows(block: tf.Tensor, offsets: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    """The block with `rows` added at distinct `offsets`. As above, a GPU does not scatter."""
+    if not has_gpu():
+        return tf.tensor_scatter_nd_add(block, offsets[:, None], rows)
+    return block + tf.math.unsorted_segment_sum(rows, offsets, tf.shape(block)[0])
 
 
 def places_among(known: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:

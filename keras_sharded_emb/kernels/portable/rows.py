@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.distributed.errors import refuse_if
+from keras_sharded_emb.internals import gpus
 from keras_sharded_emb.kernels.interface import Shards
 from keras_sharded_emb.kernels.native.disk import on_disk
 from keras_sharded_emb.specs.layout import row_chunks
@@ -26,9 +28,10 @@ def split_by_shard(
 def gather_rows(shards: Shards, addresses: tf.Tensor) -> tf.Tensor:
     if len(shards) == 1:
         return shards[0].sparse_read(addresses)
-    parts = split_by_shard(len(shards), addresses, tf.range(tf.size(addresses)))
-    rows = [shard.sparse_read(offsets) for shard, (offsets, _) in zip(shards, parts, strict=True)]
-    return tf.dynamic_stitch([places for _, places in parts], rows)
+    with gpus.beside(shards[0]):
+        parts = split_by_shard(len(shards), addresses, tf.range(tf.size(addresses)))
+        rows = [x.sparse_read(offsets) for x, (offsets, _) in zip(shards, parts, strict=True)]
+        return tf.dynamic_stitch([places for _, places in parts], rows)
 
 
 def gather_columns(columns: Sequence[Shards], addresses: tf.Tensor) -> list[tf.Tensor]:
@@ -40,11 +43,12 @@ def gather_columns(columns: Sequence[Shards], addresses: tf.Tensor) -> list[tf.T
 
 def gather_or_fill(shards: Shards, addresses: tf.Tensor) -> tf.Tensor:
     """`gather_rows`, with zeros or an empty string for a negative address."""
-    present = addresses >= 0
-    rows = gather_rows(shards, tf.boolean_mask(addresses, present))
-    rows = tf.pad(rows, [[1, 0], [0, 0]], constant_values=tf.zeros((), rows.dtype))
-    numbers = tf.cast(present, tf.int64)
-    return tf.gather(rows, tf.cumsum(numbers) * numbers)
+    with gpus.beside(shards[0]):
+        present = addresses >= 0
+        rows = gather_rows(shards, tf.boolean_mask(addresses, present))
+        rows = tf.pad(rows, [[1, 0], [0, 0]], constant_values=tf.zeros((), rows.dtype))
+        numbers = tf.cast(present, tf.int64)
+        return tf.gather(rows, tf.cumsum(numbers) * numbers)
 
 
 def scatter_rows(shards: Shards, addresses: tf.Tensor, values: tf.Tensor) -> None:
@@ -59,9 +63,10 @@ def scatter_columns(
     if stored := {shards[0]: rows for shards, rows in pairs if on_disk(shards)}:
         next(iter(stored)).rows.write(addresses, list(stored), list(stored.values()))
     for shards, rows in (pair for pair in pairs if not on_disk(pair[0])):
-        parts = split_by_shard(len(shards), addresses, rows)
+        with gpus.beside(shards[0]):
+            parts = split_by_shard(len(shards), addresses, rows)
         for shard, (offsets, part) in zip(shards, parts, strict=True):
-            tf.raw_ops.ResourceScatterUpdate(resource=shard.handle, indices=offsets, updates=part)
+            gpus.scatter(shard, offsets, part)
 
 
 def replace(shard: tf.Variable, values: tf.Tensor) -> None:
@@ -97,7 +102,8 @@ def spoiled_rows(
 
 def numbered(place: int, addresses: tf.Tensor) -> tf.Tensor:
     """One update's part of what `Kernels.update` returns."""
-    return tf.pad(tf.reshape(addresses, (-1, 1)), [[0, 0], [1, 0]], constant_values=place)
+    with gpus.on_host():
+        return tf.pad(tf.reshape(addresses, (-1, 1)), [[0, 0], [1, 0]], constant_values=place)
 
 
 def mark(marks: tf.Variable, addresses: tf.Tensor) -> None:
@@ -121,14 +127,26 @@ def reserve_in_turn(
         needed = (size + len(shards) - 1) // len(shards)
         with tf.control_dependencies(after):
             present = tf.raw_ops.VariableShape(input=shard.handle, out_type=tf.int64)[0]
-            grow = functools.partial(_grow, shard, needed + needed // 16 - present, fill)
+            grow = functools.partial(_grow, shard, present, needed, fill)
             after = [tf.cond(needed > present, grow, lambda: tf.constant(False))]
     return after
 
 
-def _grow(shard: tf.Variable, extra: tf.Tensor, fill: Any) -> tf.Tensor:
-    # Otherwise both the read and the assignment would make a further copy.
-    tf.raw_ops.DisableCopyOnRead(resource=shard.handle)
-    added = tf.fill((extra, shard.shape[1]), np.array(fill, shard.dtype.as_numpy_dtype))
-    replace(shard, tf.concat([shard.read_value(), added], 0))
+def _grow(shard: tf.Variable, present: tf.Tensor, needed: tf.Tensor, fill: Any) -> tf.Tensor:
+    length = needed + needed // 16
+    if gpus.is_on_gpu(shard):
+        message = (
+            "A dynamic table has outgrown this rank's GPU, where TensorFlow can write at most "
+            f"{gpus.MOST_SHARD_ROWS:,} rows of a variable. Run on more ranks, or give the table "
+            "a capacity or host_memory=True."
+        )
+        with tf.control_dependencies([refuse_if(needed > gpus.MOST_SHARD_ROWS, message)]):
+            length = tf.minimum(length, gpus.MOST_SHARD_ROWS)
+    # Left to itself, TensorFlow would take a stripe from the host to the GPU to lengthen it.
+    with gpus.beside(shard):
+        value = np.array(fill, shard.dtype.as_numpy_dtype)
+        added = tf.fill((length - present, shard.shape[1]), value)
+        # Otherwise both the read and the assignment would make a further copy.
+        tf.raw_ops.DisableCopyOnRead(resource=shard.handle)
+        replace(shard, tf.concat([shard.read_value(), added], 0))
     return tf.constant(True)

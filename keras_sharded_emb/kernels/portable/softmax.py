@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import ExpSums, ScoredBlock
+from keras_sharded_emb.kernels.portable.blocks import ruled_out
 
 
 def add_exp_sums(sums: ExpSums, block: ScoredBlock) -> ExpSums:
@@ -23,5 +24,4 @@ def _logits(block: ScoredBlock) -> tf.Tensor:
     queries, rows, targets = block
     inside = tf.where((targets >= 0) & (targets < tf.shape(rows, tf.int64)[0]))
     left_out = tf.concat([inside, tf.gather(targets, inside)], 1)
-    lowest = tf.fill(tf.shape(inside)[:1], float("-inf"))
-    return tf.tensor_scatter_nd_update(tf.matmul(queries, rows, transpose_b=True), left_out, lowest)
+    return ruled_out(tf.matmul(queries, rows, transpose_b=True), left_out)

@@ -6,7 +6,12 @@ import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Bags, BestRows
 from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of, tally
-from keras_sharded_emb.kernels.portable.blocks import block_length, over_blocks, places_among
+from keras_sharded_emb.kernels.portable.blocks import (
+    block_length,
+    over_blocks,
+    places_among,
+    ruled_out,
+)
 from keras_sharded_emb.kernels.portable.texts import text_order
 
 SCORES_PER_BLOCK = 1 << 23
@@ -39,8 +44,7 @@ def keep_best(
     places = places_among(ids, excluded.ids)
     pairs = tf.stack([tf.cast(bag_numbers(excluded), tf.int64), places], 1)
     pairs = tf.boolean_mask(pairs, places >= 0)
-    scores = tf.where(tf.math.is_nan(scores), NO_SCORE, scores)
-    scores = tf.tensor_scatter_nd_update(scores, pairs, tf.fill(tf.shape(pairs)[:1], NO_SCORE))
+    scores = ruled_out(tf.where(tf.math.is_nan(scores), NO_SCORE, scores), pairs)
     scores, chosen = tf.math.top_k(scores, tf.minimum(k, tf.size(ids)))
     both = tf.concat([best.scores, scores], 1), tf.concat([best.ids, tf.gather(ids, chosen)], 1)
     return ranked(BestRows(*both), k)
