@@ -8,6 +8,7 @@ VERSIONS ?= oldest newest
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
 .PHONY: setup demo test test-cluster test-conformance benchmark test-versions test-install
+.PHONY: cuda-build gpu-check
 
 setup: .venv/.ready
 
@@ -47,3 +48,16 @@ test-versions:
 
 test-install:
 	scripts/test_install.sh "$(PYTHON)"
+
+# An environment with TensorFlow's GPU build. It needs neither Horovod nor a GPU.
+$(ENVIRONMENTS)/cuda/.ready: setup.cfg
+	$(PYTHON) -m venv "$(@D)"
+	"$(@D)/bin/python" -m pip install --editable .
+	touch $@
+
+cuda-build: $(ENVIRONMENTS)/cuda/.ready
+	"$(<D)/bin/python" scripts/check_cuda_build.py
+	"$(<D)/bin/python" scripts/check_gpu_kernels.py
+
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu

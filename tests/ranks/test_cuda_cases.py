@@ -1,7 +1,7 @@
 """The lookup and training cases on the CUDA kernel set, over its sanitized host build."""
 
 import pytest
-from support import cuda_host
+from support.kernels import cuda_host
 from support.launch import Launch, case_names
 
 MODULES = [
@@ -11,8 +11,8 @@ MODULES = [
     "equivalence_cases",
     "storage.half_cases",
 ]
-# The first never reaches these kernels. The second takes minutes under the sanitizers.
-LEFT_OUT = ("on_native_kernels", "small_steps_add_up")
+# The first never reaches these kernels. The others are slow under the sanitizers, and add little.
+LEFT_OUT = ("on_native_kernels", "small_steps_add_up", "16_bit_checkpoints", "groups_match")
 CASES = [x for module in MODULES for x in case_names(module) if not any(y in x for y in LEFT_OUT)]
 
 

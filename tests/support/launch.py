@@ -143,7 +143,7 @@ def _run_cases(modules, folder, chosen):
     if os.environ.get(
         "KERAS_SHARDED_EMB_KERNELS"
     ) == "cuda" and not tf.config.list_physical_devices("GPU"):
-        importlib.import_module("support.cuda_host").install()
+        importlib.import_module("support.kernels.cuda_host").install()
     kse.init(timeout=float(os.environ.get("KERAS_SHARDED_EMB_TIMEOUT", 240)))
     for module in modules.split(","):
         for name in case_names(module):

@@ -43,13 +43,13 @@ def library_path(architectures: Sequence[int]) -> Path:
         compiler, core, ops = native.required_compiler(), scratch / "core.o", scratch / "ops.o"
         cuda = [nvcc, "-ccbin", compiler, *targets]
         options = ["--options-file", str(CORE.with_name("nvcc.options")), "-Xptxas=-v"]
-        linking = ["-Xlinker=" + flag if flag.startswith("-l:") else flag for flag in _link_flags()]
-        linking += ["-o", str(library)]
+        # TensorFlow exports another version of CUDA's runtime. Ours must come first, and be hidden.
+        linking = ["-l:libcudart_static.a", "--exclude-libs=ALL", *_link_flags()]
+        linking = [f"-Xlinker={flag}" for flag in linking]
         return [
             [*cuda, *options, "-c", str(CORE), "-o", str(core)],
             [*_ops_command(compiler), "-O2", "-c", "-o", str(ops)],
-            # nvcc links its runtime statically. It stays hidden, since TensorFlow has another.
-            [*cuda, "-shared", str(ops), str(core), "-Xlinker=--exclude-libs,ALL", *linking],
+            [*cuda, "-shared", str(ops), str(core), "-o", str(library), *linking],
         ]
 
     return _cached("cuda", (version, targets), commands)

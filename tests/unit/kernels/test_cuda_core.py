@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.sanitizers import Sanitized, run
+from support.kernels.sanitizers import Sanitized, run
 
 from keras_sharded_emb.kernels.cuda.build import CORE
 from keras_sharded_emb.kernels.native.build import SOURCES
@@ -22,8 +22,8 @@ MISTAKES = {
     "pool": ("pool.h", "job.sums + bag *", "job.sums + (bag + 1) *", "AddressSanitizer"),
     "merge": (
         "merge.h",
-        "terms[order[start + position]]",
-        "terms[order[position]]",
+        "return order[start + position];",
+        "return order[position];",
         "sum_checks.h|Sanitizer|runtime error",
     ),
     "route": ("route.h", "out.positions[place] =", "out.positions[i] =", "key_checks.h"),

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.sanitizers import Sanitized, run
+from support.kernels.sanitizers import Sanitized, run
 
 from keras_sharded_emb.kernels.native.build import SOURCES
 

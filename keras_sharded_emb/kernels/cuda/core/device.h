@@ -25,7 +25,7 @@ inline void Check(cudaError_t error) {
 
 // Asking for a number of blocks at once sets the registers. Left to itself, ptxas spills a few.
 template <typename Kernel>
-__global__ void __launch_bounds__(kBlockThreads, 6)
+__global__ void __launch_bounds__(kBlockThreads, 5)
     RunKernel(const __grid_constant__ Kernel kernel, int first_job) {
   const int job = first_job + blockIdx.y;
   const int64_t threads = kernel.Threads(job), stride = int64_t{gridDim.x} * kBlockThreads;
@@ -77,6 +77,10 @@ KSE_DEVICE void Prefetch(const void* at) { asm volatile("prefetch.L2 [%0];" ::"l
 
 // Atomics are for integers whose final value no order can change.
 KSE_DEVICE void Raise(int32_t* flag) { atomicOr(flag, 1); }
+
+KSE_DEVICE int64_t Exchange(int64_t* at, int64_t value) {
+  return atomicExch(reinterpret_cast<unsigned long long*>(at), value);
+}
 
 KSE_DEVICE bool Claim(int64_t* zero, int64_t value) {
   return atomicCAS(reinterpret_cast<unsigned long long*>(zero), 0, value) == 0;

@@ -78,6 +78,10 @@ inline void Prefetch(const void*) {}
 
 inline void Raise(int32_t* flag) { __atomic_fetch_or(flag, 1, __ATOMIC_RELAXED); }
 
+inline int64_t Exchange(int64_t* at, int64_t value) {
+  return __atomic_exchange_n(at, value, __ATOMIC_RELAXED);
+}
+
 inline bool Claim(int64_t* zero, int64_t value) {
   int64_t expected = 0;
   return __atomic_compare_exchange_n(zero, &expected, value, false, __ATOMIC_RELAXED,

@@ -109,9 +109,9 @@ inline void ListMissing(Queue& queue, const KeyKernel& given, int64_t* firsts, i
 }
 
 struct Redirect : KeyKernel {
-  const int64_t *places, *addresses;  // Without addresses, the keys are erased.
+  const int64_t *places, *addresses;
   KSE_DEVICE void operator()(int, int64_t i) const {
-    if (places[i] >= 0) index.At(places[i]).number = addresses ? addresses[i] + 1 : kErased;
+    if (places[i] >= 0) index.At(places[i]).number = addresses[i] + 1;
   }
 };
 
@@ -129,6 +129,14 @@ inline void Put(Queue& queue, const KeyKernel& given, const int64_t* addresses) 
   queue.Run(Redirect{given, places, addresses});
   queue.Run(AddKeys{given, places, addresses, queue.fault()});
 }
+
+// Of a key's repeats, one keeps its place.
+struct MarkErased : KeyKernel {
+  int64_t* places;
+  KSE_DEVICE void operator()(int, int64_t i) const {
+    if (places[i] >= 0 && Exchange(&index.At(places[i]).number, kErased) == kErased) places[i] = -1;
+  }
+};
 
 // A *cluster* is a row of slots with no empty one. Its first erased slot's thread repairs it, so
 // that no marks pile up and no step has to rebuild the index.
@@ -162,7 +170,7 @@ struct CloseGaps : KeyKernel {
 inline void Erase(Queue& queue, const KeyKernel& given) {
   int64_t* const places = queue.Take<int64_t>(given.count);
   queue.Run(FindSlots{given, places});
-  queue.Run(Redirect{given, places, nullptr});
+  queue.Run(MarkErased{given, places});
   queue.Run(KeepFirstOfCluster{given, places});
   queue.Run(CloseGaps{given, places});
 }

@@ -19,7 +19,7 @@ typedef enum { KSE_OK, KSE_MORE_SCRATCH, KSE_INVALID, KSE_FAILED } kse_status;
  * KSE_MORE_SCRATCH. The next call on the same stream may reuse the scratch. */
 typedef struct {
   void* stream;
-  void* scratch; /* Aligned to 256 bytes. */
+  void* scratch; /* Aligned to 16 bytes. */
   int64_t scratch_bytes;
   /* Optional. It gets 1 if an address lies beyond its table. Such an address counts as a gap. */
   int32_t* fault;
@@ -144,7 +144,7 @@ kse_status kse_index_missing(kse_context*, const kse_index*, const int64_t* keys
 /* Gives distinct keys these addresses, whether it had them or not. */
 kse_status kse_index_put(kse_context*, const kse_index*, const int64_t* keys, int64_t count,
                          const int64_t* addresses);
-/* Removes distinct keys, if it has them. */
+/* Removes keys, if it has them. */
 kse_status kse_index_erase(kse_context*, const kse_index*, const int64_t* keys, int64_t count);
 /* Makes `to` hold just what `from` does. */
 kse_status kse_index_move(kse_context*, const kse_index* from, const kse_index* to);

@@ -6,11 +6,6 @@
 
 namespace kse::cuda {
 
-struct alignas(16) Term {
-  const float* gradient;
-  float weight;
-};
-
 // 32-bit keys are a third less to move in each pass of the sort, and most calls have them.
 struct SortKeys {
   void* keys;
@@ -55,10 +50,15 @@ struct Grouped {
     return Bisect(head + reach / 2 + 1, Least(head + reach, count), is_same);
   }
 
+  // The update needs the registers that more would take.
+  static constexpr int kTogether = 2;
+
+  KSE_DEVICE int64_t NameAt(int64_t position) const { return order[start + position]; }
+  KSE_DEVICE Term Find(int64_t place, int64_t) const { return terms[place]; }
+
   template <int kSize>
-  KSE_DEVICE void Add(int64_t position, int32_t column, Pack<kSize>& sum) const {
-    const Term term = terms[order[start + position]];
-    sum.Add(sum.Load(term.gradient, column), term.weight);
+  KSE_DEVICE Pack<kSize> Load(Term term, int32_t column) const {
+    return Pack<kSize>::Load(term.values, column);
   }
 
   KSE_DEVICE bool InOneRun(int64_t first, int64_t last) const {
@@ -108,9 +108,10 @@ struct SumRows {
     const Grouped& table = tables[job];
     const int64_t head = table.columns.RowOf(thread);
     if (!table.IsHead(head)) return;
+    sinks[job].Expect(table.AddressAt(head), table.columns.FirstColumn(thread));
+    const int64_t end = table.EndOf(head);
     table.columns.ForEachPack(thread, [&](auto sum, int32_t column) {
-      sinks[job].Expect(table.AddressAt(head), column);
-      AddRun(table, head, table.EndOf(head), column, sum);
+      AddRun(table, head, end, column, sum);
       sinks[job](table, head, column, sum);
     });
   }

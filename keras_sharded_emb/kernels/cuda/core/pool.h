@@ -14,12 +14,18 @@ struct PoolJob {
   char* const* shard_list;
   int32_t* fault;
 
+  static constexpr int kTogether = 4;
+
+  KSE_DEVICE int64_t NameAt(int64_t position) const { return bags.ids[position]; }
+
+  KSE_DEVICE Term Find(int64_t address, int64_t position) const {
+    if (!IsRow(address, rows.limit, fault)) return {nullptr, 0};
+    return {rows.At(shard_list, address), bags.Weight(position)};
+  }
+
   template <int kSize>
-  KSE_DEVICE void Add(int64_t position, int32_t column, Pack<kSize>& sum) const {
-    const int64_t address = bags.ids[position];
-    if (!IsRow(address, rows.limit, fault)) return;
-    const char* const row = rows.At(shard_list, address);
-    sum.Add(LoadRow<kSize>(row, column, Format(rows.format)), bags.Weight(position));
+  KSE_DEVICE Pack<kSize> Load(Term term, int32_t column) const {
+    return term.values ? LoadRow<kSize>(term.values, column, Format(rows.format)) : Pack<kSize>{};
   }
 
   KSE_DEVICE bool InOneRun(int64_t first, int64_t last) const {

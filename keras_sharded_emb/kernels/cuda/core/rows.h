@@ -76,6 +76,9 @@ struct Columns {
   KSE_SHARED int64_t Threads(int64_t rows) const { return rows << lane_bits; }
   KSE_DEVICE int64_t RowOf(int64_t thread) const { return thread >> lane_bits; }
   KSE_DEVICE int32_t LaneOf(int64_t thread) const { return thread & ((1 << lane_bits) - 1); }
+  KSE_DEVICE int32_t FirstColumn(int64_t thread) const {
+    return Least<int32_t>(LaneOf(thread) * pack, width - 1);
+  }
 
   // Calls visit(zeros, column) for the thread's packs. The type of `zeros` has their size.
   template <typename Visit>

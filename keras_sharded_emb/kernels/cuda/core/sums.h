@@ -4,8 +4,7 @@
 // 32, 32^2 and so on, and each block that lies within one run is summed beforehand, from the blocks
 // of the level below. A run then takes at most 62 terms or blocks from each level.
 //
-// `Terms` has `count`, `columns`, `block_sums`, `Add(position, column, sum)` and
-// `InOneRun(first, last)`.
+// `Terms` has `count`, `columns`, `block_sums`, `InOneRun(first, last)`, and what AddTerms calls.
 #pragma once
 
 #include "rows.h"
@@ -22,6 +21,32 @@ KSE_SHARED int64_t BlocksBelow(int64_t terms, int level) {
 }
 
 KSE_SHARED int64_t AllBlocks(int64_t terms) { return BlocksBelow(terms, 32 / kBlockBits + 1); }
+
+// A row or a gradient to add. A gap has neither.
+struct alignas(16) Term {
+  const void* values;
+  float weight;
+};
+
+// Adds some terms in order. Each takes two dependent reads, so several go through them together.
+template <typename Terms, int kSize>
+KSE_DEVICE void AddTerms(const Terms& terms, int64_t begin, int64_t end, int32_t column,
+                         Pack<kSize>& sum) {
+  constexpr int kTogether = Terms::kTogether;
+  for (; begin + kTogether <= end; begin += kTogether) {
+    int64_t names[kTogether];
+    Term found[kTogether];
+    Pack<kSize> packs[kTogether];
+    for (int i = 0; i < kTogether; ++i) names[i] = terms.NameAt(begin + i);
+    for (int i = 0; i < kTogether; ++i) found[i] = terms.Find(names[i], begin + i);
+    for (int i = 0; i < kTogether; ++i) packs[i] = terms.template Load<kSize>(found[i], column);
+    for (int i = 0; i < kTogether; ++i) sum.Add(packs[i], found[i].weight);
+  }
+  for (; begin < end; ++begin) {
+    const Term term = terms.Find(terms.NameAt(begin), begin);
+    sum.Add(terms.template Load<kSize>(term, column), term.weight);
+  }
+}
 
 template <typename Terms>
 KSE_DEVICE float* BlockSum(const Terms& terms, int level, int64_t block) {
@@ -44,11 +69,13 @@ struct SumBlocks {
     const int64_t block = terms.columns.RowOf(thread), size = int64_t{1} << kBlockBits * level;
     if (!terms.InOneRun(block * size, block * size + size - 1)) return;
     terms.columns.ForEachPack(thread, [&](auto sum, int32_t column) {
-      for (int64_t part = block * kBlockTerms; part < (block + 1) * kBlockTerms; ++part) {
-        if (level == 1) {
-          terms.Add(part, column, sum);
-        } else {
-          sum.Add(sum.Load(BlockSum(terms, level - 1, part), column), 1);
+      const int64_t first = block * kBlockTerms;
+      if (level == 1) {
+        AddTerms(terms, first, first + kBlockTerms, column, sum);
+      } else {
+        const float* const parts = BlockSum(terms, level - 1, first);
+        for (int i = 0; i < kBlockTerms; ++i) {
+          sum.Add(sum.Load(parts + i * terms.columns.width, column), 1);
         }
       }
       sum.Store(BlockSum(terms, level, block), column);
@@ -77,8 +104,8 @@ KSE_DEVICE void AddRun(const Terms& terms, int64_t begin, int64_t end, int32_t c
   const int64_t last_block = end & -kBlockTerms;
   int64_t at = begin;
   if (first_block < last_block) {
-    for (; at < first_block; ++at) terms.Add(at, column, sum);
-    while (at < last_block) {
+    AddTerms(terms, begin, first_block, column, sum);
+    for (at = first_block; at < last_block;) {
       int level = 1;
       for (int64_t size = kBlockTerms << kBlockBits; !(at & (size - 1)) && at + size <= end;) {
         size <<= kBlockBits;
@@ -88,7 +115,7 @@ KSE_DEVICE void AddRun(const Terms& terms, int64_t begin, int64_t end, int32_t c
       at += int64_t{1} << kBlockBits * level;
     }
   }
-  for (; at < end; ++at) terms.Add(at, column, sum);
+  AddTerms(terms, at, end, column, sum);
 }
 
 }  // namespace kse::cuda

@@ -103,7 +103,7 @@ inline void CheckIndex() {
     std::copy_n(by_address.begin() + held, going, by_address.begin());
     native.Erase(gone.data(), going);
     native.Redirect(by_address.data(), going, holes.data());
-    gone.push_back(12345);
+    gone.insert(gone.end(), {12345, going ? gone[0] : 12345});
     Run(kse_index_erase, &index, gone.data(), gone.size());
     Run(kse_index_put, &index, by_address.data(), going, holes.data());
 

@@ -116,6 +116,8 @@ inline void CheckSpread() {
 }
 
 inline void CheckUpdate() {
+  // As a GPU changes a NaN, which is no news.
+  CHECK(kse::Spoilage<int32_t>(NAN, kse::BitCast<float>(0x7FFFFFFF)) >= 0);
   const int64_t seed = 11;
   int64_t spoiled_in_all = 0;
   for (int64_t round = 0; round < 21; ++round) {

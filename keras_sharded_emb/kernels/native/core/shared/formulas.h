@@ -64,11 +64,13 @@ KSE_SHARED float RowWiseRate(const Settings& s, float squares, int64_t width, fl
 }
 
 // Negative in each lane where a finite value has stopped being one, or an infinite one became NaN.
-// Without their signs, the bits of floats ascend in just that order.
+// Without their signs, the bits of floats ascend in just that order. All NaNs count as the least
+// one, since a GPU's arithmetic turns any into the greatest.
 template <typename Bits, typename Vector>
 KSE_SHARED Bits Spoilage(Vector before, Vector after) {
-  const Bits largest_finite = Bits{} + 0x7F7FFFFF, old = BitCast<Bits>(before) & INT32_MAX;
-  return (old > largest_finite ? old : largest_finite) - (BitCast<Bits>(after) & INT32_MAX);
+  const Bits largest_finite = Bits{} + 0x7F7FFFFF, least_nan = Bits{} + 0x7F800001;
+  const Bits old = BitCast<Bits>(before) & INT32_MAX, now = BitCast<Bits>(after) & INT32_MAX;
+  return (old > largest_finite ? old : largest_finite) - (now < least_nan ? now : least_nan);
 }
 
 }  // namespace kse
