@@ -64,6 +64,15 @@ def case_no_op_of_a_step_refuses_determinism_or_takes_a_shard_to_the_host():
         assert not hazards(models.step_ops(case))
 
 
+def case_a_dynamic_table_keeps_its_integers_on_the_host():
+    """On a GPU each scatter would copy them whole, also without determinism."""
+    store = on_gpu(kse.DynamicEmbedding, 2, capacity=9, admit_after=2).store
+    for each, expected in ((store, {"rows"}), (store.candidates, set())):
+        columns = each.shards_of(each.variables, with_keys=True)
+        assert columns.keys() >= {"keys", "count", "last_step"}
+        assert {name for name, shards in columns.items() if gpus.is_on_gpu(shards[0])} == expected
+
+
 def case_the_check_sees_each_hazard_inside_control_flow():
     host = tf.Variable(tf.zeros((2, 1)))
     rows, keys = (on_gpu(tf.Variable, np.zeros((2, 1), kind)) for kind in (np.float32, np.int64))
