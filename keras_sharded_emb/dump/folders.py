@@ -1,5 +1,6 @@
 """Replaces a folder so that a crash at any moment leaves the old one or the new one, whole."""
 
+import abc
 import contextlib
 import os
 import re
@@ -88,12 +89,42 @@ def dump_objection(folder: Place, kind: str) -> str | None:
     return None
 
 
-class Replacement:
+class Staged(abc.ABC):
+    """A `with` block runs all the stages, and abandons the new save on an exception."""
+
+    staging: Path
+
+    @abc.abstractmethod
+    def prepare(self) -> None: ...
+
+    @abc.abstractmethod
+    def commit(self) -> None: ...
+
+    @abc.abstractmethod
+    def abandon(self) -> None:
+        """After a commit, it only lets go."""
+
+    def __enter__(self) -> Path:
+        try:
+            self.prepare()
+        except BaseException:
+            self.abandon()
+            raise
+        return self.staging
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        try:
+            if error_type is None:
+                self.commit()
+        finally:
+            self.abandon()
+
+
+class Replacement(Staged):
     """A new folder on its way to `path`.
 
     The stages are `prepare`, writing into `staging`, and `commit`, which is `sync`, `swap` and
-    `clean`. A `with` block runs them all, and abandons the new folder on an exception. Of
-    several ranks, each makes this object with one `token`, and only one runs the stages.
+    `clean`. Of several ranks, each makes this object with one `token`, and only one runs them.
 
     Args:
         objection: Given an existing folder with files in it, says why it must not be replaced,
@@ -112,17 +143,6 @@ class Replacement:
         self.staging = _sibling(self.path, f"saving-{self.token}")
         self._previous = _sibling(self.path, "previous")
         self._objection = objection or (lambda _: "it is not empty")
-
-    def __enter__(self) -> Path:
-        self.prepare()
-        return self.staging
-
-    def __exit__(self, error_type: type | None, *_: object) -> None:
-        try:
-            if error_type is None:
-                self.commit()
-        finally:
-            self.abandon()
 
     def prepare(self) -> None:
         if self._previous.is_dir() and not self.path.exists():

@@ -12,7 +12,7 @@ from keras_sharded_emb.dump.folders import LITTER, Objection, dump_objection, su
 from keras_sharded_emb.dump.manifest import MANIFEST_NAME
 from keras_sharded_emb.dump.parsing import read_manifest
 from keras_sharded_emb.dump.places import holding, replacing
-from keras_sharded_emb.dump.remote.copies import copy_files
+from keras_sharded_emb.dump.remote.downloads import copy_files
 from keras_sharded_emb.dump.remote.saves import holding_save
 from keras_sharded_emb.dump.verification import Progress, verify
 from keras_sharded_emb.interop.sources import verify_source

@@ -23,7 +23,7 @@ from keras_sharded_emb.dump.manifest import HEADER_BYTES, MANIFEST_NAME, StoredT
 from keras_sharded_emb.dump.parsing import read_manifest
 from keras_sharded_emb.dump.places import holding
 from keras_sharded_emb.dump.reader import Dump, TableReader
-from keras_sharded_emb.dump.remote.copies import download
+from keras_sharded_emb.dump.remote.downloads import download
 from keras_sharded_emb.dump.remote.saves import has_mark, holding_save, marked_steps
 from keras_sharded_emb.dump.verification import Progress, find_problems
 from keras_sharded_emb.interop import hps, sok, vectors

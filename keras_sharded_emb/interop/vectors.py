@@ -15,7 +15,7 @@ from keras_sharded_emb.dump.encoding import decode
 from keras_sharded_emb.dump.folders import SHARDS
 from keras_sharded_emb.dump.manifest import MANIFEST_NAME, StoredTable
 from keras_sharded_emb.dump.parsing import read_json
-from keras_sharded_emb.dump.remote.copies import download
+from keras_sharded_emb.dump.remote.downloads import download
 from keras_sharded_emb.dump.remote.saves import has_mark
 from keras_sharded_emb.interop.foreign import Chunks
 from keras_sharded_emb.objects.address import Place

@@ -1,33 +1,23 @@
-"""Local copies of what an object store holds."""
+"""A server's local copy of an export that is in an object store."""
 
 import contextlib
 import hashlib
 import os
-import shutil
-from collections.abc import Callable, Mapping
+import socket
 from pathlib import Path
 
 import msgspec
 
 from keras_sharded_emb.cache import cache_folder, exclusive
-from keras_sharded_emb.dump import files
-from keras_sharded_emb.dump.checksums import crc32_of_file
-from keras_sharded_emb.dump.errors import DumpError
 from keras_sharded_emb.dump.export_format import DESCRIPTION_NAME, read_description
-from keras_sharded_emb.dump.folders import SAVES, SHARDS, Replacement, surviving
-from keras_sharded_emb.dump.manifest import MANIFEST_NAME
-from keras_sharded_emb.dump.parsing import read_manifest
+from keras_sharded_emb.dump.folders import SHARDS, Replacement, surviving
 from keras_sharded_emb.dump.remote.claims import claim, remove_unclaimed
-from keras_sharded_emb.dump.remote.index import ROW_OBJECT
-from keras_sharded_emb.dump.remote.saves import HeldObjects, holding_save, read_mark
-from keras_sharded_emb.dump.verification import CURE, Progress, find_problems, verify
+from keras_sharded_emb.dump.remote.downloads import copy_files
+from keras_sharded_emb.dump.remote.saves import holding_save, read_mark
 from keras_sharded_emb.objects.address import Address, PlaceLike, locate
 from keras_sharded_emb.objects.client import ObjectChangedError
-from keras_sharded_emb.objects.pages import PageCache, PagedFile, ReadRange
-from keras_sharded_emb.objects.requests import for_each, impatiently
-from keras_sharded_emb.specs.plan import format_bytes
+from keras_sharded_emb.objects.requests import impatiently
 
-PAGE_BYTES = 8 << 20
 # A copy that no process has open goes after this long. A server that restarts sooner finds it.
 IDLE_SECONDS = 3600
 MOST_TRIES = 5
@@ -57,8 +47,9 @@ class _ExportCopy:
     def __init__(self, address: Address, needs_rows: bool = True) -> None:
         self.address, self._needs_rows = address, needs_rows
         name = hashlib.sha256(ascii([address, needs_rows]).encode()).hexdigest()[:24]
-        self._home = cache_folder() / "exports" / name
-        self._home.parent.mkdir(exist_ok=True)
+        # Hosts may share a home folder, where NFS would take one's files away from another.
+        self._home = cache_folder() / "exports" / socket.gethostname() / name
+        self._home.parent.mkdir(parents=True, exist_ok=True)
         with exclusive(self._home.parent / "lock"):
             self._home.mkdir(exist_ok=True)
             claim(self._home, self)
@@ -107,109 +98,3 @@ class _ExportCopy:
             now = msgspec.json.decode(msgspec.json.encode(tags))
             return {x: folder / x for x in now if had.get(x) == now[x] and (folder / x).is_file()}
         return {}
-
-
-def copy_files(
-    held: HeldObjects,
-    names: list[str],
-    folder: Path,
-    reusable: dict[str, Path],
-    sound: set[str],
-    progress: Callable[[int], Progress] = lambda _: lambda _: None,
-) -> set[str]:
-    """Copies a save's mark and these files, and checks them. Returns the rows' files that it has.
-
-    Args:
-        reusable: Local files that should be the same. One that is damaged is fetched after all.
-        sound: Those of them that need no check.
-    """
-    entries, mark = held.save.entries, held.save.mark
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if name in reusable:
-            files.link_or_copy(reusable[name], folder / name)
-    (folder / mark.address.name).write_bytes(mark.content)
-    os.utime(folder / mark.address.name, ns=(held.save.committed_ns,) * 2)
-
-    def fetch(wanted: list[str]) -> None:
-        sources = {folder / x: ((held / x).parts().read, entries[x].size) for x in wanted}
-        _download(sources, str(held), progress)
-
-    def is_altered(name: str) -> bool:
-        expected = entries[name].crc32
-        return expected is not None and crc32_of_file(folder / name) != expected
-
-    fetch([name for name in names if name not in reusable])
-    fetch([name for name in reusable if is_altered(name)])
-    for name in filter(is_altered, names):
-        raise DumpError(f"{held / name} fails its checksum. {CURE}")
-    inner = SHARDS if mark.address.name == DESCRIPTION_NAME else ""
-    local, remote = folder / inner, held / inner if inner else held
-    if (local / MANIFEST_NAME).exists():
-        manifest = read_manifest(remote)
-        rows = {(remote / file.name).inner: file for file in manifest.files()}
-        old = {x: file for x, file in rows.items() if x in reusable and x not in sound}
-        spoiled = [x for x, file in old.items() if find_problems(local, manifest, [file])]
-        fetch(spoiled)
-        new = [file for x, file in rows.items() if x not in reusable or x in spoiled]
-        try:
-            verify(local, manifest, new)
-        except DumpError as error:
-            raise DumpError(str(error).replace(str(local), str(remote))) from None
-    return set(filter(ROW_OBJECT.fullmatch, names))
-
-
-def download(address: Address, folder: Path, is_wanted: Callable[[str], object] = bool) -> Path:
-    """Copies an object, or all below a prefix, into `folder`. Returns the local path for it."""
-    path = folder / (address.name or "bucket")
-    objects = {"": address} if address.is_file() else address.objects()
-    if not objects:
-        raise FileNotFoundError(f"{address} does not exist.")
-    if any(name.startswith(f"{SAVES}/") for name in objects) and not read_mark(address):
-        raise DumpError(
-            f"Writing {address} has not finished. Wait, or delete it and write it again."
-        )
-    _download(
-        {
-            path / name: (x.read_range, x.stat().st_size)
-            for name, x in objects.items()
-            if not name or is_wanted(name)
-        },
-        str(address),
-    )
-    if "" not in objects:
-        path.mkdir(exist_ok=True)
-    return path
-
-
-def _download(
-    sources: Mapping[Path, tuple[ReadRange, int]],
-    shown: str,
-    progress: Callable[[int], Progress] = lambda _: lambda _: None,
-) -> None:
-    if not sources:
-        return
-    for path in sources:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    total, place = sum(size for _, size in sources.values()), next(iter(sources)).parent
-    if total > (free := shutil.disk_usage(place).free):
-        raise OSError(
-            f"A copy of {shown} needs {format_bytes(total)} in {place}, which has "
-            f"{format_bytes(free)} free. Free some, or set KERAS_SHARDED_EMB_CACHE and TMPDIR."
-        )
-    advance = progress(total)
-
-    def one(path: Path) -> None:
-        read, size = sources[path]
-        pages = PagedFile(read, size, PAGE_BYTES, PageCache(8 * PAGE_BYTES))
-        # A new file, since the old one may be a link to one that is being served.
-        path.unlink(missing_ok=True)
-        with files.naming(path), open(path, "xb") as file:
-            file.writelines(
-                pages.parts(0, size) if size > PAGE_BYTES else [read(0, size)] if size else []
-            )
-        advance(size)
-
-    for_each(one, [path for path, (_, size) in sources.items() if size <= PAGE_BYTES])
-    for path in [path for path, (_, size) in sources.items() if size > PAGE_BYTES]:
-        one(path)

@@ -11,13 +11,20 @@ from keras_sharded_emb.dump.checksums import crc32_of_file
 from keras_sharded_emb.dump.errors import DumpError
 from keras_sharded_emb.dump.export_format import EXTRA, GRAPH_NAME
 from keras_sharded_emb.dump.files import Folder
-from keras_sharded_emb.dump.folders import LITTER, SAVES, SHARDS, Objection, refusal
+from keras_sharded_emb.dump.folders import LITTER, SAVES, SHARDS, Objection, Staged, refusal
 from keras_sharded_emb.dump.manifest import HEADER_BYTES, MANIFEST_NAME, File, new_id
 from keras_sharded_emb.dump.parsing import read_manifest
 from keras_sharded_emb.dump.remote import index, leases, sweeping
 from keras_sharded_emb.dump.remote.claims import claim, remove_unclaimed
 from keras_sharded_emb.dump.remote.index import ROW_OBJECT, Entry
-from keras_sharded_emb.dump.remote.saves import MARKS, HeldObjects, Mark, ObjectSave, read_mark
+from keras_sharded_emb.dump.remote.saves import (
+    MARKS,
+    HeldObjects,
+    Mark,
+    ObjectSave,
+    has_mark,
+    read_mark,
+)
 from keras_sharded_emb.dump.remote.uploads import ObjectSinks
 from keras_sharded_emb.objects.address import Address
 from keras_sharded_emb.objects.client import ObjectChangedError, ObjectStoreError
@@ -27,7 +34,7 @@ STAGING = "keras_sharded_emb-upload-"
 ONE_JOB = "Let one job at a time write there."
 
 
-class ObjectReplacement:
+class ObjectReplacement(Staged):
     """`folders.Replacement` says what each method does.
 
     Rows go from every rank straight to their keys, which no other save has. `staging` is each
@@ -51,21 +58,6 @@ class ObjectReplacement:
         self._ids: set[str] = set()
         self._may_have_committed = self._has_usual_keys = self._is_prepared = False
 
-    def __enter__(self) -> Path:
-        try:
-            self.prepare()
-        except BaseException:
-            self.abandon()
-            raise
-        return self.staging
-
-    def __exit__(self, error_type: type | None, *_: object) -> None:
-        try:
-            if error_type is None:
-                self.commit()
-        finally:
-            self.abandon()
-
     def prepare(self) -> None:
         self._earlier = read_mark(self.path)
         self._check()
@@ -73,9 +65,7 @@ class ObjectReplacement:
         self._leases.callback(leases.Lease(lease).end)
         self._is_prepared = True
         # A first export is a plain folder, which other programs can load.
-        others = (x for x in lease.parent.iterdir() if x.facts and x != lease)
-        is_alone = not any(map(leases.is_live, others))
-        self._has_usual_keys = self._earlier is None and is_alone and not read_mark(self.path)
+        self._has_usual_keys = self._earlier is None and self._is_alone()
 
     def is_visible(self) -> bool:
         return leases.writer_address(self.path, self.token).is_file()
@@ -114,18 +104,20 @@ class ObjectReplacement:
         mark = Mark(self.path / name, staged.pop(name).read_bytes())
         save_id = mark.id
         assert save_id
-        uploaded = self._upload(staged)
+        uploaded = self._upload(staged, save_id)
         self._check()
         listed = self.path.objects()
-        index.write_index(self.path, save_id, self._entries(uploaded, listed))
         earlier = self._earlier.address.facts if self._earlier else None
+        now = listed[name].stat().tag if name in listed else None
+        # Before the index too, since another copy of this very save has the same one.
+        if now != (earlier.tag if earlier else None):
+            raise self._overtaken()
+        index.write_index(self.path, save_id, self._entries(uploaded, listed))
         self._may_have_committed = True
         try:
             self.path.bucket.put_instead_of(mark.address.key, mark.content, earlier)
         except ObjectChangedError:
-            raise ObjectStoreError(
-                f"Another job saved to {self.path} meanwhile, and its save stays. {ONE_JOB}"
-            ) from None
+            raise self._overtaken() from None
         self._leases.close()
         try:
             sweeping.sweep_replaced(self.path, save_id, listed)
@@ -137,10 +129,10 @@ class ObjectReplacement:
         if self._is_prepared and not self._may_have_committed and (self._ids or self._uploaded):
             with impatiently(), contextlib.suppress(ObjectStoreError):
                 objects, own = self.path.objects(), tuple(self._ids)
+                # Another save may have the keys of uploaded files. A later one will tidy those.
+                uploaded = self._uploaded if self._is_alone() else set()
                 sweeping.delete(
-                    x
-                    for name, x in objects.items()
-                    if name in self._uploaded or x.name.startswith(own)
+                    x for name, x in objects.items() if name in uploaded or x.name.startswith(own)
                 )
         self._is_prepared = False
         self._leases.close()
@@ -156,10 +148,21 @@ class ObjectReplacement:
         if not all(map(LITTER.fullmatch, names)) and (reason := self._objection(self.path)):
             raise refusal(self.path, reason)
 
+    def _is_alone(self) -> bool:
+        """Whether no save is here, and no other is on its way."""
+        own = leases.writer_address(self.path, self.token)
+        others = (x for x in own.parent.iterdir() if x.facts and x != own)
+        return not any(map(leases.is_live, others)) and not has_mark(self.path)
+
+    def _overtaken(self) -> ObjectStoreError:
+        return ObjectStoreError(
+            f"Another job saved to {self.path} meanwhile, and its save stays. {ONE_JOB}"
+        )
+
     def _name_of(self, file: Path) -> str:
         return file.relative_to(self.staging).as_posix()
 
-    def _upload(self, staged: dict[str, Path]) -> dict[str, Entry]:
+    def _upload(self, staged: dict[str, Path], save_id: str) -> dict[str, Entry]:
         """Returns their entries, whose `parts` have sizes and no tags yet."""
         if self._earlier is not None and any(map(ROW_OBJECT.fullmatch, staged)):
             # A copy of an increment has files of the save that it replaces.
@@ -172,10 +175,8 @@ class ObjectReplacement:
         def upload(name: str) -> Entry:
             file, is_row = staged[name], bool(ROW_OBJECT.fullmatch(name))
             is_usual = is_row or self._has_usual_keys or name.startswith(f"{EXTRA}/")
-            key = name if is_usual else f"{SAVES}/{self.token}/{name}"
-            # Rows and the user's files may have been there before, and so are left on a failure.
-            if self._earlier is None or not is_usual:
-                self._uploaded.add(key)
+            key = name if is_usual else f"{SAVES}/{save_id}/{name}"
+            self._uploaded.add(key)
             self.path.bucket.upload((self.path / key).key, file)
             return Entry(
                 key, [(file.stat().st_size, "")], None, None if is_row else crc32_of_file(file)

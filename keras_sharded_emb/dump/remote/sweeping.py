@@ -35,7 +35,8 @@ def sweep_replaced(folder: Address, save_id: str, listed: dict[str, Address]) ->
         if (needed := _objects_of(folder, each)) is None:
             return
         kept |= needed
-    garbage = {x for name, x in listed.items() if _OURS.fullmatch(name)} - kept
+    ours = (name for name in listed if _OURS.fullmatch(name))
+    garbage = {listed[x] for x in ours if not x.startswith(f"{SAVES}/{save_id}/")} - kept
     if STEP.fullmatch(folder.name) and any(index.ROW_OBJECT.fullmatch(x.name) for x in garbage):
         garbage -= _needed_in(folder.parent, but={folder})
     delete(garbage)

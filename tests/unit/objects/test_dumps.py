@@ -152,6 +152,15 @@ def test_of_two_writers_one_wins_whole(proxy, tmp_path, is_first):
     assert read(proxy.root) == expected(2)
 
 
+def test_of_two_copies_of_one_save_the_loser_takes_nothing_away(proxy, tmp_path):
+    write_dump(tmp_path / "dump", tables(0))
+    refused = pytest.raises(ObjectStoreError, match="Another job")
+    with refused, replacing(proxy.root, lambda _: None) as staging:
+        shutil.copytree(tmp_path / "dump", staging, dirs_exist_ok=True)
+        assert main(["copy", str(tmp_path / "dump"), proxy.root]) == 0
+    assert read(proxy.root) == expected(0)
+
+
 def test_what_is_not_ours_is_not_replaced(proxy):
     (notes := locate(proxy.root) / "dump" / "notes.txt").write_bytes(b"mine")
     for path in (notes, notes.parent, proxy.root):

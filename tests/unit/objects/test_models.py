@@ -123,7 +123,7 @@ def test_a_predictor_keeps_a_checked_copy_and_fetches_only_changes(proxy, tmp_pa
 
     kse.Predictor(proxy.root)
     assert row_bytes(proxy.sent) == 0
-    largest = max(tmp_path.glob("exports/*/export/shards/*.npy"), key=lambda x: x.stat().st_size)
+    largest = max(tmp_path.glob("exports/*/*/export/shards/*.npy"), key=lambda x: x.stat().st_size)
     with open(largest, "r+b") as file:
         file.seek(300_000)
         file.write(b"rot!")
