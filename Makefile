@@ -58,6 +58,7 @@ $(ENVIRONMENTS)/cuda/.ready: setup.cfg
 cuda-build: $(ENVIRONMENTS)/cuda/.ready
 	"$(<D)/bin/python" scripts/check_cuda_build.py
 	"$(<D)/bin/python" scripts/check_gpu_kernels.py
+	"$(<D)/bin/python" scripts/check_gpu_kernels.py --kernels cuda
 
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu

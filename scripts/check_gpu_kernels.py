@@ -1,6 +1,6 @@
 """Checks that a GPU can run each op of a training step, without refusing it or using the host.
 
-It traces the portable kernels and reads TensorFlow's kernel registry, so it needs the GPU build
+It traces a kernel set and reads TensorFlow's kernel registry, so it needs the GPU build
 of TensorFlow, but no GPU. See docs/gpu-portable.md.
 """
 
@@ -13,10 +13,12 @@ from collections.abc import Iterator
 import tensorflow as tf
 from kernel_check import models, ranks, registry
 from kernel_check.hazards import hazard
-from kernel_check.placement import Placed, add_stand_in_gpu
+from kernel_check.placement import STAND_IN_GPU, Placed, add_stand_in_gpu
 
 from keras_sharded_emb.distributed.transport import Transport
 from keras_sharded_emb.kernels import KERNELS_VARIABLE
+from keras_sharded_emb.kernels.cuda import build, loading
+from keras_sharded_emb.kernels.cuda.kernels import CudaKernels
 
 ON_GPU = "have a GPU kernel"
 IN_HOST_MEMORY = "have a GPU kernel that TensorFlow runs in host memory (shapes, int32, checks)"
@@ -43,6 +45,12 @@ def judge(placed: Placed, is_deterministic: bool) -> tuple[str, str]:
     """The verdict, and any reason for it."""
     if problem := hazard(placed, is_deterministic):
         return FAULTY, problem
+    if placed.node.op.startswith("KseCuda"):
+        # check_cuda_build.py looks up their kernels.
+        reaches_host = placed.is_on_host or any(
+            x.is_on_host and not x.is_value for x in placed.origins
+        )
+        return (FAULTY, "cannot reach the host's variables") if reaches_host else (ON_GPU, "")
     if placed.is_on_host:
         return PINNED, ""
     if (kernel := registry.gpu_kernel(placed.node)) is None:
@@ -72,9 +80,12 @@ def all_ops(horovod: Transport | None) -> Iterator[tuple[Placed, bool]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--all", action="store_true", help="list the ops that are fine too")
+    parser.add_argument("--kernels", choices=("portable", "cuda"), default="portable")
     flags = parser.parse_args()
-    os.environ[KERNELS_VARIABLE] = "portable"
+    os.environ[KERNELS_VARIABLE] = flags.kernels
     add_stand_in_gpu()
+    # Making a table runs ops, so the host build stands in for the real one.
+    loading.open_kernels = lambda: CudaKernels(build.host_library_path(), STAND_IN_GPU)
     horovod = ranks.horovod_transport()
     if not registry.has_gpu_kernels():
         sys.exit("This TensorFlow has no GPU kernels. Install tensorflow, not tensorflow-cpu.")

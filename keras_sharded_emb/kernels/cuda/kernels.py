@@ -3,7 +3,6 @@
 Messages, string keys, eviction and retrieval are the portable set's.
 """
 
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -98,13 +97,6 @@ class CudaKernels(PortableKernels):
     def new_index(self) -> Any:
         return DeviceIndex(self._ops, self.device)
 
-    def find_rows(
-        self, tables: list[KeyedRows], wanted: list[Wanted], create: bool
-    ) -> list[tf.Tensor]:
-        if create:
-            self._create(tables, wanted)
-        return super().find_rows(tables, wanted, create=False)
-
     def empty_index(self, table: KeyedRows) -> None:
         table.index.clear()
 
@@ -127,31 +119,18 @@ class CudaKernels(PortableKernels):
             _mark(update.marks, shaped(addresses, None))
         return spoiled
 
-    def _create(self, tables: list[KeyedRows], wanted: list[Wanted]) -> None:
-        """All that grows does so before any key is added."""
-        plans, done = [], list[Any]()
-        for table, each in zip(tables, wanted, strict=True):
-            firsts = table.index.first_missing(each.keys)
-            fresh = each.chosen(functools.partial(tf.gather, indices=firsts))
-            before = table.size.read_value()
-            after = before + tf.size(firsts, tf.int64)
-            columns = [(table.keys, 0), *table.others, (table.texts, b""), (table.rows, 0)]
-            for shards, fill in columns:
-                done = rows.reserve_in_turn(shards or [], after, fill, done)
-            with tf.control_dependencies(done):
-                done = [table.index.reserve(after)]
-            plans.append((table, fresh, before, after))
-        with tf.control_dependencies(done):
-            for table, fresh, before, after in plans:
-                addresses = tf.range(before, after)
-                if table.texts and fresh.texts is not None:
-                    rows.scatter_rows(table.texts, addresses, fresh.texts[:, None])
-                rows.scatter_rows(table.keys, addresses, fresh.keys[:, None])
-                if table.rows is not None:
-                    run = tf.stack([before, after - before, 0, 0])
-                    self._fill(table.rows, run, fresh.keys, table.seed, table.initial)
-                table.index.insert(fresh.keys, addresses)
-                table.size.assign(after, read_value=False)
+    def _missing(self, table: KeyedRows, wanted: Wanted) -> Wanted:
+        firsts = table.index.first_missing(wanted.keys)
+        return wanted.chosen(lambda values: tf.gather(values, firsts))
+
+    def _prepare(self, table: KeyedRows, keys: tf.Tensor, size: tf.Tensor) -> Any:
+        return table.index.reserve(size)
+
+    def _write_new_rows(
+        self, table: KeyedRows, keys: tf.Tensor, first: tf.Tensor, prepared: Any
+    ) -> None:
+        run = tf.stack([first, tf.size(keys, tf.int64), 0, 0])
+        self._fill(table.rows or [], run, keys, table.seed, table.initial)
 
     def _fill(self, shards: Shards, run: Any, ids: tf.Tensor, seed: Any, initial: Uniform) -> None:
         seed, width = tf.convert_to_tensor(seed, tf.int64), shards[0].shape[1]

@@ -163,7 +163,7 @@ class PortableKernels:
         self, tables: list[KeyedRows], wanted: list[Wanted], create: bool
     ) -> list[tf.Tensor]:
         if create:
-            _create(tables, wanted)
+            self._create(tables, wanted)
         return [_addresses(table, each.keys) for table, each in zip(tables, wanted, strict=True)]
 
     def reindex(self, table: KeyedRows, removed: tf.Tensor, moved: tf.Tensor) -> None:
@@ -186,34 +186,45 @@ class PortableKernels:
         tree = weakref.proxy(ranking.tree)
         return call_python(lambda count: tree.lowest(count), [count], tf.int64, (None, 4))
 
+    def _create(self, tables: list[KeyedRows], wanted: list[Wanted]) -> None:
+        """All that can run out of memory comes before any key is added."""
+        plans, done = [], list[tf.Tensor]()
+        for table, each in zip(tables, wanted, strict=True):
+            fresh, before = self._missing(table, each), table.size.read_value()
+            after = before + tf.size(fresh.keys, tf.int64)
+            columns = [(table.keys, 0), *table.others, (table.texts, b""), (table.rows, 0)]
+            for shards, fill in columns:
+                done = rows.reserve_in_turn(shards or [], after, fill, done)
+            plans.append((table, fresh, before, after, self._prepare(table, fresh.keys, after)))
+        with tf.control_dependencies([*done, *(x for *_, x in plans if x is not None)]):
+            for table, fresh, before, after, prepared in plans:
+                addresses = tf.range(before, after)
+                if table.texts and fresh.texts is not None:
+                    rows.scatter_rows(table.texts, addresses, fresh.texts[:, None])
+                rows.scatter_rows(table.keys, addresses, fresh.keys[:, None])
+                if table.rows is not None:
+                    self._write_new_rows(table, fresh.keys, before, prepared)
+                table.index.insert(fresh.keys, addresses)
+                table.size.assign(after, read_value=False)
+
+    def _missing(self, table: KeyedRows, wanted: Wanted) -> Wanted:
+        return wanted.where(_addresses(table, wanted.keys) < 0).counted()[0]
+
+    def _prepare(self, table: KeyedRows, keys: tf.Tensor, size: tf.Tensor) -> Any:
+        """Allocates what else the new keys need: here, their rows."""
+        if table.rows is None:
+            return None
+        return _initial_rows(keys, table.rows[0].shape[1], table.seed, table.initial)
+
+    def _write_new_rows(
+        self, table: KeyedRows, keys: tf.Tensor, first: tf.Tensor, prepared: Any
+    ) -> None:
+        addresses = tf.range(first, first + tf.size(keys, tf.int64))
+        rows.scatter_rows(table.rows or [], addresses, prepared)
+
 
 def _addresses(table: KeyedRows, keys: tf.Tensor) -> tf.Tensor:
     return tf.reshape(table.index.lookup(keys), (-1,))
-
-
-def _create(tables: list[KeyedRows], wanted: list[Wanted]) -> None:
-    """All that can run out of memory comes before any key is added."""
-    plans, done = [], list[tf.Tensor]()
-    for table, each in zip(tables, wanted, strict=True):
-        is_new = _addresses(table, each.keys) < 0
-        fresh, texts = each.where(is_new).counted()[0]
-        before = table.size.read_value()
-        after = before + tf.size(fresh, tf.int64)
-        for shards, fill in [(table.keys, 0), *table.others, (table.texts, b""), (table.rows, 0)]:
-            done = rows.reserve_in_turn(shards or [], after, fill, done)
-        values = None
-        if table.rows is not None:
-            values = _initial_rows(fresh, table.rows[0].shape[1], table.seed, table.initial)
-        plans.append((table, fresh, texts, tf.range(before, after), after, values))
-    with tf.control_dependencies([*done, *(x for *_, x in plans if x is not None)]):
-        for table, fresh, texts, addresses, after, values in plans:
-            if table.texts and texts is not None:
-                rows.scatter_rows(table.texts, addresses, texts[:, None])
-            rows.scatter_rows(table.keys, addresses, fresh[:, None])
-            if table.rows is not None:
-                rows.scatter_rows(table.rows, addresses, values)
-            table.index.insert(fresh, addresses)
-            table.size.assign(after, read_value=False)
 
 
 def _pool(shards: Shards, feature: Bags) -> tf.Tensor:
