@@ -93,7 +93,7 @@ class Case(NamedTuple):
 def every_input() -> Case:
     shared = kse.Table("shared", 99, 4, num_shards=3, partition="div", embeddings_regularizer="l2")
     copied = kse.Table("copied", 9, 4, placement="replicated", embeddings_regularizer="l1")
-    pinned = kse.Table("pinned", 99, 4, placement="whole", host_memory=True)
+    pinned = kse.Table("pinned", 99, 4, placement="whole", host_memory=_may_pin())
     return Case(
         {
             "single": (kse.Feature(shared), tf.TensorSpec((None,), tf.int32)),
@@ -115,7 +115,7 @@ def every_storage() -> Case:
         kse.Table("half", 99, 4, storage_dtype="float16", embeddings_constraint=norm),
         kse.Table("dynamic", None, 4, embeddings_initializer="truncated_normal"),
         kse.Table("bounded", None, 4, capacity=99, admit_after=2, storage_dtype="bfloat16"),
-        kse.Table("pinned", None, 4, host_memory=True),
+        kse.Table("pinned", None, 4, host_memory=_may_pin()),
     ]
     inputs = {str(x.name): (kse.Feature(x, combiner="mean"), RAGGED) for x in tables}
     words = kse.Table("words", None, 4, key_dtype="string", capacity=99, eviction="frequency")
@@ -168,3 +168,8 @@ def step_ops(case: Case) -> list[Placed]:
     step = tf.function(lambda batch: run(batch), autograph=False)
     specs = {name: spec for name, (_, spec) in case.inputs.items()}
     return place(step.get_concrete_function((specs, tf.TensorSpec((None, 1)))), shards)
+
+
+def _may_pin() -> bool:
+    """One table in host memory would take its whole collection from the CUDA kernels."""
+    return kse.active_kernels() != "cuda"
