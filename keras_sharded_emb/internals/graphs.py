@@ -104,7 +104,7 @@ def call_python_if(
 def call_python(
     function: Callable[..., Any], tensors: list[tf.Tensor], dtype: tf.DType, shape: Any
 ) -> tf.Tensor:
-    """As `call_python_if`, in every run and for a result. Such calls keep their order."""
+    """As `call_python_if`, in every run and for a result. Those of one branch keep their order."""
     with tf.name_scope(OWN_CALL):
         return tf.ensure_shape(tf.numpy_function(function, tensors, dtype, name=OWN_CALL), shape)
 

@@ -180,11 +180,15 @@ class PortableKernels:
         tree, size = weakref.proxy(ranking.tree), ranking.size.read_value()
         present = tf.boolean_mask(addresses, addresses < size)
         scores = tf.concat(rows.gather_columns(ranking.scores, present), 1)
-        call_python(lambda *x: tree.refresh(*x), [addresses, scores, size], tf.bool, ())
+        done = call_python(lambda *x: tree.refresh(*x), [addresses, scores, size], tf.bool, ())
+        # TensorFlow orders a branch or a loop by its variables alone, so one stands for the tree.
+        with tf.control_dependencies([done]):
+            ranking.size.assign_add(0, read_value=False)
 
     def lowest(self, ranking: Ranking, count: tf.Tensor) -> tf.Tensor:
         tree = weakref.proxy(ranking.tree)
-        return call_python(lambda count: tree.lowest(count), [count], tf.int64, (None, 4))
+        with tf.control_dependencies([ranking.size.read_value()]):
+            return call_python(lambda count: tree.lowest(count), [count], tf.int64, (None, 4))
 
     def _create(self, tables: list[KeyedRows], wanted: list[Wanted]) -> None:
         """All that can run out of memory comes before any key is added."""

@@ -1,13 +1,16 @@
 """The portable kernels pool with TensorFlow's own function, and never read a shard whole."""
 
+import time
 from unittest import mock
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from support.reference import close, coefficients, ragged, using_kernels, whole
 
 import keras_sharded_emb as kse
+from keras_sharded_emb.kernels.portable.ranking import MinimumTree
 
 # Bags with an empty one inside, and at the end, where TensorFlow's function drops it.
 BAGS = [[0, 4, 4, 5], [], [1], [3, 2], []]
@@ -51,3 +54,17 @@ def test_a_dynamic_tables_sums_ignore_the_order_in_which_its_rows_were_made():
             layer.write_rows(part, rows[part])
         sums.append(layer(ids[None]).numpy())
     assert sums[0].tobytes() == sums[1].tobytes()
+
+
+def test_an_eviction_inside_a_branch_waits_for_the_steps_own_ranking(monkeypatch):
+    """A loss scaler puts the update in a branch, which TensorFlow orders by variables alone."""
+    refresh = MinimumTree.refresh
+    monkeypatch.setattr(MinimumTree, "refresh", lambda *x: time.sleep(0.1) or refresh(*x))
+    with using_kernels("portable"):
+        layer = kse.DynamicEmbedding(1, capacity=2, eviction="frequency")
+    ids = keras.Input((), dtype="int64")
+    model = kse.distribute(keras.Model(ids, layer(ids)))
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), "mse")
+    for batch in ([1, 2, 2, 2], [1, 1, 1, 3]):
+        model.train_on_batch(np.array(batch), np.zeros(4))
+    assert layer.contains([1, 2, 3]).tolist() == [True, True, False]
