@@ -69,9 +69,9 @@ def scatter_columns(
             gpus.scatter(shard, offsets, part)
 
 
-def replace(shard: tf.Variable, values: tf.Tensor) -> None:
+def replace(shard: tf.Variable, values: tf.Tensor) -> Any:
     """Gives a shard another size. A store takes a call of `assign` for the user's."""
-    tf.raw_ops.AssignVariableOp(resource=shard.handle, value=values)
+    return tf.raw_ops.AssignVariableOp(resource=shard.handle, value=values)
 
 
 def fill_in_chunks(
@@ -123,18 +123,22 @@ def reserve_in_turn(
     shards: Shards, size: tf.Tensor, fill: Any, after: list[tf.Tensor]
 ) -> list[tf.Tensor]:
     """One stripe grows at a time. Returns the ops to wait for."""
-    for shard in shards:
-        needed = (size + len(shards) - 1) // len(shards)
-        with tf.control_dependencies(after):
-            present = tf.raw_ops.VariableShape(input=shard.handle, out_type=tf.int64)[0]
-            grow = functools.partial(_grow, shard, present, needed, fill)
-            after = [tf.cond(needed > present, grow, lambda: tf.constant(False))]
-    return after
+    if not shards:
+        return after
+    needed = (size + len(shards) - 1) // len(shards)
+    # One branch for all stripes, since each takes long to trace. The last is never the longer.
+    with tf.control_dependencies(after):
+        grow = functools.partial(_grow, shards, needed, fill)
+        return [tf.cond(needed > _length(shards[-1]), grow, lambda: tf.constant(False))]
 
 
-def _grow(shard: tf.Variable, present: tf.Tensor, needed: tf.Tensor, fill: Any) -> tf.Tensor:
-    length = needed + needed // 16
-    if gpus.is_on_gpu(shard):
+def _length(shard: tf.Variable) -> tf.Tensor:
+    return tf.raw_ops.VariableShape(input=shard.handle, out_type=tf.int64)[0]
+
+
+def _grow(shards: Shards, needed: tf.Tensor, fill: Any) -> tf.Tensor:
+    length, done = needed + needed // 16, list[Any]()
+    if gpus.is_on_gpu(shards[0]):
         message = (
             "A dynamic table has outgrown this rank's GPU, where TensorFlow can write at most "
             f"{gpus.MOST_SHARD_ROWS:,} rows of a variable. Run on more ranks, or give the table "
@@ -142,11 +146,14 @@ def _grow(shard: tf.Variable, present: tf.Tensor, needed: tf.Tensor, fill: Any) 
         )
         with tf.control_dependencies([refuse_if(needed > gpus.MOST_SHARD_ROWS, message)]):
             length = tf.minimum(length, gpus.MOST_SHARD_ROWS)
-    # Left to itself, TensorFlow would take a stripe from the host to the GPU to lengthen it.
-    with gpus.beside(shard):
-        value = np.array(fill, shard.dtype.as_numpy_dtype)
-        added = tf.fill((length - present, shard.shape[1]), value)
-        # Otherwise both the read and the assignment would make a further copy.
-        tf.raw_ops.DisableCopyOnRead(resource=shard.handle)
-        replace(shard, tf.concat([shard.read_value(), added], 0))
+    value = np.array(fill, shards[0].dtype.as_numpy_dtype)
+    for shard in shards:
+        # Left to itself, TensorFlow would take a stripe from the host to the GPU to lengthen it.
+        with gpus.beside(shard), tf.control_dependencies(done):
+            # A stripe may be longer already, if memory ran out before the last had grown.
+            added = tf.fill((tf.maximum(length - _length(shard), 0), shard.shape[1]), value)
+            # Otherwise both the read and the assignment would make a further copy.
+            tf.raw_ops.DisableCopyOnRead(resource=shard.handle)
+            written = replace(shard, tf.concat([shard.read_value(), added], 0))
+            done = [] if written is None else [written]
     return tf.constant(True)
