@@ -70,7 +70,7 @@ def _examine(path: str | None, seconds: float) -> Iterator[Finding]:
     try:
         environment = run_trial("environment", ranks=1)[0]
     except CommandError as error:
-        cure = "Mend what it names, or install TensorFlow into a new environment."
+        cure = "Mend what it names. If that is TensorFlow, install it into a new environment."
         yield Finding("Start-up", f"TensorFlow or the kernels failed. {error}", "problem", cure)
         return
     yield _compiler(environment["compiler"])

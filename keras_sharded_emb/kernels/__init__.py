@@ -81,4 +81,4 @@ def _checked_cuda_kernels() -> Kernels:
         raise RuntimeError(
             f"The CUDA kernels are not available: {str(error).rstrip('.')}. Or unset "
             f"{KERNELS_VARIABLE}."
-        ) from error
+        ) from None
