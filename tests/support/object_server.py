@@ -188,8 +188,6 @@ def object_server(tmp_path_factory):
 def proxy(object_server, monkeypatch, tmp_path):
     """This process's clients go through it. `root` is an address that no other test has."""
     with FaultyProxy(object_server) as proxy:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            monkeypatch.delenv(name)
         for name, value in proxy.variables.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr("keras_sharded_emb.dump.remote.copies.cache_folder", lambda: tmp_path)

@@ -1,16 +1,22 @@
 """Runs every Python block of the manual, a page at a time, in one process."""
 
+import io
 import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import tensorflow as tf
+from support.object_server import ObjectServer
 from support.paths import REAL_DATA, ROOT
 
 import keras_sharded_emb as kse
 from keras_sharded_emb.dump.reader import Dump
+from keras_sharded_emb.objects.address import locate
 
 
 def a_trained_model(input_name="clicks", table_name="items"):
@@ -57,17 +63,43 @@ def check_daily(names):
     assert set(Dump("serving").tables) == {"user", "movie", "weekday"}
 
 
+def object_stores_context():
+    table, file = pa.table({"item": np.arange(40), "clicked": np.arange(40) % 2.0}), io.BytesIO()
+    pq.write_table(table, file)
+    locate("s3://bucket/clicks/0.parquet").write_bytes(file.getvalue())
+    ids = keras.Input((), dtype="int64", name="item")
+    model = kse.distribute(keras.Model(ids, kse.ShardedEmbedding(50, 1, name="items")(ids)))
+    model.compile("sgd", "mse")
+    return {"model": model}
+
+
+def check_object_stores(names):
+    served = kse.Predictor("s3://bucket/serving").predict({"item": np.arange(50)})
+    np.testing.assert_array_equal(served, names["model"](np.arange(50)))
+
+
+CHECKS = {"daily.md": check_daily, "object-stores.md": check_object_stores}
 # What a page's fragments take for granted: at its start, or before the block with this text.
 CONTEXTS = {
     "checkpoints.md": checkpoints_context,
     "resuming.md": checkpoints_context,
     "daily.md": daily_context,
+    "object-stores.md": object_stores_context,
     "serving.md": lambda: {"model": a_trained_model()[0]},
     "tags_values": lambda: kse.export(a_trained_model("tags")[0], "serving", self_contained=True),
 }
 
 
 def case_python_blocks_run(folder):
+    with (
+        ObjectServer(folder / "minio") as server,
+        mock.patch.dict(os.environ, server.variables),
+        mock.patch("keras_sharded_emb.dump.remote.copies.cache_folder", lambda: folder),
+    ):
+        run_pages(folder)
+
+
+def run_pages(folder):
     count, start = 0, os.getcwd()
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
         (folder / page.stem).mkdir()
@@ -75,13 +107,14 @@ def case_python_blocks_run(folder):
         try:
             names = {"kse": kse, "tf": tf, **CONTEXTS.get(page.name, dict)()}
             for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S):
+                assert not re.search("(gs|az)://", block), "Only s3:// has a server here."
                 for text, prepare in CONTEXTS.items():
                     if not text.endswith(".md") and text in block:
                         prepare()
                 exec(compile(block, str(page), "exec"), names)
                 count += 1
-            if page.name == "daily.md":
-                check_daily(names)
+            if page.name in CHECKS:
+                CHECKS[page.name](names)
         finally:
             os.chdir(start)
     assert count >= 15

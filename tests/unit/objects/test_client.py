@@ -70,6 +70,13 @@ def test_without_the_library_the_extra_is_named(monkeypatch, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_test_without_a_server_stays_on_this_host(monkeypatch):
+    assert os.environ["AWS_ENDPOINT_URL"].startswith("http://127.0.0.1:")
+    monkeypatch.setattr(client, "FIRST_SECONDS", 0)
+    with pytest.raises(ObjectStoreError, match="connection was refused"):
+        locate("s3://bucket/forgotten").exists()
+
+
 def test_a_key_stays_text_and_listings_go_past_a_page(proxy):
     folder = locate(f"{proxy.root}/a b/é?#%41*[1]+&<x>")
     names = [f"{number:04}" for number in range(1100)]
