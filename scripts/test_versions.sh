@@ -46,5 +46,6 @@ for version in "$@"; do (
         ;;
     esac
     scripts/install_redis.sh "$environment"
+    scripts/install_minio.sh "$environment"
     PATH="$environment/bin:$PATH" "$environment/bin/python" -m pytest
 ) done
