@@ -7,7 +7,7 @@ VERSIONS ?= oldest newest
 
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
-.PHONY: setup demo test test-cluster test-conformance benchmark test-versions test-install
+.PHONY: setup demo test test-all test-cluster test-conformance benchmark test-versions test-install
 .PHONY: cuda-build gpu-check
 
 setup: .venv/.ready
@@ -27,6 +27,9 @@ test: setup
 	$(IN_VENV) ruff format --check
 	$(IN_VENV) mypy
 	$(IN_VENV) pytest --numprocesses 2 --dist loadfile
+
+test-all:
+	TESTS=all $(MAKE) test
 
 # Open MPI comes before the setup, so that a new environment builds Horovod only once.
 test-cluster:

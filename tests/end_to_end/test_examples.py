@@ -6,21 +6,21 @@ import json
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from support.launch import Launch, case_names, run_ranks
-from support.paths import ROOT
+from support.launch import EVERYTHING, Launch, case_names, run_ranks
+from support.paths import REAL_DATA, ROOT
 
 import keras_sharded_emb as kse
 
-REAL_DATA = ROOT.parent / "shared" / "data"
+WITH_REAL_DATA = EVERYTHING and REAL_DATA.is_dir()
 needs_real_data = pytest.mark.skipif(
-    not REAL_DATA.is_dir(), reason=f"the real data is not at {REAL_DATA}"
+    not WITH_REAL_DATA, reason=f"it needs `make test-all`, and the real data at {REAL_DATA}"
 )
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     cases = case_names("example_cases")
-    if not REAL_DATA.is_dir():
+    if not WITH_REAL_DATA:
         cases = [name for name in cases if not name.startswith("case_real")]
     return Launch("example_cases", 2, tmp_path_factory.mktemp("examples"), cases, deadline=1200)
 

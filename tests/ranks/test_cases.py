@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from support.launch import Launch, case_names
+from support.launch import EVERYTHING, Launch, case_names
 
 EVERYWHERE = ["lookup_cases", "update_cases", "dynamic_cases", "equivalence_cases", "global_cases"]
 AS_IN_KERAS = ["keras_cases", "phase_cases", "state_cases"]
@@ -35,12 +35,27 @@ ON_THREE_RANKS = (
     "all_to_alls",
     "eviction_takes",
 )
+# Unless everything runs, these slow cases are left to the other numbers of ranks.
+SLOW_REPEATS = {
+    1: (
+        "other_features_give",
+        "every_optimizer_gives",
+        "a_very_long_bag",
+        "named_layers_get",
+        "automatic_names",
+        "16_bit_checkpoints",
+        "small_steps_add_up",
+    ),
+    2: ("eviction_takes",),
+    3: ("fit_equals_one_process_on_portable", "groups_match", "dynamic_trains"),
+}
 CASES = [
     (ranks, name)
     for ranks, modules in MODULES.items()
     for module in modules
     for name in case_names(module)
     if ranks < 3 or name.removeprefix("case_").startswith(ON_THREE_RANKS)
+    if EVERYTHING or not name.removeprefix("case_").startswith(SLOW_REPEATS[ranks])
 ]
 
 

@@ -6,12 +6,15 @@ import json
 import pytest
 from ranks.cases import checkpoint_cases
 from support.checkpoint_models import build, state_of
-from support.launch import Launch, case_names, run_ranks
+from support.launch import EVERYTHING, Launch, case_names, run_ranks
 
 import keras_sharded_emb as kse
 
 DAILY = ["daily.resume_cases", "daily.saving_cases", "daily.changing_cases"]
 MODULES = ["checkpoint_cases", *DAILY]
+# Unless everything runs, this slow case is left to two ranks.
+SLOW = "case_a_run_that_is_stopped_at_random_ends_with_the_same_bits"
+ALONE = [(x, name) for x in DAILY for name in case_names(x) if EVERYTHING or name != SLOW]
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +27,7 @@ def test_on_two_ranks(job, name):
     job.result(name)
 
 
-@pytest.mark.parametrize("module, name", [(x, name) for x in DAILY for name in case_names(x)])
+@pytest.mark.parametrize("module, name", ALONE)
 def test_in_one_process(module, name, tmp_path):
     getattr(importlib.import_module(f"ranks.cases.{module}"), name)(tmp_path)
 

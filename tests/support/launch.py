@@ -35,6 +35,8 @@ from support.paths import TESTS
 
 CASES = TESTS / "ranks" / "cases"
 PROGRAMS = Path(sys.executable).parent
+# `make test-all`: slow cases are repeated on more numbers of ranks, and examples read real data.
+EVERYTHING = os.environ.get("TESTS") == "all"
 
 
 @dataclass
