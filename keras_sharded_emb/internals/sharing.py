@@ -15,4 +15,5 @@ def sharing_objects() -> contextlib.AbstractContextManager[None]:
 
 def mark_as_shared(layer: keras.Layer) -> None:
     """Keras does so when it meets a layer again, too late for a config that has been copied."""
-    serialization_lib.record_object_after_serialization(layer, {})
+    # Keras 3.12 reads this key.
+    serialization_lib.record_object_after_serialization(layer, {"module": None})

@@ -39,6 +39,9 @@ def forgets(request, monkeypatch, tmp_path):
 
     for name in real:
         monkeypatch.setattr(os, name, partial(call, name))
+        # Python 3.10's paths hold on to the functions themselves.
+        if name != "open" and hasattr(Path, "_accessor"):
+            monkeypatch.setattr(Path._accessor, name, partial(call, name), raising=False)
     return does_forget
 
 

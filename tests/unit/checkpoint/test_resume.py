@@ -151,7 +151,11 @@ def test_a_run_that_stopped_early_stays_stopped_until_epochs_is_raised(tmp_path)
     assert run(9) == 12
     with pytest.warns(UserWarning, match="stopped early.*above 9"):
         assert run(9) == 12
-    assert run(10) == 24
+    # As in a second `fit`: Keras 3.12 keeps the best loss, and so stops an epoch sooner.
+    again = keras.callbacks.EarlyStopping()
+    again.best = 0.0
+    again.on_train_begin()
+    assert run(10) == (24 if again.best is None else 18)
 
 
 @pytest.mark.parametrize("changed", [slice(0, 12), slice(6, 8)])
