@@ -65,7 +65,7 @@ try_route git "git+$("$python" -c "import pathlib, sys; print(pathlib.Path(sys.a
 
 new_environment bare dist/*.whl
 train bare portable 1 env -i PATH="$work/bare/bin" HOME=/dev/null TMPDIR="$work/bare" python
-warnings=$(grep -ciE "warning.*(portable|compiler)" bare/stderr || true)
+warnings=$(grep -c "Using the slower portable kernels" bare/stderr || true)
 if [ "$warnings" != 1 ]; then
     cat bare/stderr
     echo "Expected one warning about the portable kernels, and got $warnings." >&2
