@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import tensorflow as tf
 from support.launch import EVERYTHING, Launch, case_names
 
 EVERYWHERE = ["lookup_cases", "update_cases", "dynamic_cases", "equivalence_cases", "global_cases"]
@@ -71,7 +72,10 @@ def job(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("ranks", "name"), CASES)
-def test_case(job, ranks, name):
+def test_case(job, ranks, name, request):
+    if name == "case_a_dropped_model_frees_its_table" and tf.__version__.startswith("2.18."):
+        reason = "Its registry of gradients keeps each trace in which a Keras optimizer ran."
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     job(ranks).result(name)
 
 
