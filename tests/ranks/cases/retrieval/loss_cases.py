@@ -143,7 +143,12 @@ def assert_fits_as_plain(kind, make_optimizer, folder=None, model_class=keras.Mo
     with small_blocks(), mock.patch.object(graphs, "is_needed", side_effect=recorded(needs := [])):
         logs = model.fit(iter(batches), verbose=0).history
     batches = [(np.where(x[:, 1:], x[:, :-1], -1), x[:, 1:], weights) for x in SEQUENCES]
-    close(logs["loss"], np.mean([plain.train_on_batch(*x) for x in batches], keepdims=True))
+    losses = []
+    for batch in batches:
+        # Keras 3.12 would return a running mean.
+        plain.reset_metrics()
+        losses.append(plain.train_on_batch(*batch))
+    close(logs["loss"], np.mean(losses, keepdims=True))
     close(table.read_rows(keys), plain_table.table, 2e-5)
     close(dense.kernel, plain_dense.kernel, 2e-5)
     assert needs
