@@ -13,7 +13,7 @@ import warnings
 from pathlib import Path
 
 import keras
-from end_to_end.conformance import layers, objectives, training
+from end_to_end.conformance import arguments, callbacks, layers, objectives, training
 from end_to_end.conformance.programs import Place, run
 
 import keras_sharded_emb as kse
@@ -27,13 +27,13 @@ NAMESPACES = {
     "optimizers.schedules": training.SCHEDULES,
     "regularizers": training.REGULARIZERS,
     "constraints": training.CONSTRAINTS,
-    "callbacks": training.CALLBACKS,
+    "callbacks": callbacks.CALLBACKS,
 }
 METHODS = {
-    "compile": training.COMPILE,
-    "fit": training.FIT,
-    "evaluate": training.EVALUATE,
-    "predict": training.PREDICT,
+    "compile": arguments.COMPILE,
+    "fit": arguments.FIT,
+    "evaluate": arguments.EVALUATE,
+    "predict": arguments.PREDICT,
 }
 PROGRAMS = {
     f"{group}.{name}": program
