@@ -65,10 +65,10 @@ try_route git "git+$("$python" -c "import pathlib, sys; print(pathlib.Path(sys.a
 
 new_environment bare dist/*.whl
 train bare portable 1 env -i PATH="$work/bare/bin" HOME=/dev/null TMPDIR="$work/bare" python
-warnings=$(grep -c "Using the slower portable kernels" bare/stderr || true)
-if [ "$warnings" != 1 ]; then
+warnings=$(grep -ciE "warning.*(portable|compiler)" bare/stderr || true)
+if [ "$warnings" != 2 ] || [ "$(grep -c "Using the slower portable kernels" bare/stderr)" != 1 ]; then
     cat bare/stderr
-    echo "Expected one warning about the portable kernels, and got $warnings." >&2
+    echo "Expected one warning from the kernels and one from Predictor, and got $warnings in all." >&2
     exit 1
 fi
 echo "== All four installs work"
