@@ -24,6 +24,10 @@ def find_minio():
     return shutil.which("minio", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 
 
+def may_skip():
+    return not (find_minio() or os.environ.get("CI"))
+
+
 def client_variables(endpoint):
     return {
         "AWS_ENDPOINT_URL": endpoint,
@@ -178,7 +182,7 @@ class _Relay(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def object_server(tmp_path_factory):
-    if not (find_minio() or os.environ.get("CI")):
+    if may_skip():
         pytest.skip("There is no minio. See scripts/install_minio.sh.")
     with ObjectServer(tmp_path_factory.mktemp("minio")) as server:
         yield server

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import tensorflow as tf
-from support.object_server import ObjectServer
+from support.object_server import ObjectServer, may_skip
 from support.paths import REAL_DATA, ROOT
 
 import keras_sharded_emb as kse
@@ -91,22 +91,30 @@ CONTEXTS = {
 
 
 def case_python_blocks_run(folder):
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if may_skip():
+        run_pages([page for page in pages if "s3://" not in "".join(blocks_of(page))], folder)
+        return
     with (
         ObjectServer(folder / "minio") as server,
         mock.patch.dict(os.environ, server.variables),
         mock.patch("keras_sharded_emb.dump.remote.copies.cache_folder", lambda: folder),
     ):
-        run_pages(folder)
+        run_pages(pages, folder)
 
 
-def run_pages(folder):
+def blocks_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def run_pages(pages, folder):
     count, start = 0, os.getcwd()
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+    for page in pages:
         (folder / page.stem).mkdir()
         os.chdir(folder / page.stem)
         try:
             names = {"kse": kse, "tf": tf, **CONTEXTS.get(page.name, dict)()}
-            for block in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S):
+            for block in blocks_of(page):
                 assert not re.search("(gs|az)://", block), "Only s3:// has a server here."
                 for text, prepare in CONTEXTS.items():
                     if not text.endswith(".md") and text in block:
