@@ -2,6 +2,7 @@
 
 import math
 import resource
+import threading
 import weakref
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from keras_sharded_emb.tables.table import Table
 
 # The stores that exist, each with the width of the state that its own optimizer will add.
 _made: "weakref.WeakKeyDictionary[Store, int]" = weakref.WeakKeyDictionary()
+_made_lock = threading.Lock()
 
 
 class Need(NamedTuple):
@@ -42,7 +44,8 @@ class Need(NamedTuple):
 
 def note_made(store: Store, state_width: int) -> None:
     """Later tables must fit beside this one, for as long as it lives."""
-    _made[store] = state_width
+    with _made_lock:
+        _made[store] = state_width
 
 
 def check_state_fits(job: Job, rules: Mapping[Store, Rule]) -> None:
@@ -94,9 +97,11 @@ def _objection(job: Job, needs: list[Need], instead_of: Collection[Store]) -> st
     needs = [x for x in needs if all_on_host or x.table.host_memory]
     if not needs:
         return None
+    with _made_lock:
+        made = list(_made.items())
     earlier = [
         _need_of(store, width)
-        for store, width in list(_made.items())
+        for store, width in made
         if store.job is job and store not in instead_of
         if store.kernels.name == "native"
         or store.table.host_memory

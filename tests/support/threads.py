@@ -46,4 +46,10 @@ def on_threads(size, program):
     ]
     with concurrent.futures.ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(program, job) for job in jobs]
-    return [future.exception() or future.result() for future in futures]
+    errors = [future.exception() for future in futures]
+    if barrier.broken:
+        causes = [
+            each for each in errors if each and type(each) is not threading.BrokenBarrierError
+        ]
+        raise AssertionError("A rank did not come to a collective.") from next(iter(causes), None)
+    return [error or future.result() for error, future in zip(errors, futures, strict=True)]

@@ -1,6 +1,8 @@
 """Tables under a cgroup's limit. Its usage never moves here, as if no page were touched."""
 
+import concurrent.futures
 import gc
+import sys
 
 import keras
 import pytest
@@ -49,6 +51,18 @@ def test_a_table_must_fit_beside_those_that_still_exist(cgroups):
         table(2)
     finally:
         gc.enable()
+
+
+def test_tables_that_threads_make_at_once_all_count(cgroups):
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(16) as pool:
+            tables = list(pool.map(table, [1 / 64] * 192))
+    finally:
+        sys.setswitchinterval(usual)
+    with pytest.raises(MemoryError, match=f"earlier are {len(tables) / 64} MiB"):
+        table(2)
 
 
 def test_state_counts_once_it_is_built_or_promised(cgroups):
