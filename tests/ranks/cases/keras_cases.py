@@ -179,7 +179,7 @@ def case_several_optimizers_train_beside_a_tables_own(folder):
 
 def case_orbax_is_refused_for_a_dynamic_table():
     if hasattr(keras.callbacks, "OrbaxCheckpoint"):
-        from end_to_end.conformance.training import orbax
+        from end_to_end.conformance.callbacks import orbax
 
         model = bags_model(kse.DynamicEmbedding(1, combiner="sum"))
         with pytest.raises(RuntimeError, match="kse.Checkpoint callback in place of"):
