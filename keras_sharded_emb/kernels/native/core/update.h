@@ -39,17 +39,28 @@ struct Spoiled {
 // Rows go in blocks: while one block is summed and updated, the next is on its way from memory.
 constexpr int64_t kBlockRows = 32;
 
-// Returns a bit for each of the block's rows, which is set if it was spoiled.
+// Updates the first block of the `remaining` rows. Returns a bit for each, set if it was spoiled.
 template <int kLanes, Rule kRule, typename Element>
-uint32_t UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t count,
+uint32_t UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t remaining,
                     const float* gradients, const Noise* noises) {
   constexpr int kSlots = SlotCount(kRule);
   typename Lanes<kLanes>::Bits spoilages[kBlockRows], joined = {};
   Settings s = job.settings;
-  const int64_t width = job.rows.width;
+  const int64_t width = job.rows.width, count = std::min(remaining, kBlockRows);
   const RowFinder<Element> row_at(job.rows);
   const RowFinder<float> first_at(job.slots[0]), second_at(job.slots[1]);
   const auto noise = [=](int64_t i) { return sizeof(Element) == 4 ? Noise{} : noises[i]; };
+  // Some processors leave part of a block's burst of prefetches unfetched, so each row asks again.
+  const auto prefetch_after = [&](int64_t i) __attribute__((always_inline)) {
+    constexpr int64_t kAhead = 8, kFirstLevel = 3;
+    // Wider rows would crowd the first-level cache.
+    if (width > 256 || i + kAhead >= remaining) return;
+    const int64_t address = addresses[i + kAhead];
+    PrefetchRow<0, kFirstLevel>(row_at(address), width);
+    if (kRule == kRowWiseAdagrad) return;
+    if (kSlots > 0) PrefetchRow<0, kFirstLevel>(first_at(address), width);
+    if (kSlots > 1) PrefetchRow<0, kFirstLevel>(second_at(address), width);
+  };
   if constexpr (kRule == kRowWiseAdagrad) {
     // A row's rate takes two divisions and a root in turn, so the block's rates share vectors.
     float squares[kBlockRows] = {}, totals[kBlockRows] = {}, rates[kBlockRows];
@@ -62,6 +73,7 @@ uint32_t UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t coun
       rates[i] = RowWiseRate(s, squares[i], width, totals[i]);
     }
     for (int64_t i = 0; i < count; ++i) {
+      prefetch_after(i);
       const float old = std::exchange(*first_at(addresses[i]), totals[i]);
       s.rate = rates[i];
       spoilages[i] = UpdateRow<kLanes, kSgd>(s, width, gradients + i * width, row_at(addresses[i]),
@@ -71,6 +83,7 @@ uint32_t UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t coun
     }
   } else {
     for (int64_t i = 0; i < count; ++i) {
+      prefetch_after(i);
       joined |= spoilages[i] = UpdateRow<kLanes, kRule>(
           s, width, gradients + i * width, row_at(addresses[i]), noise(i),
           kSlots > 0 ? first_at(addresses[i]) : nullptr,
@@ -155,7 +168,7 @@ void UpdateTask(const UpdateJob& job, const TableGradient& table, const MergeTas
       }
     }
     uint32_t bits =
-        update(job, addresses + first, last - first, sums, noises ? noises + first : nullptr);
+        update(job, addresses + first, count - first, sums, noises ? noises + first : nullptr);
     for (; bits; bits &= bits - 1) {
       spoiled->push_back({task.table, groups.addresses[first + __builtin_ctz(bits)]});
     }
