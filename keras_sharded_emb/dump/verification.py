@@ -1,5 +1,6 @@
 """Checks a dump's files against its manifest."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from keras_sharded_emb.dump.errors import DumpError
 from keras_sharded_emb.dump.files import Folder, open_regular
 from keras_sharded_emb.dump.manifest import File, Manifest
 from keras_sharded_emb.dump.remote.saves import HeldObjects
+from keras_sharded_emb.objects.requests import attempt
 
 Progress = Callable[[int], None]
 
@@ -84,7 +86,8 @@ def find_problems(
 
     pool = ThreadPoolExecutor(THREADS)
     try:
-        for count in pool.map(check, blocks[part[0] :: part[1]]):
+        for result in pool.map(functools.partial(attempt, check), blocks[part[0] :: part[1]]):
+            count = result()
             if progress:
                 progress(count)
     finally:

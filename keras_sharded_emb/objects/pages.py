@@ -69,7 +69,7 @@ class PagedFile:
             if not page.is_accepted:
                 self._accept(number, data)
         except BaseException:
-            # Requests that go on trying would keep the process from ending.
+            # A later read must not get this failure, and queued requests would delay an exit.
             for key in list(self._cache.pages):
                 self._cache.drop(key)
             raise

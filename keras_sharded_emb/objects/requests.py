@@ -1,7 +1,13 @@
-"""Running requests beside the caller, and telling them to stop trying."""
+"""Running requests beside the caller, who alone waits for a store that is away.
+
+Ctrl-C reaches only the main thread, and Python waits for the others before it ends. So a helper
+thread never pauses for another try: it leaves that work to the thread that asks for the result.
+"""
 
 import contextlib
+import functools
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
@@ -11,32 +17,34 @@ Item = TypeVar("Item")
 
 REQUESTS_AT_ONCE = 8
 
-_threads = ThreadPoolExecutor(REQUESTS_AT_ONCE, "keras_sharded_emb objects")
 _own = threading.local()
 
 
+class _PostponedError(Exception):
+    """Leaves work whose request must be tried again."""
+
+
 class Pending(Generic[Result]):
-    """Work that has been started. It must not wait for other such work."""
+    """Work that has been started. It may run twice, and must not wait for other such work."""
 
     def __init__(self, work: Callable[..., Result], *arguments: Any) -> None:
-        self._unwanted = unwanted = threading.Event()
-
-        def run() -> Result:
-            with _giving_up_on(unwanted):
-                return work(*arguments)
-
+        threads = _threads()
         try:
-            self._future = _threads.submit(run)
+            self._future = threads.submit(attempt, work, *arguments)
         except RuntimeError:
             # A background save may outlast the main thread, and then gets no other.
             self._future = Future()
-            self._future.set_result(run())
+            self._future.set_result(attempt(work, *arguments))
+        except BaseException:
+            # Ctrl-C as a thread starts hides it from the pool, and at exit nothing would end it.
+            _threads.cache_clear()
+            threads.shutdown(wait=False)
+            raise
 
     def result(self) -> Result:
-        return self._future.result()
+        return self._future.result()()
 
     def cancel(self) -> None:
-        self._unwanted.set()
         self._future.cancel()
 
     def wait(self) -> None:
@@ -44,9 +52,24 @@ class Pending(Generic[Result]):
             self._future.exception()
 
 
-def for_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    started = [Pending(work, item) for item in items]
+def attempt(work: Callable[..., Result], *arguments: Any) -> Callable[[], Result]:
+    """For a helper thread. What it returns gives the result, if need be by doing the work again."""
+
+    def postpone(_: float) -> bool:
+        raise _PostponedError
+
     try:
+        with _pausing_by(postpone):
+            result = work(*arguments)
+    except _PostponedError:
+        return functools.cache(functools.partial(work, *arguments))
+    return lambda: result
+
+
+def for_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    started: list[Pending[Result]] = []
+    try:
+        started.extend(Pending(work, item) for item in items)
         return [each.result() for each in started]
     finally:
         settle(started)
@@ -62,19 +85,28 @@ def settle(started: list[Pending[Any]]) -> None:
 
 def impatiently() -> contextlib.AbstractContextManager[None]:
     """For requests that are not worth waiting for, such as cleaning up after Ctrl-C."""
-    (already := threading.Event()).set()
-    return _giving_up_on(already)
+    return _pausing_by(lambda _: False)
 
 
 def pause(seconds: float) -> bool:
     """Waits before another try. Returns False at once if none is wanted."""
-    return not getattr(_own, "unwanted", threading.Event()).wait(seconds)
+    return getattr(_own, "pause", _sleep)(seconds)
+
+
+def _sleep(seconds: float) -> bool:
+    time.sleep(seconds)
+    return True
 
 
 @contextlib.contextmanager
-def _giving_up_on(unwanted: threading.Event) -> Iterator[None]:
-    earlier, _own.unwanted = getattr(_own, "unwanted", threading.Event()), unwanted
+def _pausing_by(manner: Callable[[float], bool]) -> Iterator[None]:
+    earlier, _own.pause = getattr(_own, "pause", _sleep), manner
     try:
         yield
     finally:
-        _own.unwanted = earlier
+        _own.pause = earlier
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(REQUESTS_AT_ONCE, "keras_sharded_emb objects")

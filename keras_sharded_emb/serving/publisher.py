@@ -158,8 +158,10 @@ class Publisher(keras.callbacks.Callback):
             self._finish_sending()
             if self._client is not None and self._job.rank == 0:
                 thread = concurrent.futures.ThreadPoolExecutor(1)
-                self._sending = thread.submit(self._send, self._client)
-                thread.shutdown(wait=False)
+                try:
+                    self._sending = thread.submit(self._send, self._client)
+                finally:
+                    thread.shutdown(wait=False)
 
     def _finish_sending(self) -> None:
         sending, self._sending = self._sending, None

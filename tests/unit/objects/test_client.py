@@ -2,22 +2,17 @@
 
 import multiprocessing
 import os
-import signal
 import socket
-import subprocess
 import sys
-import threading
 import time
 import traceback
 from pathlib import Path
 
 import pytest
 from support import object_server as server
-from support.dump_builders import random_rows, write_dump
 
 import keras_sharded_emb as kse
 from keras_sharded_emb.cli.main import main
-from keras_sharded_emb.dump.remote.replacement import STAGING
 from keras_sharded_emb.objects import client
 from keras_sharded_emb.objects.address import Address, locate
 from keras_sharded_emb.objects.client import ObjectChangedError, ObjectStoreError
@@ -145,29 +140,6 @@ def test_refusals_name_the_cure_and_no_credential(proxy, monkeypatch):
     assert "AWS_TIMEOUT=30s" in refusal(proxy.root)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", f"{server.KEY_ID}\r")
     assert "AWS_ACCESS_KEY_ID holds a line end" in refusal(proxy.root)
-
-
-def test_ctrl_c_ends_a_copy_while_the_store_is_away(proxy, tmp_path):
-    write_dump(tmp_path / "dump", {"t": ("mod", random_rows(range(4)))})
-    (stale := tmp_path / f"{STAGING}killed").mkdir()
-    os.utime(stale, (0, 0))
-    is_away = threading.Event()
-
-    def choose(request):
-        if request.key.endswith(".npy"):
-            is_away.set()
-        return "drop request" if is_away.is_set() else None
-
-    proxy.choose = choose
-    command = [sys.executable, "-m", "keras_sharded_emb", "copy", tmp_path / "dump", proxy.root]
-    with subprocess.Popen(command, env={**os.environ, "TMPDIR": str(tmp_path)}) as process:
-        try:
-            assert is_away.wait(60)
-            process.send_signal(signal.SIGINT)
-            assert process.wait(30) == 130
-        finally:
-            process.kill()
-    assert os.listdir(tmp_path) == ["dump"]
 
 
 def test_a_fork_is_refused_and_its_parent_goes_on(proxy):

@@ -1,5 +1,6 @@
 """Dumps in an object store: the commit, cleaning up, damage, and the file commands."""
 
+import collections
 import itertools
 import json
 import shutil
@@ -107,6 +108,25 @@ def test_throttling_and_dropped_connections_lose_nothing(proxy):
         write_dump(proxy.root, tables(seed), incremental=seed % 2)
         assert read(proxy.root) == expected(seed)
     assert len(proxy.faults) == 8
+
+
+def test_the_caller_finishes_what_helper_threads_could_not(proxy, monkeypatch, tmp_path):
+    monkeypatch.setattr("keras_sharded_emb.objects.client.RETRIES", {"max_retries": 0})
+    tries = collections.Counter()
+
+    def choose(request):
+        with proxy.counting:
+            tries[request] += 1
+            return "throttle" if ".npy" in request.key and tries[request] <= 3 else None
+
+    proxy.choose = choose
+    write_dump(source := f"{proxy.root}/source", tables(0))
+    copy, local = f"{proxy.root}/copy", str(tmp_path / "local")
+    for command in (["verify", source], ["copy", source, local], ["copy", local, copy]):
+        tries.clear()
+        assert main(command) == 0
+        assert max(count for x, count in tries.items() if ".npy" in x.key) > 3
+    assert read(source) == read(local) == read(copy) == expected(0)
 
 
 def test_a_commit_without_an_answer_keeps_its_objects(proxy, monkeypatch):
