@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from keras_sharded_emb.distributed import faults
 from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.interrupts import uninterrupted
 
 # Those that nobody has waited for.
 _unseen: list["BackgroundSave"] = []
@@ -28,7 +29,8 @@ class BackgroundSave:
         faults.finish_before_exit(self._thread)
         atexit.unregister(_report_at_exit)
         atexit.register(_report_at_exit)
-        self._thread.start()
+        with uninterrupted():
+            self._thread.start()
 
     def done(self) -> bool:
         """Returns whether the save has committed or failed. Any rank may call it alone."""

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from keras_sharded_emb.dump import files
 from keras_sharded_emb.dump.manifest import HEADER_BYTES
+from keras_sharded_emb.interrupts import uninterrupted
 
 # Below this, handing a write to another thread costs more than it overlaps.
 BACKGROUND_BYTES = 1 << 20
@@ -52,7 +53,8 @@ class FileSinks:
         elif not self._overlaps:
             files.write_through(descriptor, data, offset)
         else:
-            self._pending = self._thread.submit(files.write_through, descriptor, data, offset)
+            with uninterrupted():
+                self._pending = self._thread.submit(files.write_through, descriptor, data, offset)
 
     def finish(self, descriptor: int) -> None:
         self.flush()
@@ -64,7 +66,8 @@ class FileSinks:
     def flush(self) -> None:
         pending, self._pending = self._pending, None
         if pending is not None:
-            pending.result()
+            with uninterrupted():
+                pending.result()
 
     def close(self) -> None:
         self._thread.shutdown()

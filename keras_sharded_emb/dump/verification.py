@@ -1,6 +1,5 @@
 """Checks a dump's files against its manifest."""
 
-import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from keras_sharded_emb.dump.errors import DumpError
 from keras_sharded_emb.dump.files import Folder, open_regular
 from keras_sharded_emb.dump.manifest import File, Manifest
 from keras_sharded_emb.dump.remote.saves import HeldObjects
+from keras_sharded_emb.interrupts import uninterrupted
 from keras_sharded_emb.objects.requests import attempt
 
 Progress = Callable[[int], None]
@@ -86,12 +86,17 @@ def find_problems(
 
     pool = ThreadPoolExecutor(THREADS)
     try:
-        for result in pool.map(functools.partial(attempt, check), blocks[part[0] :: part[1]]):
-            count = result()
+        with uninterrupted():
+            started = [pool.submit(attempt, check, x) for x in blocks[part[0] :: part[1]]]
+        for each in started:
+            with uninterrupted():
+                finish = each.result()
+            count = finish()
             if progress:
                 progress(count)
     finally:
-        pool.shutdown(cancel_futures=True)
+        with uninterrupted():
+            pool.shutdown(cancel_futures=True)
     return [problems[name] for name in sorted(problems)]
 
 

@@ -14,6 +14,7 @@ from tensorflow.python.framework.ops import gradient_registry
 
 from keras_sharded_emb.internals.callers import frames
 from keras_sharded_emb.internals.ops import OWN_CALL, is_needed
+from keras_sharded_emb.interrupts import uninterrupted
 
 Made = TypeVar("Made")
 
@@ -114,7 +115,7 @@ def outside_any_trace(make: Callable[[], Made]) -> Made:
 
     Both keep their state by thread, and `tf.init_scope` leaves part of it in force.
     """
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+    with uninterrupted(), concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(make).result()
 
 

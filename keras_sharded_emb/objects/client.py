@@ -60,7 +60,11 @@ class Facts(NamedTuple):
 
 
 class Bucket:
-    """Any thread may call it. A missing object is a FileNotFoundError."""
+    """Any thread may call it. A missing object is a FileNotFoundError.
+
+    Attributes:
+        is_silent: Whether the last request timed out, so that cleaning up would only wait too.
+    """
 
     def __init__(self, url: str) -> None:
         try:
@@ -70,7 +74,7 @@ class Bucket:
                 f'{url} is in an object store. Run: pip install "keras_sharded_emb[cloud]"'
             ) from None
         self.url, self._calls, self._has_answered = url, obstore, False
-        self._is_reported = False
+        self._is_reported = self.is_silent = False
         for name, value in os.environ.items():
             # obstore would panic. A file of variables from Windows has carriage returns.
             if name.startswith("AWS_") and not value.isprintable():
@@ -152,7 +156,8 @@ class Bucket:
         kinds, longest, began = self._calls.exceptions, 0.1, time.monotonic()
         while True:
             try:
-                result, self._has_answered, self._is_reported = request(), True, False
+                result, self._has_answered = request(), True
+                self._is_reported = self.is_silent = False
                 return result
             except (kinds.PreconditionError, kinds.AlreadyExistsError):
                 raise self._changed(key) from None
@@ -160,6 +165,7 @@ class Bucket:
                 text, summary = str(error), _summary(error)
                 is_missing = isinstance(error, FileNotFoundError) and "NoSuchBucket" not in text
             status = int(found[1]) if (found := _STATUS.search(text)) else None
+            self.is_silent = status is None and bool(_LATE.search(text))
             self._has_answered |= status is not None or "response body" in text
             # An upload in parts is missing when the answer that completed it was lost.
             if is_missing and not (in_parts and status):

@@ -12,11 +12,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
+from keras_sharded_emb.interrupts import uninterrupted
+
 Result = TypeVar("Result")
 Item = TypeVar("Item")
 
 REQUESTS_AT_ONCE = 8
 
+_threads = ThreadPoolExecutor(REQUESTS_AT_ONCE, "keras_sharded_emb objects")
 _own = threading.local()
 
 
@@ -28,25 +31,24 @@ class Pending(Generic[Result]):
     """Work that has been started. It may run twice, and must not wait for other such work."""
 
     def __init__(self, work: Callable[..., Result], *arguments: Any) -> None:
-        threads = _threads()
         try:
-            self._future = threads.submit(attempt, work, *arguments)
+            with uninterrupted():
+                self._future = _threads.submit(attempt, work, *arguments)
         except RuntimeError:
             # A background save may outlast the main thread, and then gets no other.
             self._future = Future()
             self._future.set_result(attempt(work, *arguments))
-        except BaseException:
-            # Ctrl-C as a thread starts hides it from the pool, and at exit nothing would end it.
-            _threads.cache_clear()
-            threads.shutdown(wait=False)
-            raise
 
     def result(self) -> Result:
-        return self._future.result()()
+        with uninterrupted():
+            finish = self._future.result()
+        return finish()
 
+    @uninterrupted()
     def cancel(self) -> None:
         self._future.cancel()
 
+    @uninterrupted()
     def wait(self) -> None:
         if not self._future.cancelled():
             self._future.exception()
@@ -69,12 +71,14 @@ def attempt(work: Callable[..., Result], *arguments: Any) -> Callable[[], Result
 def for_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     started: list[Pending[Result]] = []
     try:
-        started.extend(Pending(work, item) for item in items)
+        with uninterrupted():
+            started.extend(Pending(work, item) for item in items)
         return [each.result() for each in started]
     finally:
         settle(started)
 
 
+@uninterrupted()
 def settle(started: list[Pending[Any]]) -> None:
     """Returns once none of them can still write."""
     for each in started:
@@ -105,8 +109,3 @@ def _pausing_by(manner: Callable[[float], bool]) -> Iterator[None]:
         yield
     finally:
         _own.pause = earlier
-
-
-@functools.cache
-def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(REQUESTS_AT_ONCE, "keras_sharded_emb objects")

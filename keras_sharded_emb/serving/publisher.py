@@ -15,6 +15,7 @@ from keras_sharded_emb.dump.remote.copies import LocalExport
 from keras_sharded_emb.exporting.export import Exporter, export
 from keras_sharded_emb.fit.distribute import is_distributed
 from keras_sharded_emb.fit.runner import runner_of
+from keras_sharded_emb.interrupts import uninterrupted
 from keras_sharded_emb.objects.address import PlaceLike, locate
 from keras_sharded_emb.objects.client import ObjectStoreError
 from keras_sharded_emb.serving.errors import StoreError
@@ -158,9 +159,8 @@ class Publisher(keras.callbacks.Callback):
             self._finish_sending()
             if self._client is not None and self._job.rank == 0:
                 thread = concurrent.futures.ThreadPoolExecutor(1)
-                try:
+                with uninterrupted():
                     self._sending = thread.submit(self._send, self._client)
-                finally:
                     thread.shutdown(wait=False)
 
     def _finish_sending(self) -> None:

@@ -17,7 +17,8 @@ LIGHT = ("objects", "specs", "dump", "interop")
 # A folder may import itself and those before it. The page's table is the list.
 PAGE = (ROOT / "docs" / "architecture.md").read_text()
 FOLDERS = re.findall(r"^\| `(\w+)/` \|", PAGE.partition("## Tests")[0], re.MULTILINE)
-ORDER = ("text", "cache", *FOLDERS[:-1], "public", "__init__", FOLDERS[-1], "__main__")
+HELPERS = ("text", "cache", "interrupts")
+ORDER = (*HELPERS, *FOLDERS[:-1], "public", "__init__", FOLDERS[-1], "__main__")
 PATHS = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted((ROOT / PACKAGE).rglob("*.py"))

@@ -7,6 +7,7 @@ import time
 
 from keras_sharded_emb.dump.folders import SAVES
 from keras_sharded_emb.dump.manifest import new_id
+from keras_sharded_emb.interrupts import uninterrupted
 from keras_sharded_emb.objects.address import Address
 from keras_sharded_emb.objects.client import ObjectStoreError
 from keras_sharded_emb.objects.requests import impatiently
@@ -23,14 +24,15 @@ class Lease:
         self._address, self._ended, self._writing = address, threading.Event(), threading.Lock()
         address.write_bytes(b"")
         # Python may refuse a thread to a background save that outlasts the main one.
-        with contextlib.suppress(RuntimeError):
+        with uninterrupted(), contextlib.suppress(RuntimeError):
             threading.Thread(target=self._renew, daemon=True).start()
 
     def end(self) -> None:
         with self._writing, impatiently(), contextlib.suppress(ObjectStoreError):
             if not self._ended.is_set():
                 self._ended.set()
-                self._address.bucket.delete([self._address.key])
+                if not self._address.bucket.is_silent:
+                    self._address.bucket.delete([self._address.key])
 
     def _renew(self) -> None:
         while not self._ended.wait(RENEWAL_SECONDS):

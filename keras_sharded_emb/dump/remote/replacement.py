@@ -126,7 +126,8 @@ class ObjectReplacement(Staged):
 
     def abandon(self) -> None:
         # Without an answer to the commit, its objects may be the save by now.
-        if self._is_prepared and not self._may_have_committed and (self._ids or self._uploaded):
+        is_litter = self._is_prepared and not self._may_have_committed
+        if is_litter and (self._ids or self._uploaded) and not self.path.bucket.is_silent:
             with impatiently(), contextlib.suppress(ObjectStoreError):
                 objects, own = self.path.objects(), tuple(self._ids)
                 # Another save may have the keys of uploaded files. A later one will tidy those.

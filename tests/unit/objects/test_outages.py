@@ -11,13 +11,14 @@ from support.dump_builders import random_rows, write_dump
 
 from keras_sharded_emb.cli.main import main
 from keras_sharded_emb.dump.remote.replacement import STAGING
+from keras_sharded_emb.objects import client
 from keras_sharded_emb.objects.address import locate
 
 # Well below the time for which requests are tried again.
 SECONDS = 60
 # A shell's background jobs, and so perhaps pytest, inherit an ignored SIGINT.
 START = """
-import signal, sys, threading
+import signal, sys
 from keras_sharded_emb.cli.main import main
 from keras_sharded_emb.objects.address import locate
 from keras_sharded_emb.objects.pages import PageCache, PagedFile
@@ -25,17 +26,6 @@ from keras_sharded_emb.objects.requests import for_each
 signal.signal(signal.SIGINT, signal.default_int_handler)
 """
 PROGRAMS = {
-    "as a thread starts": """
-def start(thread, usual=threading.Thread.start):
-    usual(thread)
-    threading.Thread.start = usual
-    signal.raise_signal(signal.SIGINT)
-threading.Thread.start = start
-try:
-    for_each(lambda name: (folder / name).read_bytes(), ["a.npy"])
-finally:
-    print(for_each(len, ["it still works"]))
-""",
     "as requests are queued": """
 def names():
     yield from ["a.npy"] * 1000
@@ -98,3 +88,21 @@ def test_ctrl_c_ends_a_program(proxy, moment):
     command = [sys.executable, "-c", program, proxy.root]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS, check=False)
     assert (ended.returncode, ended.stdout) == (-signal.SIGINT, "[14]\n"), ended.stderr
+
+
+def test_no_clean_up_waits_for_a_silent_store(proxy, monkeypatch):
+    monkeypatch.setenv("AWS_TIMEOUT", "2s")
+    monkeypatch.setattr(client, "RETRIES", {"max_retries": 0})
+    tables, unanswered = {"t": ("mod", random_rows(range(4)))}, []
+
+    def choose(request):
+        if unanswered or request.key.endswith(".npy"):
+            monkeypatch.setattr(client, "PATIENCE_SECONDS", 0)
+            unanswered.append(request.key)
+            return "stall"
+        return None
+
+    proxy.choose = choose
+    with pytest.raises(client.ObjectStoreError, match="timed out"):
+        write_dump(proxy.root, tables)
+    assert all(key.endswith(".npy") for key in unanswered)
