@@ -62,9 +62,10 @@ def a_long_bag_gives_its_scratch_back(folder):
     before = psutil.Process().memory_info().rss
     for _ in range(3):
         close(model.train_on_batch(bag, np.zeros(1)), 0.1)
-    # A helper thread frees its part after the step has returned.
+    # A helper thread frees its part after the step has returned. Scratch that stayed would be over
+    # 600 MB, and malloc keeps up to 50 MB of what was freed.
     deadline = time.monotonic() + 10
-    while psutil.Process().memory_info().rss - before > 40 << 20:
+    while psutil.Process().memory_info().rss - before > 200 << 20:
         assert time.monotonic() < deadline
         time.sleep(0.1)
 
