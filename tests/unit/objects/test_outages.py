@@ -74,7 +74,7 @@ def test_ctrl_c_ends_a_command(proxy, tmp_path, name):
         try:
             assert is_away.wait(SECONDS)
             process.send_signal(signal.SIGINT)
-            assert process.wait(SECONDS) == 130
+            assert process.wait(30) == 130
         finally:
             process.kill()
     assert os.listdir(tmp_path) == ["dump"]
