@@ -7,21 +7,21 @@ from keras_sharded_emb.checkpoint.restoring import load_model, restore
 from keras_sharded_emb.checkpoint.saving import save
 from keras_sharded_emb.distributed.job import init, rank, size, traffic
 from keras_sharded_emb.exporting.export import export
-from keras_sharded_emb.fit.distribute import distribute
-from keras_sharded_emb.fit.statistics import TableStatistics
 from keras_sharded_emb.kernels import active_kernels
 from keras_sharded_emb.layers.collection import EmbeddingCollection
 from keras_sharded_emb.layers.embedding import DynamicEmbedding, ShardedEmbedding
 from keras_sharded_emb.layers.groups import GroupEmbedding
-from keras_sharded_emb.optimizers.row_wise_adagrad import RowWiseAdagrad
-from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
-from keras_sharded_emb.replicas.broadcast import broadcast_variables
 from keras_sharded_emb.retrieval.metrics import MeanReciprocalRank, NDCGAtK, RecallAtK
 from keras_sharded_emb.retrieval.softmax_loss import SoftmaxLoss
 from keras_sharded_emb.retrieval.top_k import TopK
 from keras_sharded_emb.serving.predictor import Predictor
 from keras_sharded_emb.serving.publisher import Publisher
 from keras_sharded_emb.specs.disk import Disk
-from keras_sharded_emb.step.global_batch import all_gather, global_sum
-from keras_sharded_emb.step.precomputed import PrecomputedLoss
 from keras_sharded_emb.tables.table import Feature, Table
+from keras_sharded_emb.training.distribute import distribute
+from keras_sharded_emb.training.optimizers.row_wise_adagrad import RowWiseAdagrad
+from keras_sharded_emb.training.optimizers.wrapper import DistributedOptimizer
+from keras_sharded_emb.training.replicas.broadcast import broadcast_variables
+from keras_sharded_emb.training.statistics import TableStatistics
+from keras_sharded_emb.training.step.global_batch import all_gather, global_sum
+from keras_sharded_emb.training.step.precomputed import PrecomputedLoss

@@ -11,14 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.dump.reader import Dump
-from keras_sharded_emb.fit.distribute import distribute, is_distributed
-from keras_sharded_emb.fit.model import CollectiveModel
-from keras_sharded_emb.fit.runner import runner_of
 from keras_sharded_emb.internals.classes import without_base
 from keras_sharded_emb.internals.members import all_layers
 from keras_sharded_emb.internals.patches import wrapped
 from keras_sharded_emb.internals.sharing import SHARED_ID, sharing_objects
-from keras_sharded_emb.replicas import layer_state
+from keras_sharded_emb.training.distribute import distribute, is_distributed
+from keras_sharded_emb.training.loop.runner import runner_of
+from keras_sharded_emb.training.model import CollectiveModel
+from keras_sharded_emb.training.replicas import layer_state
 
 MODEL = "model"
 LARGEST_CONSTANT = 1024

@@ -9,7 +9,7 @@ from keras_sharded_emb.internals.conventions import is_named
 from keras_sharded_emb.internals.members import sublayers
 from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.layers.embedding import OneTable
-from keras_sharded_emb.replicas import layer_state
+from keras_sharded_emb.training.replicas import layer_state
 
 
 class Outline:

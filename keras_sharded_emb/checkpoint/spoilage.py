@@ -16,10 +16,10 @@ from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.internals.conventions import call_count, is_rank_state
 from keras_sharded_emb.internals.members import slot_owners
 from keras_sharded_emb.layers.discovery import replicated_weights
-from keras_sharded_emb.optimizers.dense_watch import disown, spoiled_values, watch_of
-from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
 from keras_sharded_emb.tables.saving.spoilage import find_spoiled_row
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.training.optimizers.dense_watch import disown, spoiled_values, watch_of
+from keras_sharded_emb.training.optimizers.wrapper import DistributedOptimizer
 
 # The key in the metadata of a save that was made anyway, for the step.
 SPOILED = "spoiled_at"

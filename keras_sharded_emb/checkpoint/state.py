@@ -14,9 +14,9 @@ from keras_sharded_emb.dump.manifest import StoredLayer
 from keras_sharded_emb.internals.classes import overrides
 from keras_sharded_emb.internals.members import slot_owners
 from keras_sharded_emb.layers.discovery import named_stores, replicated_weights
-from keras_sharded_emb.optimizers.table_trainer import PendingGradient
-from keras_sharded_emb.optimizers.wrapper import DistributedOptimizer
-from keras_sharded_emb.replicas.broadcast import copy_replicas
+from keras_sharded_emb.training.optimizers.table_trainer import PendingGradient
+from keras_sharded_emb.training.optimizers.wrapper import DistributedOptimizer
+from keras_sharded_emb.training.replicas.broadcast import copy_replicas
 
 WEIGHT, RANDOM, OPTIMIZER = "weight_", "random_", "optimizer_"
 

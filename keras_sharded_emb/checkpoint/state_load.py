@@ -18,8 +18,8 @@ from keras_sharded_emb.checkpoint.state import (
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.dump.manifest import StoredLayer, StoredTable
 from keras_sharded_emb.internals.conventions import is_moving_average
-from keras_sharded_emb.replicas import layer_state
 from keras_sharded_emb.text import quoted
+from keras_sharded_emb.training.replicas import layer_state
 
 CURE = (
     "Build and compile the model as it was saved, restore chosen `tables` only, or load what "

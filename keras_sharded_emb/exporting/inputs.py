@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from keras_sharded_emb.exporting.fields import Keys, leaves_of, map_leaves
-from keras_sharded_emb.fit.distribute import is_distributed
-from keras_sharded_emb.fit.runner import runner_of
-from keras_sharded_emb.step.batches import with_any_batch_size, with_shape
+from keras_sharded_emb.training.distribute import is_distributed
+from keras_sharded_emb.training.inputs.batches import with_any_batch_size, with_shape
+from keras_sharded_emb.training.loop.runner import runner_of
 
 SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 

@@ -23,8 +23,6 @@ from keras_sharded_emb.exporting.fields import (
     tensor_specs,
 )
 from keras_sharded_emb.exporting.inputs import input_choices
-from keras_sharded_emb.fit.distribute import is_distributed
-from keras_sharded_emb.fit.runner import runner_of
 from keras_sharded_emb.internals.ops import all_nodes, ancestors, reads_columns
 from keras_sharded_emb.kernels.interface import BestRows
 from keras_sharded_emb.layers.variables import store_of
@@ -36,8 +34,10 @@ from keras_sharded_emb.lookup.interception import (
     Searcher,
     intercepted,
 )
-from keras_sharded_emb.step.sequences import folding_time
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.training.distribute import is_distributed
+from keras_sharded_emb.training.loop.runner import runner_of
+from keras_sharded_emb.training.step.sequences import folding_time
 
 UNSERVABLE = re.compile("Horovod|Kse|(Eager)?PyFunc")
 

@@ -18,10 +18,10 @@ from keras_sharded_emb.retrieval.base import with_gradients
 from keras_sharded_emb.retrieval.exchange import JoinedQueries
 from keras_sharded_emb.retrieval.sampling import Sample
 from keras_sharded_emb.retrieval.sums import Softmax, join_sums
-from keras_sharded_emb.step.global_batch import of_all_losses
 from keras_sharded_emb.tables.every_row import EveryRow, Term
 from keras_sharded_emb.tables.scans import Scan, scan_of
 from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.training.step.global_batch import of_all_losses
 
 
 def in_table(

@@ -13,14 +13,14 @@ import keras
 
 from keras_sharded_emb.dump.remote.copies import LocalExport
 from keras_sharded_emb.exporting.export import Exporter, export
-from keras_sharded_emb.fit.distribute import is_distributed
-from keras_sharded_emb.fit.runner import runner_of
 from keras_sharded_emb.interrupts import uninterrupted
 from keras_sharded_emb.objects.address import PlaceLike, locate
 from keras_sharded_emb.objects.client import ObjectStoreError
 from keras_sharded_emb.serving.errors import StoreError
 from keras_sharded_emb.serving.store.connection import StoreClient
 from keras_sharded_emb.serving.store.publishing import KEPT_VERSIONS, Publication, check_kept
+from keras_sharded_emb.training.distribute import is_distributed
+from keras_sharded_emb.training.loop.runner import runner_of
 
 PURPOSE = "kse.Publisher"
 

@@ -11,8 +11,8 @@ import tensorflow as tf
 from keras_sharded_emb.dump.export_format import Description, Field
 from keras_sharded_emb.specs.partition import is_hashed
 from keras_sharded_emb.specs.texts import ERRORS, objects
-from keras_sharded_emb.step import frames
 from keras_sharded_emb.text import quoted
+from keras_sharded_emb.training.inputs import frames
 
 ANY_MATRIX = [None, None]
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 import keras_sharded_emb as kse
 from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.kernels.portable.kernels import PortableKernels
-from keras_sharded_emb.step.function import Compiled, Step
+from keras_sharded_emb.training.step.function import Compiled, Step
 
 from .placement import HOST, STAND_IN_GPU, Placed, place
 

@@ -149,7 +149,7 @@ def test_only_public_calls_find_the_job_for_themselves():
     }
     public = {getattr(kse, name).__module__.partition(".")[2] for name in kse.__all__}
     # The base class of the public layers, and the state behind a distributed model's methods.
-    assert finders - public == {"layers.base", "fit.runner"}
+    assert finders - public == {"layers.base", "training.loop.runner"}
 
 
 def test_only_internals_reaches_for_what_is_private():

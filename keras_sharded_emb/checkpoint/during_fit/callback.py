@@ -31,11 +31,11 @@ from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.dump.folders import step_folder
 from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.dump.series import KEPT_WEIGHTS
-from keras_sharded_emb.fit.distribute import is_distributed
-from keras_sharded_emb.fit.hooks import Position, Progress
-from keras_sharded_emb.fit.runner import runner_of
 from keras_sharded_emb.layers.discovery import named_stores
 from keras_sharded_emb.objects.address import PlaceLike, locate
+from keras_sharded_emb.training.distribute import is_distributed
+from keras_sharded_emb.training.loop.hooks import Position, Progress
+from keras_sharded_emb.training.loop.runner import runner_of
 
 Logs = dict[str, Any] | None
 RATE_CURE = (

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 from keras_sharded_emb.layers.discovery import named_stores, replicated_weights
-from keras_sharded_emb.optimizers.dense_watch import watch_of
+from keras_sharded_emb.training.optimizers.dense_watch import watch_of
 
 
 def table_writes(model: keras.Model) -> list[int]:

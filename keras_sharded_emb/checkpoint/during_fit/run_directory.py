@@ -18,8 +18,8 @@ from keras_sharded_emb.dump.reader import Dump
 from keras_sharded_emb.dump.remote.leases import check_access
 from keras_sharded_emb.dump.series import saved_steps
 from keras_sharded_emb.dump.verification import verify
-from keras_sharded_emb.fit.hooks import Position
 from keras_sharded_emb.objects.address import Address, Place
+from keras_sharded_emb.training.loop.hooks import Position
 
 PURPOSE = "fit with the kse.Checkpoint callback"
 BEST, FIT = "best", "fit"

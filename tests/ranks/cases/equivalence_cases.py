@@ -8,9 +8,9 @@ import tensorflow as tf
 from support.reference import PlainTable, close, same_on_all_ranks, using_kernels, whole
 
 import keras_sharded_emb as kse
-from keras_sharded_emb.fit.runner import runner_of
 from keras_sharded_emb.internals.ops import ancestors
 from keras_sharded_emb.lookup import gradients
+from keras_sharded_emb.training.loop.runner import runner_of
 
 ROWS, WIDTH, LENGTH = 11, 3, 4
 REDUCTIONS = ("sum_over_batch_size", "sum", "mean_with_sample_weight", "mean")

@@ -12,7 +12,7 @@ from support.reference import PlainTable, close, kernel_sets, whole
 from support.steps import SGD, sent_by
 
 import keras_sharded_emb as kse
-from keras_sharded_emb.fit.feed import Feed
+from keras_sharded_emb.training.loop.feed import Feed
 
 WORDS = np.array(["a", "b", "c", "d", "e", "f"])
 BATCH = 4

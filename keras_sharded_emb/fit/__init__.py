@@ -1,1 +1,0 @@
-"""The collective loops behind `fit`, `evaluate` and `predict`."""

@@ -1,0 +1,1 @@
+"""Training on several ranks: `distribute`, the loop, the step and the optimizers."""

@@ -1,0 +1,1 @@
+"""The forms of data that `fit` takes, and their batches."""

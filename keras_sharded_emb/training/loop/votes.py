@@ -1,0 +1,107 @@
+"""The vote before some steps: one all-to-all with all that the ranks must know beforehand."""
+
+import itertools
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.lookup.opening import Opened
+from keras_sharded_emb.training.step.function import Ready
+
+
+class Wishes(NamedTuple):
+    """A rank's say in what follows, or the ranks' decision.
+
+    Attributes:
+        stop: It holds if it does on any rank, as the next one does.
+        needs_attention: See `hooks.Attentive`.
+        may_overlap: Whether the next vote may be taken during these steps. All must agree.
+        waiting: The number of ranks whose input has yet to come. Then no step is taken.
+    """
+
+    stop: bool = False
+    needs_attention: bool = False
+    may_overlap: bool = False
+    waiting: int = 0
+
+
+class Offer(NamedTuple):
+    """What a rank brings to one step. `examples` is None once it has run out."""
+
+    examples: int | None
+    ready: Ready | None
+
+
+class Ballot(NamedTuple):
+    """`description` is that of the rank's batches, until some rank has given one."""
+
+    wishes: Wishes
+    offers: list[Offer]
+    description: Any = None
+
+
+class Tally(NamedTuple):
+    """A vote's result.
+
+    Attributes:
+        examples: For each step, each rank's.
+        ready: For each step, this rank's, with the opening that has arrived. None unless every
+            rank has a trace for its batch, with the same collectives.
+        descriptions: Each rank's.
+    """
+
+    wishes: Wishes
+    examples: list[tuple[int | None, ...]]
+    ready: list[Ready | None]
+    descriptions: tuple[Any, ...]
+
+
+def take_vote(job: Job, purpose: str, fill_in: Callable[[], Ballot]) -> Tally:
+    """Every rank's ballot has as many offers. An error in `fill_in` is raised on all ranks."""
+    own: list[Ready | None] = []
+
+    def cast() -> tuple[Any, list[memoryview]]:
+        wishes, offers, description = fill_in()
+        own.extend(offer.ready for offer in offers)
+        # A step that is not traced, or calls Python, could ask to stop or change the data.
+        if not all(ready and not ready.trace.calls_python for ready in own):
+            wishes = wishes._replace(may_overlap=False)
+        steps = [
+            (examples, ready and ready.trace.collectives, ready and ready.opened.numbers)
+            for examples, ready in offers
+        ]
+        return (wishes, steps, description), _joined(own, job.size)
+
+    told, messages = job.all_gather_and_send(purpose, cast)
+    wishes, steps, descriptions = zip(*told, strict=True)
+    stop, has_news, may_overlap, waiting = zip(*wishes, strict=True)
+    decision = Wishes(any(stop), any(has_news), all(may_overlap), sum(waiting))
+    tally = Tally(decision, [], [], descriptions)
+    by_rank = [_parts(message, len(own)) for message in messages]
+    for place, ready in enumerate(own):
+        examples, traces, numbers = zip(*(each[place] for each in steps), strict=True)
+        tally.examples.append(examples)
+        if ready is None or len(set(traces)) > 1:
+            tally.ready.append(None)
+            continue
+        sums: list[float] = list(map(sum, zip(*numbers, strict=True)))
+        arrived = Opened([parts[place] for parts in by_rank], sums, ready.opened.kept)
+        tally.ready.append(ready._replace(opened=arrived))
+    return tally
+
+
+def _joined(steps: list[Ready | None], ranks: int) -> list[memoryview]:
+    """For each rank, the lengths of the steps' messages, and then those."""
+    nothing = [memoryview(b"")] * ranks
+    by_step = [(ready and ready.opened.messages) or nothing for ready in steps]
+    return [
+        memoryview(b"".join([struct.pack(f"<{len(parts)}q", *map(len, parts)), *parts]))
+        for parts in zip(*by_step, strict=True)
+    ]
+
+
+def _parts(message: memoryview, count: int) -> list[memoryview]:
+    lengths = struct.Struct(f"<{count}q")
+    bounds = itertools.accumulate(lengths.unpack_from(message), initial=lengths.size)
+    return [message[start:end] for start, end in itertools.pairwise(bounds)]

@@ -1,0 +1,356 @@
+"""The methods that `distribute` puts between a model's own class and Keras's."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.internals.classes import without_base
+from keras_sharded_emb.internals.conventions import place_of_output_losses
+from keras_sharded_emb.internals.members import logs_in_order
+from keras_sharded_emb.layers.base import check_keras_files, warn_of_partial_weights
+from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.layers.variables import store_of
+from keras_sharded_emb.tables.optimizer_rules import rule_for
+from keras_sharded_emb.training.inputs.batches import join_outputs
+from keras_sharded_emb.training.inputs.columns import ColumnMatcher
+from keras_sharded_emb.training.inputs.float_ids import overflow_check, refuse_float_ids
+from keras_sharded_emb.training.inputs.sources import BatchSource, open_batches, split_off
+from keras_sharded_emb.training.loop.callbacks import callback_list, check_callbacks
+from keras_sharded_emb.training.loop.epochs import Training
+from keras_sharded_emb.training.loop.feed import Feed
+from keras_sharded_emb.training.loop.runner import plain, runner_of
+from keras_sharded_emb.training.loop.votes import Wishes
+from keras_sharded_emb.training.optimizers.wrapper import DistributedOptimizer
+from keras_sharded_emb.training.step.function import PURPOSES, Compiled
+from keras_sharded_emb.training.step.losses import compute_together, global_losses
+from keras_sharded_emb.training.summary import summarize
+
+
+def _announcing_failure(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def run(model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+        with runner_of(model).job.announcing_failure():
+            return method(model, *args, **kwargs)
+
+    return run
+
+
+class CollectiveModel(keras.Model):
+    """The signatures are Keras's. A user's own overrides still come first, and reach these
+    through `super()`."""
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            refuse_float_ids(self, args[0])
+            if all(map(tf.is_tensor, tf.nest.flatten(args[0]))):
+                runner_of(self).input_spec = tf.nest.map_structure(tf.type_spec_from_value, args[0])
+        return super().__call__(*args, **kwargs)
+
+    def compile(
+        self,
+        optimizer: Any = "rmsprop",
+        loss: Any = None,
+        loss_weights: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        given = keras.tree.flatten([args, kwargs])
+        runner_of(self).compiled = Compiled([x for x in given if isinstance(x, keras.Metric)])
+        super().compile(optimizer, loss, loss_weights, *args, **kwargs)
+        adopt_compilation(self, loss_weights)
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        losses = runner_of(self).compiled.losses
+        metrics = super().metrics
+        place = place_of_output_losses(metrics)
+        # The holder tracks its own total first.
+        outputs = losses.metrics[1:] if losses is not None else []
+        return [*metrics[:place], *outputs, *metrics[place:]]
+
+    @tf.autograph.experimental.do_not_convert
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        losses = runner_of(self).compiled.losses
+        if losses is None:
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
+        total = compute_together(runner_of(self).job, losses, x, y, y_pred, sample_weight, training)
+        for added in self.losses:
+            total += tf.cast(tf.reduce_sum(added), total.dtype)
+        return total
+
+    @_announcing_failure
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: Any = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool = True,
+        class_weight: Any = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: Any = 1,
+    ) -> keras.callbacks.History:
+        runner, data, steps = runner_of(self), (x, y, sample_weight), _step_limit(steps_per_epoch)
+        epochs = min(epochs, keras.config.max_epochs() or epochs)
+        with runner.job.fail_on_all_ranks("model.fit"):
+            _require_compiled(self, "fit")
+            match = ColumnMatcher(self)
+            if validation_split and validation_data is None:
+                data, validation_data = split_off(match(data), validation_split)
+            runner.shuffle_seed = int(np.random.randint(2**31)) if shuffle else 0
+            seed = (lambda: runner.shuffle_seed) if shuffle else None
+            source = open_batches(data, batch_size, steps, match, seed)
+            source.rewind()
+            shared_callbacks = check_callbacks(self, callbacks)
+        arguments = {
+            "epochs": epochs,
+            "initial_epoch": initial_epoch,
+            "steps_per_epoch": steps,
+            "validation": None if validation_data is None else validation_freq,
+            "steps_per_execution": self.steps_per_execution,
+            "callbacks": shared_callbacks,
+        }
+        feed = runner.open_feed("train", x, source, arguments, class_weight)
+        callbacks = callback_list(self, callbacks, verbose, True, epochs, steps or feed.length)
+        runner.is_broadcast = self.stop_training = False
+        if not self.built:
+            # Callbacks such as a checkpoint's need the weights before the first step.
+            feed.open(initial_epoch)
+            if feed.peek() is not None:
+                runner.prepare("train", feed.peek())
+            if source.py_dataset is not None:
+                feed.close()
+
+        def validate(epoch: int) -> dict[str, Any]:
+            if validation_data is None or not _is_due(epoch + 1, validation_freq):
+                return {}
+            size = validation_batch_size or batch_size
+            return _validate(self, validation_data, size, validation_steps, callbacks)
+
+        Training(runner, feed, callbacks, epochs, steps).run(initial_epoch, validate)
+        return self.history
+
+    @_announcing_failure
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Any = None,
+        return_dict: bool = False,
+    ) -> Any:
+        _require_compiled(self, "evaluate")
+        data, steps = (x, y, sample_weight), _step_limit(steps)
+        feed, callbacks = _start(self, "test", data, batch_size, steps, callbacks, verbose)
+        self.stop_evaluating = False
+        callbacks.on_test_begin()
+        self.reset_metrics()
+        logs = runner_of(self).final_logs(runner_of(self).run_pass("test", feed, callbacks, steps))
+        if not feed.taken:
+            warnings.warn("No rank has data to evaluate. A generator gives one pass.", stacklevel=2)
+        callbacks.on_test_end(logs)
+        return logs if return_dict else logs_in_order(self, logs)
+
+    @_announcing_failure
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:
+        data, steps = (x, None, None), _step_limit(steps)
+        feed, callbacks = _start(self, "predict", data, batch_size, steps, callbacks, verbose)
+        self.stop_predicting = False
+        callbacks.on_predict_begin()
+        outputs = list(runner_of(self).run_pass("predict", feed, callbacks, steps))
+        callbacks.on_predict_end()
+        if not outputs:
+            raise ValueError("No rank has any data to predict. Give at least one of them some.")
+        return join_outputs(outputs)
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        return_dict: bool = False,
+    ) -> Any:
+        logs = plain(_one_step(self, "train", (x, y, sample_weight), class_weight))
+        return logs if return_dict else logs_in_order(self, logs)
+
+    def test_on_batch(
+        self, x: Any, y: Any = None, sample_weight: Any = None, return_dict: bool = False
+    ) -> Any:
+        logs = plain(_one_step(self, "test", (x, y, sample_weight)))
+        return logs if return_dict else logs_in_order(self, logs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return join_outputs([_one_step(self, "predict", (x,))])
+
+    def make_train_function(self, force: bool = False) -> None:
+        if force:
+            runner_of(self).steps.pop("train", None)
+
+    def make_test_function(self, force: bool = False) -> None:
+        if force:
+            runner_of(self).steps.pop("test", None)
+
+    def make_predict_function(self, force: bool = False) -> None:
+        if force:
+            runner_of(self).steps.pop("predict", None)
+
+    def summary(self, line_length: Any = None, *args: Any, **kwargs: Any) -> None:
+        summarize(runner_of(self).job, self, super().summary, line_length, *args, **kwargs)
+
+    def get_weights(self) -> list[np.ndarray]:
+        warn_of_partial_weights(list(named_stores(self).values()), "get_weights")
+        return super().get_weights()
+
+    def set_weights(self, weights: Any) -> None:
+        warn_of_partial_weights(list(named_stores(self).values()), "set_weights")
+        super().set_weights(weights)
+
+    def get_compile_config(self) -> Any:
+        """It names the wrapped optimizer, whose variables a Keras file holds."""
+        config = super().get_compile_config()
+        if config and self.optimizer is not None:
+            config["optimizer"] = keras.optimizers.serialize(self.optimizer)
+        return config
+
+    def compile_from_config(self, config: Any) -> None:
+        # Keras leaves a model uncompiled if its class has a `compile`, and this one has.
+        if type(self).compile is not CollectiveModel.compile:
+            super().compile_from_config(config)
+            return
+        try:
+            arguments = keras.saving.deserialize_keras_object(config)
+        except TypeError as error:
+            warnings.warn(f"The model is left uncompiled: {error}", stacklevel=2)
+            return
+        self.compile(**arguments)
+        if self.optimizer is not None and self.built:
+            self.optimizer.build(self.trainable_variables)
+
+    def __reduce__(self) -> Any:
+        with without_base(self, CollectiveModel):
+            return keras.Model.__reduce__(self)
+
+    def save(self, *args: Any, **kwargs: Any) -> Any:
+        # Checked first, because Keras would have emptied an earlier file by the time a layer asks.
+        check_keras_files(list(named_stores(self).values()), "kse.save(model, path)")
+        with without_base(self, CollectiveModel):
+            return keras.Model.save(self, *args, **kwargs)
+
+    def save_weights(self, *args: Any, **kwargs: Any) -> Any:
+        check_keras_files(list(named_stores(self).values()), "kse.save(model, path)")
+        return super().save_weights(*args, **kwargs)
+
+    def export(self, *args: Any, **kwargs: Any) -> Any:
+        if named_stores(self):
+            raise RuntimeError(
+                "Keras's export would hold ops that a server lacks, and only this rank's rows. "
+                "Use kse.export(model, path), on every rank."
+            )
+        return super().export(*args, **kwargs)
+
+
+def adopt_compilation(model: CollectiveModel, loss_weights: Any) -> None:
+    """Puts the distributed optimizer outermost, and the global losses in place."""
+    runner = runner_of(model)
+    runner.steps.clear()
+    if model.optimizer is not None:
+        if not isinstance(model.optimizer, DistributedOptimizer):
+            model.optimizer = DistributedOptimizer(model.optimizer)
+        for store in filter(None, map(store_of, model.trainable_weights)):
+            if store.table.optimizer is None:
+                rule_for(model.optimizer.core, store.label)
+    if runner.job.size > 1:
+        model.jit_compile = False
+        if model.loss is not None:
+            runner.compiled.losses = global_losses(runner.job, model, loss_weights)
+
+
+def _validate(
+    model: keras.Model, data: Any, batch_size: int | None, steps: int | None, callbacks: Any
+) -> dict[str, Any]:
+    x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
+    arguments = {"batch_size": batch_size, "steps": steps, "callbacks": callbacks}
+    results = model.evaluate(x=x, y=y, sample_weight=weight, return_dict=True, **arguments)
+    return {f"val_{name}": value for name, value in results.items()}
+
+
+def _start(
+    model: CollectiveModel,
+    kind: str,
+    data: tuple[Any, Any, Any],
+    batch_size: int | None,
+    steps: int | None,
+    callbacks: Any,
+    verbose: Any,
+) -> tuple[Feed, keras.callbacks.CallbackList]:
+    runner = runner_of(model)
+    with runner.job.fail_on_all_ranks(PURPOSES[kind]):
+        source = open_batches(data, batch_size, steps, ColumnMatcher(model))
+        if kind == "test":
+            source.rewind()
+    feed = runner.open_feed(kind, data[0], source, {"steps": steps}, None)
+    feed.open(0)
+    if not isinstance(callbacks, keras.callbacks.CallbackList):
+        callbacks = callback_list(model, callbacks, verbose, False, 1, steps or feed.length)
+    return feed, callbacks
+
+
+@_announcing_failure
+def _one_step(model: CollectiveModel, kind: str, batch: Any, class_weight: Any = None) -> Any:
+    if kind != "predict":
+        _require_compiled(model, f"{kind}_on_batch")
+        model.reset_metrics()
+    runner, source = runner_of(model), BatchSource(lambda *_: map(ColumnMatcher(model), [batch]))
+    feed = Feed(
+        runner.job, f"model.{kind}_on_batch", source, class_weight, 1, overflow_check(model)
+    )
+    feed.open(0)
+    turns = feed.next_round(1, Wishes(), runner.step_of(kind).make_ready).turns
+    return runner.step(kind, *runner.begin(kind, turns))
+
+
+def _step_limit(steps: int | None) -> int | None:
+    """As in Keras, 0 and -1 mean the whole pass, and its debugging setting caps any limit."""
+    limits = [steps, keras.config.max_steps_per_epoch()]
+    return min((limit for limit in limits if limit and limit > 0), default=None)
+
+
+def _is_due(epoch: int, frequency: Any) -> bool:
+    return bool(epoch % frequency == 0 if isinstance(frequency, int) else epoch in frequency)
+
+
+def _require_compiled(model: keras.Model, method: str) -> None:
+    if not model.compiled:
+        raise ValueError(f"You must call `compile()` before `{method}()`.")

@@ -1,0 +1,354 @@
+"""The optimizer wrapper that keeps ranks equal and updates tables row by row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharded_emb.distributed.job import current_job
+from keras_sharded_emb.internals.conventions import count_after
+from keras_sharded_emb.internals.members import parts_of_optimizer, slot_owners
+from keras_sharded_emb.layers.variables import store_of
+from keras_sharded_emb.lookup.gradients import terms_of
+from keras_sharded_emb.tables.every_row import EveryRow, Term
+from keras_sharded_emb.tables.store import Store
+from keras_sharded_emb.tables.updates import Terms, counted_rows
+from keras_sharded_emb.training.optimizers import dense_watch, gradients
+from keras_sharded_emb.training.optimizers.table_step import TableStep, when
+from keras_sharded_emb.training.optimizers.table_trainer import TableTrainer, build_trainers
+
+LossScaling = keras.optimizers.LossScaleOptimizer
+# Every Keras optimizer has these. The wrapper drops its own, so that the wrapped one's show.
+SETTINGS = (
+    "weight_decay",
+    "clipnorm",
+    "global_clipnorm",
+    "clipvalue",
+    "use_ema",
+    "ema_momentum",
+    "ema_overwrite_frequency",
+    "gradient_accumulation_steps",
+)
+
+
+class _Parts:
+    """State that Keras must not track. It stays with the Keras optimizer, so that compiling again
+    with the same one keeps the tables' state, as it keeps the dense state."""
+
+    def __init__(self) -> None:
+        self.job = current_job()
+        self.all_variables: list[Any] = []
+        self.dense: list[Any] = []
+        self.trainers: dict[Store, TableTrainer] = {}
+        # A scalar with a zero gradient, so that Keras counts steps in a model of tables alone.
+        self.stand_in: list[keras.Variable] = []
+        self.table_step: TableStep | None = None
+        self.slots: list[keras.Variable] = []
+        self.calls: tf.Variable | None = None
+        self.is_broadcast = False
+
+
+@keras.saving.register_keras_serializable("keras_sharded_emb")
+class DistributedOptimizer(keras.optimizers.Optimizer):
+    """Averages the gradients of replicated variables, and updates tables on their owners.
+
+    `distribute` applies it for you. Use it yourself in a custom loop with one `GradientTape`,
+    where ranks take equal batches. Every rank must apply gradients at every step.
+
+    ```python
+    optimizer = kse.DistributedOptimizer(keras.optimizers.Adagrad(0.05))
+    kse.broadcast_variables(model)
+    optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+    ```
+
+    Args:
+        optimizer: A Keras optimizer or its name; for loss scaling, a `LossScaleOptimizer`.
+        name: The wrapper's name.
+
+    Shapes:
+        A shard's gradient is a `tf.IndexedSlices`, already averaged over the ranks. Others are
+        this rank's own, shaped as their variables.
+    """
+
+    built: bool
+
+    def __init__(self, optimizer: Any, *, name: str | None = None) -> None:
+        optimizer = _unwrapped(keras.optimizers.get(optimizer))
+        super().__init__(learning_rate=0.0, name=name or optimizer.name)
+        self.optimizer = optimizer
+        self._is_wrapped = False
+        for setting in SETTINGS:
+            object.__delattr__(self, setting)
+        self._parts: _Parts = vars(self.core).setdefault("_sharded_parts", _Parts())
+
+    @property
+    def core(self) -> keras.optimizers.Optimizer:
+        """The optimizer inside any loss scaling."""
+        return getattr(self.optimizer, "inner_optimizer", self.optimizer)
+
+    @property
+    def trainers(self) -> dict[Store, TableTrainer]:
+        return self._parts.trainers
+
+    @property
+    def learning_rate(self) -> Any:
+        return self.optimizer.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        self.optimizer.learning_rate = rate
+
+    @property
+    def iterations(self) -> Any:
+        return self.optimizer.iterations
+
+    @property
+    def loss_scale_factor(self) -> None:
+        return None
+
+    @loss_scale_factor.setter
+    def loss_scale_factor(self, _: Any) -> None:
+        # After construction only a LossScaleOptimizer sets this, as it wraps this optimizer.
+        if "_parts" in vars(self):
+            self._is_wrapped = True
+
+    @property
+    def replicated_variables(self) -> list[keras.Variable]:
+        """The state that is the same on every rank."""
+        step = self._parts.table_step
+        accumulated = step.accumulated.values() if step else []
+        return [*self.optimizer.variables, *accumulated, *self._own_rates().values()]
+
+    def owners(self) -> dict[int, Any]:
+        """The weight or the store behind the `id` of each replicated variable that has one."""
+        step, dense = self._parts.table_step, {id(each): each for each in self._parts.dense}
+        accumulated = step.accumulated.items() if step else []
+        return {
+            **slot_owners(self.optimizer),
+            **{id(variable): dense[weight] for weight, variable in accumulated},
+            **{id(rate): store for store, rate in self._own_rates().items()},
+        }
+
+    def _own_rates(self) -> dict[Store, keras.Variable]:
+        rates = {
+            store: trainer.optimizer.learning_rate
+            for store, trainer in self.trainers.items()
+            if trainer.optimizer is not self.core
+        }
+        return {store: rate for store, rate in rates.items() if isinstance(rate, keras.Variable)}
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        return [*self.replicated_variables, *self._parts.slots]
+
+    def __getattr__(self, name: str) -> Any:
+        # Settings such as `momentum` and `dynamic_scale` are the wrapped optimizer's.
+        if name.startswith("_") or "optimizer" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.core if hasattr(self.core, name) else self.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if not own and "_parts" in vars(self) and name in vars(self.core):
+            setattr(self.core, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def claim_tables(self) -> None:
+        """Makes this optimizer's table state the one that is saved and restored."""
+        for store, trainer in self.trainers.items():
+            store.use_state(trainer.state)
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if self.built:
+            return
+        parts = self._parts
+        parts.all_variables = list(variables)
+        parts.dense = [variable for variable in variables if store_of(variable) is None]
+        stores = list(dict.fromkeys(filter(None, map(store_of, variables))))
+        new = [store for store in stores if store not in parts.trainers]
+        parts.trainers.update(build_trainers(parts.job, new, self.core))
+        with tf.init_scope():
+            parts.calls = tf.Variable(0, dtype=tf.int64, trainable=False)
+            if not self.optimizer.built:
+                if stores and not self.core.built:
+                    parts.stand_in = [keras.Variable("zeros", (), "float32", name="tables")]
+                self.optimizer.build([*parts.dense, *parts.stand_in])
+            if stores and (
+                parts.table_step is None or parts.table_step.optimizer is not self.optimizer
+            ):
+                parts.table_step = TableStep(parts.job, self.optimizer, parts.trainers, parts.dense)
+            parts.slots = [
+                keras.Variable(shard, name=name, trainable=False)
+                for store, trainer in parts.trainers.items()
+                for name, shards in trainer.state.slots.items()
+                for shard in (shards if store.rows_are_weights else [])
+            ]
+        dense_watch.watch([*parts.dense, *self.replicated_variables])
+        self.built = True
+
+    @tf.autograph.experimental.do_not_convert
+    def apply_gradients(self, grads_and_vars: Any) -> Any:
+        self.apply(*zip(*grads_and_vars, strict=True))
+        return self.iterations
+
+    @tf.autograph.experimental.do_not_convert
+    def apply(self, grads: Sequence[Any], trainable_variables: Sequence[Any] | None = None) -> None:
+        self.apply_and_sum(grads, trainable_variables, riders=[])
+
+    def apply_and_sum(
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Sequence[Any] | None,
+        *,
+        riders: list[tf.Tensor],
+    ) -> list[tf.Tensor]:
+        """`apply`, whose allreduce also sums `riders` over the ranks. It is for `fit`."""
+        if self._is_wrapped:
+            raise RuntimeError(
+                "A LossScaleOptimizer has wrapped DistributedOptimizer, so one rank could skip a "
+                "step alone. Call kse.distribute(model), or compile with "
+                "DistributedOptimizer(LossScaleOptimizer(optimizer)) and auto_scale_loss=False."
+            )
+        if trainable_variables is None and not self.built:
+            raise ValueError("Pass the variables with their gradients, or build the optimizer.")
+        variables = (
+            self._parts.all_variables if trainable_variables is None else trainable_variables
+        )
+        self.build(variables)
+        dense_variables, dense, tables = self._sort(grads, variables)
+        self._check_replicas_once()
+        if tables and not tf.executing_eagerly():
+            count_after(self.core, [x for terms in tables.values() for x in _awaited(terms[0])])
+        with tf.name_scope("average_gradients"):
+            sizes = counted_rows(tables)
+            dense, tables, sums = gradients.average_replicas(
+                self._parts.job, dense, tables, [*riders, *sizes.values()]
+            )
+            sizes = dict(zip(sizes, sums[len(riders) :], strict=True))
+        dense_variables += self._parts.stand_in
+        dense += [tf.constant(0.0) for _ in self._parts.stand_in]
+        if self._parts.table_step is not None and tables:
+            with tf.name_scope("update_tables"), dense_watch.updating():
+                dense = self._parts.table_step(tables, sizes, dense_variables, dense)
+        if parts_of_optimizer(self.core):
+            # A MultiOptimizer wants every variable, with a gradient or without.
+            given = dict(zip(map(_key, dense_variables), dense, strict=True))
+            dense_variables = [*self._parts.dense, *self._parts.stand_in]
+            dense = [given.get(_key(variable)) for variable in dense_variables]
+        with dense_watch.updating():
+            self.optimizer.apply(dense, dense_variables)
+        return sums[: len(riders)]
+
+    def note_broadcast(self) -> None:
+        """Spares the steps their own check that the replicas are equal."""
+        self._parts.is_broadcast = True
+
+    def scale_loss(self, loss: Any) -> Any:
+        return self.optimizer.scale_loss(loss)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        if any(store_of(variable) for variable in var_list or []):
+            raise ValueError("To spare a table its weight decay, give it an optimizer= of its own.")
+        self.core.exclude_from_weight_decay(var_list, var_names)
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        if self.built:
+            with dense_watch.updating():
+                self.optimizer.finalize_variable_values([*self._parts.dense, *self._parts.stand_in])
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        for variable, value in zip(self.variables, weights, strict=True):
+            variable.assign(value)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"name": self.name, "optimizer": keras.optimizers.serialize(self.optimizer)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        optimizer = keras.optimizers.deserialize(config["optimizer"], custom_objects)
+        return cls(optimizer, name=config["name"])
+
+    def _sort(
+        self, grads: Sequence[Any], variables: Sequence[Any]
+    ) -> tuple[list[Any], list[tf.Tensor], Terms]:
+        """The replicated variables, their dense gradients, and the tables' gradients."""
+        dense_variables, dense = [], []
+        by_anchor: dict[Store, dict[int, Any]] = {}
+        for gradient, variable in zip(grads, variables, strict=True):
+            store = store_of(variable)
+            if gradient is None:
+                continue
+            if store is not None:
+                by_anchor.setdefault(store, {})[_key(variable)] = gradient
+                continue
+            if isinstance(gradient, tf.IndexedSlices):
+                rows = variable.shape[0]
+                gradient = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, rows)
+            dense_variables.append(variable)
+            dense.append(tf.ensure_shape(gradient, variable.shape))
+        if not dense and not by_anchor:
+            raise ValueError("No gradients provided for any variable.")
+        tables = {}
+        for store, given in by_anchor.items():
+            if store not in self.trainers:
+                raise ValueError(
+                    f"{store.label} was not trainable when this optimizer was built. Compile "
+                    "again, with a new optimizer."
+                )
+            store.use_state(self.trainers[store].state)
+            found = [given.get(id(anchor)) for anchor in store.anchors]
+            tables[store] = terms_of(store, found)
+        return dense_variables, dense, tables
+
+    def _check_replicas_once(self) -> None:
+        """At the second step, since Horovod's users are used to broadcasting after the first."""
+        if self._parts.job.size == 1 or self._parts.is_broadcast or not self._parts.dense:
+            return
+
+        def compare() -> None:
+            sums = [
+                tf.reduce_sum(tf.cast(tf.bitcast(tf.cast(weight, tf.float32), tf.int32), tf.int64))
+                for weight in map(tf.convert_to_tensor, self._parts.dense)
+            ]
+            message = (
+                "The ranks' dense weights differ, so they are training different models. Call "
+                "kse.broadcast_variables(model) before the first step, or kse.distribute(model)."
+            )
+            self._parts.job.require_same(tf.add_n(sums) % (1 << 14), "kse_replicas", message)
+
+        assert self._parts.calls is not None
+        when(tf.equal(self._parts.calls.assign_add(1), 2), compare)
+
+
+def _awaited(term: Term) -> list[tf.Tensor]:
+    """What shows that a lookup has succeeded. One that fails must not count as a step."""
+    if isinstance(term, EveryRow):
+        return [term.source]
+    return [each for each in (term.bags.ids, term.values) if tf.is_tensor(each)]
+
+
+def _key(variable: Any) -> int:
+    return id(variable.value if isinstance(variable, keras.Variable) else variable)
+
+
+def _unwrapped(optimizer: Any) -> keras.optimizers.Optimizer:
+    """Removes earlier wrappers of ours, keeping one layer of loss scaling; refuses Horovod's."""
+    if isinstance(optimizer, DistributedOptimizer):
+        return optimizer.optimizer
+    if isinstance(optimizer, LossScaling):
+        inner = _unwrapped(optimizer.inner_optimizer)
+        if inner is optimizer.inner_optimizer:
+            return optimizer
+        if isinstance(inner, LossScaling):
+            return inner
+        return LossScaling(inner, optimizer.initial_scale, optimizer.dynamic_growth_steps)
+    if optimizer is None:
+        raise ValueError("optimizer is None. Give a Keras optimizer, or its name.")
+    if any(kind.__module__.startswith("horovod") for kind in type(optimizer).__mro__):
+        raise ValueError(
+            "Horovod's own DistributedOptimizer does not synchronise under Keras 3. Compile with "
+            "the plain optimizer and call kse.distribute(model), or use kse.DistributedOptimizer."
+        )
+    return optimizer

@@ -1,0 +1,188 @@
+"""Making sure that the ranks have built one model, and hold one copy of its dense part."""
+
+import itertools
+import warnings
+import zlib
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_sharded_emb.distributed.agreement import Disagreement
+from keras_sharded_emb.distributed.job import Job, current_job
+from keras_sharded_emb.internals.conventions import is_rank_state
+from keras_sharded_emb.internals.members import all_layers, pipeline_layers
+from keras_sharded_emb.layers.discovery import named_stores, replicated_weights
+from keras_sharded_emb.layers.groups import GroupEmbedding
+from keras_sharded_emb.layers.variables import store_of
+from keras_sharded_emb.text import quoted
+from keras_sharded_emb.training.optimizers.wrapper import DistributedOptimizer
+from keras_sharded_emb.training.replicas import layer_state
+
+BROADCAST = "kse.broadcast_variables"
+ADAPT_CURE = (
+    "Give every rank the same: adapt on the same data, or on each rank's part joined by "
+    "kse.all_gather."
+)
+
+
+def broadcast_variables(model: keras.Layer, *, optimizer: Any = None) -> None:
+    """Copies rank 0's replicated weights and their optimizer state to the other ranks.
+
+    Shards and their state are never touched. Ranks that built different models, or whose layers
+    have different vocabularies or other state, are told what differs. Every rank must call it,
+    once the model is built; `distribute` does so for you.
+
+    Args:
+        model: A Keras model or layer.
+        optimizer: A custom loop's optimizer. The default is the compiled one.
+    """
+    make_replicas_equal(current_job(), model, optimizer)
+
+
+def make_replicas_equal(job: Job, model: keras.Layer, optimizer: Any = None) -> None:
+    if job.size > 1:
+        copy_replicas(job, model, optimizer)
+        _compare_layers(job, BROADCAST, all_layers(model))
+
+
+def check_pipeline(job: Job, purpose: str, data: Any) -> None:
+    """Preprocessing layers in a `tf.data` pipeline decide what a row means, too."""
+    if job.size > 1:
+        layers = [inner for layer in pipeline_layers(data) for inner in all_layers(layer)]
+        _compare_layers(job, purpose, list(filter(layer_state.is_preprocessing, layers)))
+
+
+def copy_replicas(job: Job, model: keras.Layer, optimizer: Any) -> None:
+    if job.size == 1:
+        return
+    optimizer = optimizer or getattr(model, "optimizer", None)
+    variables = replicated_weights(model)
+    if isinstance(optimizer, DistributedOptimizer):
+        variables += optimizer.replicated_variables
+    elif optimizer is not None:
+        variables += optimizer.variables
+    check_same(job, BROADCAST, _describe(model, optimizer, variables))
+    own = [np.asarray(variable.numpy()) for variable in variables]
+    changed = {}
+    for variable, before, value in zip(
+        variables, own, job.broadcast_arrays(BROADCAST, own), strict=True
+    ):
+        if before.tobytes() != value.tobytes():
+            variable.assign(value)
+            changed[id(variable)] = before
+    with job.fail_on_all_ranks(BROADCAST):
+        for layer in all_layers(model) if changed else []:
+            if any(id(weight) in changed for weight in layer.weights):
+                _warn_of_lost_statistics(job, layer, changed)
+                layer_state.refresh(layer)
+    if isinstance(optimizer, DistributedOptimizer):
+        optimizer.note_broadcast()
+
+
+def check_replicas(job: Job, model: keras.Model) -> None:
+    """Catches a second, plain optimizer, or code that changes weights on one rank."""
+    if job.size == 1:
+        return
+    weights = [weight for weight in replicated_weights(model) if not is_rank_state(weight)]
+
+    def objection(found: Disagreement) -> str | None:
+        for weight, first, other in zip(weights, found.first, found.other, strict=False):
+            parted = f"{weight.path} differs between ranks 0 and {found.rank}, so their models have"
+            if first != other and weight.trainable:
+                return (
+                    f"{parted} parted. Wrap every optimizer of the model in "
+                    "kse.DistributedOptimizer, and change weights on every rank alike."
+                )
+            if first != other:
+                # No answer need depend on it: it may only keep something for the user to look at.
+                cure = "Change it by kse.global_sum of the changes."
+                warnings.warn(f"{parted} parted. {cure}", stacklevel=1)
+        return None
+
+    sums = [zlib.crc32(weight.numpy().tobytes()) for weight in weights]
+    job.agree("model.fit", sums, objection, RuntimeError)
+
+
+def check_same(job: Job, purpose: str, facts: list[str]) -> None:
+    """Raises on every rank, with the first fact that differs between two ranks."""
+
+    def objection(found: Disagreement) -> str:
+        pairs = itertools.zip_longest(found.first, found.other, fillvalue="nothing more")
+        first, other = next((first, other) for first, other in pairs if first != other)
+        return (
+            f"The ranks differ: rank 0 has {first}, but rank {found.rank} has {other}. Every "
+            "rank must build the same model and train it with the same arguments."
+        )
+
+    job.agree(purpose, facts, objection)
+
+
+def _compare_layers(job: Job, purpose: str, layers: list[keras.Layer]) -> None:
+    def objection(found: Disagreement) -> str | None:
+        for (name, first), (_, other) in zip(found.first, found.other, strict=False):
+            for what in (key for key in {**first, **other} if first.get(key) != other.get(key)):
+                return (
+                    f"Layer {quoted(name)} differs between ranks {found.first_rank} and "
+                    f"{found.rank} in its {what}, so one input would mean two things. {ADAPT_CURE}"
+                )
+        return None
+
+    with job.fail_on_all_ranks(purpose):
+        own = [(layer, layer_state.fingerprints(layer)) for layer in layers]
+        own += [(x, {"groups": x.checksum}) for x in layers if isinstance(x, GroupEmbedding)]
+    # A rank without data need not have the others' pipeline.
+    job.agree(purpose, [[layer.name, facts] for layer, facts in own if facts] or None, objection)
+
+
+def _warn_of_lost_statistics(job: Job, layer: keras.Layer, before: dict[int, np.ndarray]) -> None:
+    if not isinstance(layer, keras.layers.Normalization):
+        return
+    mean, variance = (before.get(id(weight), weight.numpy()) for weight in layer.weights[:2])
+    deviation = np.sqrt(layer.weights[1].numpy())
+    shift = np.abs(mean - layer.weights[0].numpy()) + np.abs(np.sqrt(variance) - deviation)
+    was_adapted = mean.any() or (variance != 1).any()
+    if was_adapted and (shift > 1e-3 * deviation).any():
+        warnings.warn(
+            f"Layer {quoted(layer.name)} was adapted on other data on rank {job.rank}, and now "
+            f"takes rank 0's statistics. {ADAPT_CURE}",
+            stacklevel=1,
+        )
+
+
+def _describe(model: keras.Layer, optimizer: Any, variables: list[keras.Variable]) -> list[str]:
+    facts = []
+    for name, store in named_stores(model).items():
+        config = store.table.get_config()
+        config["optimizer"] = _settings(store.table.optimizer)
+        # Each host may have another folder and cache.
+        config["disk"] = store.is_on_disk
+        config.update(partitioning=store.partition, lookups=store.spec.lookups)
+        facts += [f"table {quoted(name)} with {key}={value}" for key, value in config.items()]
+    facts += [
+        f"layer {place} of type {type(layer).__name__}"
+        for place, layer in enumerate(getattr(model, "layers", []))
+    ]
+    facts.append(f"the optimizer {_settings(optimizer)}")
+    losses = keras.tree.flatten(getattr(model, "loss", None))
+    facts.append(f"the losses {[getattr(loss, 'reduction', None) for loss in losses]}")
+    facts += [
+        f"a {'trainable' if variable.trainable else 'fixed'} {variable.dtype} weight of shape "
+        f"{tuple(variable.shape)} at position {place}"
+        for place, variable in enumerate(variables)
+    ]
+    trainable = {store_of(x): x.trainable for x in model.weights if store_of(x)}
+    return facts + [f"a table that is {'trainable' if x else 'frozen'}" for x in trainable.values()]
+
+
+def _settings(optimizer: Any) -> Any:
+    if optimizer is None:
+        return None
+    core = optimizer.core if isinstance(optimizer, DistributedOptimizer) else optimizer
+    # The rate is left out: it is broadcast, and a schedule need not be serializable.
+    settings = {
+        key: value
+        for key, value in vars(core).items()
+        if isinstance(value, (int, float)) and not key.startswith("_") and key != "built"
+    }
+    return f"{type(core).__name__}({settings})"

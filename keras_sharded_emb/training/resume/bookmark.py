@@ -1,0 +1,60 @@
+"""Where a rank is in its data, and how a new process gets there again."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.training.inputs.batches import tensors_of
+
+
+@dataclass
+class Bookmark:
+    """A *pass* reads the data once. Under `steps_per_epoch` it may last for several epochs.
+
+    Attributes:
+        epoch: The one in which the pass began, which decides how arrays are shuffled.
+        passes: How many have ended.
+        steps: Those done in the present pass, on every rank; None between passes.
+        own: How many of them had a batch of this rank's.
+        first: The `fingerprint` of the batch at which a new process starts to read: the first of
+            this pass or, if the source remembers its passes, of all.
+        last: That of the last batch that this rank has trained on.
+        counters: Our readers' counts of their passes, when this one began or the next one will.
+    """
+
+    epoch: int = 0
+    passes: int = 0
+    steps: int | None = None
+    own: int = 0
+    first: str | None = None
+    last: str | None = None
+    counters: list[int] = field(default_factory=list)
+
+
+def fingerprint(batch: Any) -> str | None:
+    if batch is None:
+        return None
+    digest = hashlib.sha256()
+    for tensor in tf.nest.flatten(tensors_of(batch), expand_composites=True):
+        values = np.asarray(tensor)
+        digest.update(
+            repr(values.tolist()).encode() if values.dtype == object else values.tobytes()
+        )
+    return digest.hexdigest()[:16]
+
+
+def after_skipping(
+    batches: Iterator[Any], count: int, last: str | None, on_mismatch: Callable[[], None]
+) -> Iterator[Any]:
+    """The batches after the first `count`, of which the last should have this fingerprint."""
+    skipped = None
+    for skipped in itertools.islice(batches, count):  # noqa: B007
+        pass
+    if count and last is not None and fingerprint(skipped) != last:
+        on_mismatch()
+    yield from batches

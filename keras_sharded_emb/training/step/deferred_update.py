@@ -1,0 +1,45 @@
+"""Putting a training step's update after its metrics, so that one allreduce can carry both."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_sharded_emb.internals.graphs import current_graph
+from keras_sharded_emb.internals.ops import use_only
+from keras_sharded_emb.internals.patches import wrapped
+from keras_sharded_emb.training.optimizers.wrapper import DistributedOptimizer
+
+
+class DeferredUpdate:
+    """For one trace of Keras's own `train_step`, in which only the metrics follow the update."""
+
+    def __init__(self, optimizer: DistributedOptimizer) -> None:
+        self._optimizer = optimizer
+        self._graph: Any = current_graph()
+        self._pairs: list[tuple[Any, Any]] = []
+        self._ops_before = 0
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._pairs)
+
+    def deferring(self) -> contextlib.AbstractContextManager[None]:
+        def put_off(apply: Any, optimizer: Any, pairs: Iterable[tuple[Any, Any]]) -> Any:
+            is_here = current_graph() is self._graph
+            if optimizer is not self._optimizer or not is_here:
+                return apply(optimizer, pairs)
+            self._pairs, self._ops_before = list(pairs), len(self._graph.get_operations())
+            return None
+
+        return wrapped(DistributedOptimizer, "apply_gradients", put_off)
+
+    def changes_nothing(self, harmless: list[tf.Variable]) -> bool:
+        """False if what followed uses other variables, which it expects to have been updated."""
+        following = self._graph.get_operations()[self._ops_before :] if self._pairs else []
+        return use_only(following, harmless)
+
+    def apply(self, riders: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Updates the model, and returns the sums of `riders` over the ranks."""
+        return self._optimizer.apply_and_sum(*zip(*self._pairs, strict=True), riders=riders)

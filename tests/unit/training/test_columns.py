@@ -1,0 +1,214 @@
+"""Which column goes to which input, and what each type of column becomes."""
+
+import datetime
+
+import keras
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import tensorflow as tf
+from support.keys import counting_model
+from support.reference import close
+
+import keras_sharded_emb as kse
+from keras_sharded_emb.training.inputs.columns import ColumnMatcher
+from keras_sharded_emb.training.inputs.frames import Declared, column_values
+
+TEXTS, BAGS, BIG = ["007", "é", "a\0"], [[2**62 + 1], [], [3, 4]], [2**62 + 1, 2, 3]
+DAY = datetime.datetime(1970, 1, 2)
+
+
+def plain(values):
+    if isinstance(values, tf.SparseTensor):
+        values = tf.RaggedTensor.from_sparse(values)
+    return values.to_list() if isinstance(values, tf.RaggedTensor) else values.ravel().tolist()
+
+
+@pytest.mark.parametrize(
+    "column, expected",
+    [
+        *((pd.Series(TEXTS, dtype=kind), TEXTS) for kind in (object, "string", "category")),
+        *((pa.array(TEXTS, x), TEXTS) for x in (pa.string(), pa.large_string(), pa.string_view())),
+        (pa.chunked_array([pa.array(TEXTS).dictionary_encode()] * 2), TEXTS * 2),
+        *((pd.Series(BIG, dtype=x), BIG) for x in (object, "Int64", "category", "int64[pyarrow]")),
+        (pd.Series(BAGS), BAGS),
+        (pd.Series([BAGS[0], np.nan, tuple(BAGS[2])]), BAGS),
+        (pa.array(BAGS).to_pandas(), BAGS),
+        (pd.Series(BAGS, dtype=pd.ArrowDtype(pa.list_(pa.int64()))), BAGS),
+        *(
+            (pa.array([[9], BAGS[0], None, BAGS[2]], kind(pa.int64()))[1:], BAGS)
+            for kind in (pa.list_, pa.large_list, pa.list_view, pa.large_list_view)
+        ),
+        (pa.array([[1, 2], [3, 4]], pa.list_(pa.int64(), 2)), [1, 2, 3, 4]),
+        (pd.Series([["a\0"], [], ["b", "c"]]), [[b"a\0"], [], [b"b", b"c"]]),
+        (pd.Series([[[1], []], [[2, 3]]]), [[[1], []], [[2, 3]]]),
+        (pd.Series([DAY]), [86_400_000_000]),
+        (pd.Series([DAY]).dt.tz_localize("UTC"), [86_400_000_000]),
+        (pa.array([DAY.date()]), [86_400_000_000]),
+    ],
+)
+def test_each_type_of_column_keeps_its_values(column, expected):
+    assert plain(column_values(column, "x", None)) == expected
+
+
+def test_lists_take_the_declared_kind():
+    assert (
+        plain(column_values(pd.Series(BAGS), "x", Declared("int64", (None, 9), "sparse"))) == BAGS
+    )
+    pairs = column_values(pd.Series([[1, 2], [3, 4]]), "x", Declared("int64", (None, 2), "dense"))
+    assert pairs.tolist() == [[1, 2], [3, 4]]
+    empty = column_values(pd.Series([[], []]), "x", Declared("string", (None, None), "ragged"))
+    assert empty.dtype == tf.string and empty.to_list() == [[], []]
+
+
+@pytest.mark.parametrize(
+    "column, dtype, message",
+    [
+        (pd.Series(["a", None]), "string", 'has 1 missing values.*fillna\\(""\\)'),
+        (pd.Series([1, None], dtype="Int64"), "int64", "has 1 missing values"),
+        (pa.array([[1], [None]]), "int64", "has 1 missing values"),
+        (pd.Series(["007", 7]), "string", "both text and other values"),
+        (pd.Series([7, 8]), "string", "holds int64, but the model takes string"),
+        (pd.Series(["7"]), "int64", "holds text, but the model takes int64"),
+        (pd.Series(BAGS), "int64", "lists of different lengths"),
+        (pd.Series([{}]), "int64", "holds dict"),
+    ],
+)
+def test_a_bad_column_is_named(column, dtype, message):
+    with pytest.raises((TypeError, ValueError), match=f'Column "x" .*{message}'):
+        column_values(column, "x", Declared(dtype, (None, 1), "dense"))
+
+
+FRAME = pd.DataFrame({"b": [1, 2], "a": [3, 4]})
+
+
+class ByName(keras.Model):
+    def call(self, x):
+        return (x["a"] - x["b"])[:, None]
+
+
+class ByPlace(keras.Model):
+    def call(self, x):
+        return x[:, 1:] - x[:, :1]
+
+
+def functional(nest):
+    a, b = (keras.Input((1,), name=name) for name in "ab")
+    return keras.Model(nest(a, b), a - b)
+
+
+def one_matrix(name):
+    x = keras.Input((2,), name=name)
+    return keras.Model(x, x[:, 1:] - x[:, :1])
+
+
+def one_column():
+    x = keras.Input((1,), name="a")
+    return keras.Model(x, x * 0 + keras.ops.minimum(x, 2.0) * keras.ops.cast(x > 2, "float32"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        ByName,
+        ByPlace,
+        one_column,
+        lambda: functional(lambda a, b: [a, b]),
+        lambda: functional(lambda a, b: {"a": a, "b": b}),
+        lambda: one_matrix("a"),
+        lambda: one_matrix("x"),
+    ],
+)
+def test_a_model_gets_columns_by_name_or_a_matrix_as_it_asks(make):
+    model = kse.distribute(make())
+    close(model.predict(FRAME, verbose=0), [[2], [2]])
+    close(model.predict(iter([FRAME[:1], FRAME[1:]]), verbose=0), [[2], [2]])
+
+
+def test_targets_go_to_outputs_by_name():
+    x = keras.Input((2,))
+    outputs = [keras.layers.Dense(1, name=name)(x) for name in "ab"]
+    for nested in (outputs, dict(zip("ab", outputs, strict=True))):
+        _, y = ColumnMatcher(keras.Model(x, nested))((np.zeros((2, 2)), FRAME))
+        assert [each.tolist() for each in keras.tree.flatten(y)] == [[[3], [4]], [[1], [2]]]
+
+
+def test_a_missing_column_is_named():
+    with pytest.raises(ValueError, match='takes "a", but the frame has no columns.*It has "b"'):
+        kse.distribute(functional(lambda a, b: [a, b])).predict(FRAME[["b"]])
+
+
+def test_a_predictor_takes_frames(tmp_path):
+    model, layer = counting_model()
+    layer.write_rows(TEXTS, [[1], [2], [4]])
+    kse.export(model, tmp_path)
+    frame = pd.DataFrame({"other": [0, 1, 2], "text": [TEXTS, None, ["a", "é"]]})
+    for x in (frame, pa.Table.from_pandas(frame), frame["text"]):
+        close(kse.Predictor(tmp_path).predict(x), [[7], [0], [2]])
+
+
+class Factors(keras.Model):
+    def __init__(self, by_name):
+        super().__init__()
+        table = kse.Table("both", 5, 1)
+        self.by_name = by_name
+        self.tables = kse.EmbeddingCollection({name: kse.Feature(table) for name in "ab"})
+        self.tables.tables["both"].write_rows(range(5), np.arange(5.0)[:, None])
+
+    def call(self, x):
+        vectors = self.tables({"a": x["a"], "b": x["b"]} if self.by_name else x)
+        return keras.ops.sum(vectors["a"] * vectors["b"], axis=1)
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_subclass_gets_flat_columns_and_only_those_that_it_reads(tmp_path, by_name):
+    frame, model = FRAME.assign(y=[3.0, 8.0], note=["x", None]), kse.distribute(Factors(by_name))
+    model.compile("sgd", "mse")
+    for x in (frame, pa.Table.from_pandas(frame)):
+        assert model.fit(x, x["y"], verbose=0).history["loss"] == [0]
+        assert model.predict(x, verbose=0).tolist() == [3, 8]
+    kse.export(model, tmp_path)
+    assert kse.Predictor(tmp_path).predict(FRAME).tolist() == [3, 8]
+
+
+def test_a_column_of_missing_lists_is_empty_lists(tmp_path):
+    model, _ = counting_model()
+    kse.export(model, tmp_path)
+    frame = pd.DataFrame({"text": [None, None]})
+    for x in (frame, pa.Table.from_pandas(frame)):
+        close(model.predict(x, verbose=0), [[0], [0]])
+        close(kse.Predictor(tmp_path).predict(x), [[0], [0]])
+
+
+def single_ids(dtype, **options):
+    ids, layer = keras.Input((), dtype=dtype, name="id"), kse.DynamicEmbedding(1, **options)
+    model = kse.distribute(keras.Model(ids, layer(ids)))
+    model.compile("sgd", "mse")
+    return model, layer
+
+
+def test_an_id_too_large_for_its_input_is_refused():
+    (model, layer), ids = single_ids("int32"), np.array([5, 2**32 + 5])
+    batches = tf.data.Dataset.from_tensor_slices((ids, ids)).batch(2)
+    for data in ([pd.DataFrame({"id": ids}), ids], [ids, ids], [batches]):
+        with pytest.raises(ValueError, match='"id" is int32, too narrow for 4294967301'):
+            model.fit(*data, verbose=0)
+    assert layer.num_rows() == 0
+
+
+@pytest.mark.parametrize(
+    "dtype, keys",
+    [("int64", np.array([2**63 + 5], np.uint64)), ("string", np.array(["\udcff"], object))],
+)
+def test_a_key_that_trains_can_be_asked_for_and_served(tmp_path, dtype, keys):
+    model, layer = single_ids(dtype, key_dtype=dtype)
+    model.fit(keys, np.ones(1), verbose=0)
+    kse.export(model, tmp_path)
+    assert layer.contains(keys).all() and layer.read_rows(keys).any()
+    close(kse.Predictor(tmp_path).predict(keys), layer.read_rows(keys))
+
+
+def test_several_columns_are_no_target_for_one_number():
+    with pytest.raises(ValueError, match="y has the columns"):
+        single_ids("int64")[0].fit(FRAME["a"], FRAME)
