@@ -1,6 +1,7 @@
 """A training step on the core and on PyTorch, from the same rows and with the same batches."""
 
-from typing import Any
+import itertools
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,7 +9,14 @@ import torch
 from benchmarks.gpu import interface
 from benchmarks.gpu.core import Core
 from benchmarks.gpu.interface import counted
-from benchmarks.workloads import EPSILON, INITIAL_ACCUMULATOR, LEARNING_RATE, Workload
+from benchmarks.workloads import (
+    EPSILON,
+    INITIAL_ACCUMULATOR,
+    LEARNING_RATE,
+    Bags,
+    TableShape,
+    Workload,
+)
 
 
 def initial_rows(workload: Workload, table: int, device: str) -> torch.Tensor:
@@ -40,9 +48,7 @@ class CoreStep:
         for batch in workload.batches:
             lookups, gradients = [], []
             for i, (shape, (ids, offsets)) in enumerate(zip(workload.tables, batch, strict=True)):
-                splits = (
-                    None if shape.shortest_bag == shape.longest_bag == 1 else self._put(offsets)
-                )
+                splits = None if _has_one_id(shape) else self._put(offsets)
                 bags = interface.Bags(self._put(ids), splits, None, len(ids), len(offsets) - 1)
                 lookups.append(interface.Lookup(tables[i].rows, bags, self.sums[i].data_ptr()))
                 gradients.append(interface.Gradient(bags, upstream[i], i))
@@ -69,17 +75,52 @@ class CoreStep:
         return self.sums[table], self.rows[table]
 
 
-class TorchStep:
-    """Sparse `EmbeddingBag`s. If `joined`, tables of one width share one, which saves launches."""
+class TorchSetup(NamedTuple):
+    """One of the ordinary ways to take a step in PyTorch.
 
-    def __init__(
-        self, device: str, workload: Workload, rule: str, joined: bool, index_type: torch.dtype
-    ) -> None:
+    Attributes:
+        joined: Tables of one width share a module, which saves launches.
+        pooled: The module is `EmbeddingBag`. Otherwise it is `Embedding`, for bags of one id.
+        gradient: "sparse", "dense", or "fused", which is dense with the fused optimizer.
+        index_type: That of the ids.
+    """
+
+    joined: bool
+    pooled: bool
+    gradient: str
+    index_type: torch.dtype
+
+    def __str__(self) -> str:
+        module = "EmbeddingBag" if self.pooled else "Embedding"
+        layout = "joined" if self.joined else "one a table"
+        return f"{module}, {layout}, {self.gradient}, {str(self.index_type).removeprefix('torch.')}"
+
+
+def torch_setups(workload: Workload) -> list[TorchSetup]:
+    """Lists all that can take this workload's step."""
+    has_bags = any(not _has_one_id(shape) for shape in workload.tables)
+    choices = itertools.product(
+        (False, True),
+        (True,) if has_bags else (True, False),
+        ("sparse", "dense", "fused"),
+        (torch.int32, torch.int64),
+    )
+    return [TorchSetup(*choice) for choice in choices]
+
+
+def _has_one_id(shape: TableShape) -> bool:
+    return shape.shortest_bag == shape.longest_bag == 1
+
+
+class TorchStep:
+    """The same step in PyTorch. Joining the ids of tables that share a module is not timed."""
+
+    def __init__(self, device: str, workload: Workload, rule: str, setup: TorchSetup) -> None:
         torch.sparse.check_sparse_tensor_invariants.disable()
         self.workload = workload
         by_key: dict[int, list[int]] = {}
         for i, shape in enumerate(workload.tables):
-            by_key.setdefault(shape.width if joined else i, []).append(i)
+            by_key.setdefault(shape.width if setup.joined else i, []).append(i)
         groups = list(by_key.values())
         # Each table's group, its place there, and its first row there.
         self.places = {
@@ -87,51 +128,61 @@ class TorchStep:
             for number, group in enumerate(groups)
             for place, table in enumerate(group)
         }
-        self.bags = [
-            torch.nn.EmbeddingBag.from_pretrained(
-                torch.cat([initial_rows(workload, i, device) for i in group]),
-                freeze=False,
-                mode="sum",
-                sparse=True,
-            )
+        self.modules = [
+            _module(torch.cat([initial_rows(workload, i, device) for i in group]), setup)
             for group in groups
         ]
-        weights = [bag.weight for bag in self.bags]
-        self.optimizer: Any = (
-            torch.optim.SGD(weights, LEARNING_RATE)
-            if rule == "sgd"
-            else torch.optim.Adagrad(
-                weights, LEARNING_RATE, initial_accumulator_value=INITIAL_ACCUMULATOR, eps=EPSILON
-            )
-        )
+        self.optimizer = _optimizer([module.weight for module in self.modules], rule, setup)
         self.upstream = [
             torch.cat([torch.from_numpy(workload.upstream[i]).to(device) for i in group])
             for group in groups
         ]
         self.inputs = [
-            [
-                [torch.from_numpy(x).to(device, index_type) for x in self._join(batch, group)]
-                for group in groups
-            ]
-            for batch in range(len(workload.batches))
+            [self._inputs(batch, group, device, setup) for group in groups]
+            for batch in workload.batches
         ]
 
-    def _join(self, batch: int, group: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The group's ids, and where each bag starts."""
-        bags = self.workload.batches[batch]
-        lengths = np.concatenate([np.diff(bags[i].offsets) for i in group])
-        ids = np.concatenate([bags[i].ids + self.places[i][2] for i in group])
-        return ids, np.cumsum(lengths) - lengths
+    def _inputs(
+        self, batch: list[Bags], group: list[int], device: str, setup: TorchSetup
+    ) -> list[torch.Tensor]:
+        """Returns the group's ids, and for an `EmbeddingBag` where each bag starts."""
+        arrays = [np.concatenate([batch[i].ids + self.places[i][2] for i in group])]
+        if setup.pooled:
+            lengths = np.concatenate([np.diff(batch[i].offsets) for i in group])
+            arrays.append(np.cumsum(lengths) - lengths)
+        return [torch.from_numpy(array).to(device, setup.index_type) for array in arrays]
 
     def step(self, batch: int) -> None:
         self.sums = [
-            bag(*inputs) for bag, inputs in zip(self.bags, self.inputs[batch], strict=True)
+            module(*inputs) for module, inputs in zip(self.modules, self.inputs[batch], strict=True)
         ]
         torch.autograd.backward(self.sums, self.upstream)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
     def result(self, table: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the last step's sums, and the rows."""
         group, place, first_row = self.places[table]
         sums = self.sums[group].detach().split(self.workload.batch_size)[place]
-        return sums, self.bags[group].weight.detach()[first_row:]
+        return sums, self.modules[group].weight.detach()[first_row:]
+
+
+def _module(rows: torch.Tensor, setup: TorchSetup) -> torch.nn.EmbeddingBag | torch.nn.Embedding:
+    sparse = setup.gradient == "sparse"
+    if setup.pooled:
+        return torch.nn.EmbeddingBag.from_pretrained(rows, freeze=False, mode="sum", sparse=sparse)
+    return torch.nn.Embedding.from_pretrained(rows, freeze=False, sparse=sparse)
+
+
+def _optimizer(weights: list[torch.Tensor], rule: str, setup: TorchSetup) -> torch.optim.Optimizer:
+    # False would also turn off the default, which updates all tables in a few launches.
+    fused = True if setup.gradient == "fused" else None
+    if rule == "sgd":
+        return torch.optim.SGD(weights, LEARNING_RATE, fused=fused)
+    return torch.optim.Adagrad(
+        weights,
+        LEARNING_RATE,
+        initial_accumulator_value=INITIAL_ACCUMULATOR,
+        eps=EPSILON,
+        fused=fused,
+    )

@@ -1,6 +1,5 @@
 """Times a step beside PyTorch's, and beside the memory's bandwidth."""
 
-import itertools
 import statistics
 from collections.abc import Callable
 
@@ -10,19 +9,20 @@ import torch
 from benchmarks import workloads
 from benchmarks.gpu import published
 from benchmarks.gpu.core import Core
-from benchmarks.gpu.steps import CoreStep, TorchStep
-from benchmarks.gpu.trial import between
+from benchmarks.gpu.steps import CoreStep, TorchSetup, TorchStep, torch_setups
+from benchmarks.gpu.trial import require
 from benchmarks.workloads import BATCHES, Workload
 
 TARGET = 3
 WARM_UPS, ROUNDS = 2, 9
 # Far above the rounding of a hot row's sum, and far below a step, which is about 0.005.
 AGREEMENT = 1e-4
-_ROW = "  {:<13} {:<8} {:>16} {:>16} {:>16} {:>6} {:<7} {:>6} {:>8}"
+_ROW = "  {:<13} {:<8} {:>13} {:>13} {:>6} {:<7} {:>6} {:>8}  {}"
 _LEGEND = f"""\
   Times are in ms: the median of {ROUNDS} rounds over {BATCHES} batches, and half their range.
-  PyTorch has one EmbeddingBag for each table, or tables of one width joined, and the faster of
-  int32 and int64 ids. The ratio is that of its best time to ours. The target is {TARGET}.
+  PyTorch's is that of its fastest setup: one module a table or tables of one width joined; sparse
+  gradients, dense ones, or dense ones with the fused optimizer; int32 or int64 ids; and Embedding
+  in place of EmbeddingBag if every bag has one id. The target is a ratio of {TARGET}.
   GB/s counts only the bytes that a step must move, some of which a cache may serve.
   {published.NAME} {published.ASSUMED}."""
 
@@ -52,7 +52,7 @@ def _begin_table(core: Core, scale: float) -> float:
     print(
         f"  A copy of {source.nbytes / 1e6:,.0f} MB reads and writes {bandwidth / 1e9:,.0f} GB/s."
     )
-    headings = "ours", "PyTorch", "PyTorch, joined", "ratio", "target", "GB/s", "of copy"
+    headings = "ours", "PyTorch", "ratio", "target", "GB/s", "of copy", "PyTorch's setup"
     print(_ROW.format("workload", "rule", *headings), flush=True)
     return bandwidth
 
@@ -68,32 +68,60 @@ def _rounds(core: Core, step: Callable[[int], object]) -> list[float]:
 
 
 def _compare(core: Core, name: str, workload: Workload, rule: str, bandwidth: float) -> None:
-    step: CoreStep | TorchStep = CoreStep(core, workload, rule)
-    results, ours = _first_results(step, workload), _rounds(core, step.step)
-    theirs: dict[bool, list[list[float]]] = {False: [], True: []}
-    for joined, index_type in itertools.product(theirs, (torch.int32, torch.int64)):
-        del step  # Its tables make room for the next.
-        step = TorchStep(core.device.name, workload, rule, joined, index_type)
-        for own, expected in zip(results, _first_results(step, workload), strict=True):
-            between("a step against PyTorch's", own, expected - AGREEMENT, expected + AGREEMENT)
-        theirs[joined].append(_rounds(core, step.step))
-    columns = [ours, *(min(each, key=statistics.median) for each in theirs.values())]
-    seconds, *others = map(statistics.median, columns)
-    ratio, speed = min(others) / seconds, _least_bytes(workload, rule) / seconds
-    times = [f"{1e3 * statistics.median(x):.3f} ±{500 * (max(x) - min(x)):.3f}" for x in columns]
+    """Prints a workload's row."""
+    touched = [
+        torch.from_numpy(np.unique(ids)).to(core.device.name) for ids, _ in workload.batches[0]
+    ]
+    step = CoreStep(core, workload, rule)
+    results = _first_results(step, touched)
+    ours = _rounds(core, step.step)
+    del step  # Its tables make room for PyTorch's.
+    theirs: dict[TorchSetup, list[float]] = {}
+    refusals = set()
+    for setup in torch_setups(workload):
+        try:
+            rival = TorchStep(core.device.name, workload, rule, setup)
+            expected = _first_results(rival, touched)
+        except RuntimeError as error:
+            # Some releases lack a fused Adagrad for GPUs, and a dense gradient may not fit.
+            refusals.add(f"a {setup.gradient} setup: {str(error).splitlines()[0]}")
+            continue
+        _require_agreement(results, expected, setup)
+        theirs[setup] = _rounds(core, rival.step)
+        del rival, expected
+    require(theirs, f"PyTorch refused {sorted(refusals)}")
+    best = min(theirs, key=lambda setup: statistics.median(theirs[setup]))
+    seconds = statistics.median(ours)
+    ratio = statistics.median(theirs[best]) / seconds
+    speed = _least_bytes(workload, rule) / seconds
     verdict = "met" if ratio >= TARGET else "MISSED"
     figures = f"{ratio:.2f}", verdict, f"{speed / 1e9:,.1f}", f"{speed / bandwidth:.0%}"
-    print(_ROW.format(name, rule, *times, *figures), flush=True)
+    print(_ROW.format(name, rule, _time(ours), _time(theirs[best]), *figures, best), flush=True)
+    for refusal in sorted(refusals):
+        print(f"    PyTorch refused {refusal}")
 
 
-def _first_results(step: CoreStep | TorchStep, workload: Workload) -> list[np.ndarray]:
-    """The sums and touched rows of a first step, which show that both sides do the same work."""
+def _time(rounds: list[float]) -> str:
+    return f"{1e3 * statistics.median(rounds):.3f} ±{500 * (max(rounds) - min(rounds)):.3f}"
+
+
+def _first_results(step: CoreStep | TorchStep, touched: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Takes a first step, and returns each table's sums and its `touched` rows."""
     step.step(0)
     results = []
-    for table, (ids, _) in enumerate(workload.batches[0]):
+    for table, addresses in enumerate(touched):
         sums, rows = step.result(table)
-        results += [sums, rows[torch.from_numpy(np.unique(ids)).to(rows.device)]]
-    return [each.cpu().numpy().copy() for each in results]
+        results += [sums.clone(), rows[addresses]]
+    return results
+
+
+def _require_agreement(
+    ours: list[torch.Tensor], theirs: list[torch.Tensor], setup: TorchSetup
+) -> None:
+    """Raises unless both sides did the same work. A NaN never passes."""
+    for own, other in zip(ours, theirs, strict=True):
+        gap = (own - other).abs().max().item()
+        require(gap <= AGREEMENT, f"a step differs by {gap} from PyTorch's with {setup}")
 
 
 def _least_bytes(workload: Workload, rule: str) -> float:
