@@ -5,7 +5,7 @@ from keras_sharded_emb.checkpoint.during_fit.callback import Checkpoint
 from keras_sharded_emb.checkpoint.pretrained import load_rows, to_keras_embedding
 from keras_sharded_emb.checkpoint.restoring import load_model, restore
 from keras_sharded_emb.checkpoint.saving import save
-from keras_sharded_emb.distributed.job import init, rank, size, traffic
+from keras_sharded_emb.distributed.job import init, traffic
 from keras_sharded_emb.exporting.export import export
 from keras_sharded_emb.kernels import active_kernels
 from keras_sharded_emb.layers.collection import EmbeddingCollection
@@ -21,7 +21,7 @@ from keras_sharded_emb.tables.table import Feature, Table
 from keras_sharded_emb.training.distribute import distribute
 from keras_sharded_emb.training.optimizers.row_wise_adagrad import RowWiseAdagrad
 from keras_sharded_emb.training.optimizers.wrapper import DistributedOptimizer
+from keras_sharded_emb.training.ranks import all_gather, global_sum, rank, size
 from keras_sharded_emb.training.replicas.broadcast import broadcast_variables
 from keras_sharded_emb.training.statistics import TableStatistics
-from keras_sharded_emb.training.step.global_batch import all_gather, global_sum
 from keras_sharded_emb.training.step.precomputed import PrecomputedLoss

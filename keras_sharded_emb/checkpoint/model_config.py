@@ -43,7 +43,8 @@ def describe_model(model: keras.Model) -> np.ndarray:
     optimizer = getattr(model, "optimizer", None)
     layers = [(id(layer), layer.trainable) for layer in all_layers(model)]
     is_called = is_distributed(model) and runner_of(model).input_spec is not None
-    mark = optimizer and weakref.ref(optimizer), layers, layer_state.version(), is_called
+    version = layer_state.version()
+    mark = optimizer and weakref.ref(optimizer), layers, version, is_called, _coupling(model)
     if model not in _known or _known[model][0] != mark:
         try:
             described = json_array(_description(model))
@@ -72,7 +73,7 @@ def build_model(dump: Dump, custom_objects: dict[str, Any] | None, safe_mode: bo
         config.pop("build_config", None)
     with sharing_objects():
         model = keras.saving.deserialize_keras_object(config, custom_objects, safe_mode)
-    model = distribute(model)
+    model = distribute(model, coupling=saved.get("coupling", "join"))
     if inputs is not None:
         model(keras.tree.map_structure(lambda text: keras.KerasTensor(**json.loads(text)), inputs))
     if compilation and type(model).compile is CollectiveModel.compile:
@@ -98,7 +99,15 @@ def _description(model: keras.Model) -> dict[str, Any]:
         ):
             config = keras.saving.serialize_keras_object(model)
     inputs = None if specs is None else tf.nest.map_structure(_input_text, specs)
-    return {"config": _renumbered(config), "inputs": keras.saving.serialize_keras_object(inputs)}
+    return {
+        "config": _renumbered(config),
+        "inputs": keras.saving.serialize_keras_object(inputs),
+        "coupling": _coupling(model),
+    }
+
+
+def _coupling(model: keras.Model) -> str:
+    return runner_of(model).dispatcher.coupling if is_distributed(model) else "join"
 
 
 def _renumbered(config: dict[str, Any]) -> Any:

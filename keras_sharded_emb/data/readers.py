@@ -227,9 +227,10 @@ def _dataset(
 ) -> tf.data.Dataset:
     # These imports wait until here so that the parsers load without TensorFlow.
     if "rank" not in selection and "size" not in selection:
-        from keras_sharded_emb.distributed import job
+        from keras_sharded_emb.distributed.job import current_job
 
-        selection = {**selection, "rank": job.rank(), "size": job.size()}
+        job = current_job()
+        selection = {**selection, "rank": job.rank, "size": job.size}
     elif "rank" not in selection or "size" not in selection:
         raise ValueError("Pass both rank and size, or neither to use the job's.")
     rows = Rows(files, Selection(batch_size, **selection), owners)

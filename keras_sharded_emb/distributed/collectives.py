@@ -35,9 +35,14 @@ class OrderingToken:
         """A zero of shape `(1,)` that TensorFlow cannot fold."""
         return tf.cast(tf.minimum(self.totals.read_value()[:1], 0), dtype)
 
-    def release(self, after: tf.Tensor, sent: tf.Tensor | int, count: int = 1) -> None:
-        with tf.control_dependencies([after]):
-            self.totals.assign_add([count, tf.convert_to_tensor(sent, tf.int64)], read_value=False)
+    def release(self, zero: tf.Tensor, sent: tf.Tensor | int, count: int = 1) -> None:
+        """Takes a zero that the collective has returned.
+
+        TensorFlow drops an op whose result is not used, even if others wait for it. It might do so
+        on one rank alone.
+        """
+        totals = tf.stack([count, tf.convert_to_tensor(sent, tf.int64)])
+        self.totals.assign_add(totals + tf.cast(zero, tf.int64), read_value=False)
 
 
 class Collectives(Member):
@@ -53,6 +58,16 @@ class Collectives(Member):
         with tf.init_scope():
             return tf.Variable(1 / self.size, trainable=False, dtype=tf.float32)
 
+    @functools.cached_property
+    def loop_is_uneven(self) -> tf.Variable:
+        """1 if the ranks' batches differ in size in the present step of a custom loop."""
+        return host_variable(np.array(0, np.int64))
+
+    @functools.cached_property
+    def loop_joins(self) -> tf.Variable:
+        """1 if the loss of that step has used `kse.global_sum` or `kse.all_gather`."""
+        return host_variable(np.array(0, np.int64))
+
     def sum_over_ranks(self, tensors: list[tf.Tensor], name: str) -> list[tf.Tensor]:
         """Sums tensors in one allreduce. Of mixed types, the widest float carries them all."""
         if self.size == 1 or not tensors:
@@ -65,8 +80,8 @@ class Collectives(Member):
             sizes = [each.shape.num_elements() or tf.size(each, tf.int64) for each in sent]
             packed = tf.concat([*map(flattened, sent), token.zero(dtype)], 0)
             total = self.transport.allreduce(tf.stop_gradient(packed), name)
-            token.release(total, ring_bytes(sum(sizes) * dtype.size, self.size))
-            parts = tf.split(tf.stop_gradient(total), [*sizes, 1])
+            *parts, zero = tf.split(tf.stop_gradient(total), [*sizes, 1])
+            token.release(zero, ring_bytes(sum(sizes) * dtype.size, self.size))
             return list(map(_restored, parts, tensors))
 
     def join_over_ranks(self, flat: tf.Tensor, name: str) -> tf.Tensor:
@@ -77,7 +92,7 @@ class Collectives(Member):
             # The last rank adds a byte, so that the message is never empty.
             end = tf.zeros(token.zero(tf.int64) + int(self.rank == self.size - 1), tf.int8)
             joined = self.transport.allgather(tf.concat([data, end], 0), name)
-            token.release(joined, tf.size(data, tf.int64) * (self.size - 1))
+            token.release(joined[-1:], tf.size(data, tf.int64) * (self.size - 1))
             shape = (-1,) if flat.dtype.size == 1 else (-1, flat.dtype.size)
             return tf.bitcast(tf.reshape(joined[:-1], shape), flat.dtype)
 
@@ -87,7 +102,7 @@ class Collectives(Member):
         own = tf.cast(number, tf.float64)
         total, squares = self.sum_over_ranks([own, own * own], name)
         check = refuse_if(tf.not_equal(total * total, squares * self.size), message)
-        self._token(SUMS).release(check, 0, count=0)
+        self._token(SUMS).release(~check, 0, count=0)
         return check
 
     def all_to_all(self, flat: tf.Tensor, counts: tf.Tensor, name: str) -> tuple[tf.Tensor, ...]:
@@ -96,7 +111,7 @@ class Collectives(Member):
         with tf.name_scope("all_to_all"):
             received = self.transport.alltoall(flat, counts + token.zero(tf.int32), name)
             sent = tf.size(flat, tf.int64) - tf.cast(counts[self.rank], tf.int64)
-            token.release(received[0], sent * flat.dtype.size)
+            token.release(tf.minimum(received[1][:1], 0), sent * flat.dtype.size)
         return received
 
     def _token(self, name: str) -> OrderingToken:

@@ -103,16 +103,6 @@ def current_job() -> Job:
     return _job
 
 
-def rank() -> int:
-    """Returns this process's number, from 0 to `size() - 1`. Any rank may call it alone."""
-    return current_job().rank
-
-
-def size() -> int:
-    """Returns the number of ranks: 1 without a launcher. Any rank may call it alone."""
-    return current_job().size
-
-
 def traffic() -> dict[str, int]:
     """Returns what this rank's steps have sent so far: `{"collectives": ..., "bytes": ...}`.
 

@@ -30,6 +30,7 @@ GRAPH_NAME = "saved_model.pb"
 VARIABLE_NAMES = ("variables/variables.index", "variables/variables.data-*")
 # The user's own files, such as the requests that TensorFlow Serving warms up with.
 EXTRA = "assets.extra"
+NOT_ANALYSED = "its export does not say whether it keeps examples apart. Export it again"
 CONTENTS = (DESCRIPTION_NAME, SHARDS, GRAPH_NAME, "fingerprint.pb", "variables", "assets", EXTRA)
 
 
@@ -44,6 +45,8 @@ class Field:
             row's values must fill its first columns.
         is_id: Ids derive from this input, so a float must not be cast to it.
         padding: Set for a dense input that is only pooled, and so may be padded with this id.
+        is_padded_to_longest: The model pads this ragged or sparse input to its longest row, so
+            requests may be joined only if that is equally long in all.
     """
 
     name: str
@@ -56,6 +59,7 @@ class Field:
     packed: bool = False
     is_id: bool = False
     padding: int | str | None = None
+    is_padded_to_longest: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,11 @@ class SearchNames:
 
 @dataclass(frozen=True)
 class Description:
-    """A structure is a field's number, None, or one of "list", "tuple" and "dict" of structures."""
+    """A structure is a field's number, None, or one of "list", "tuple" and "dict" of structures.
+
+    Attributes:
+        unbatched_because: None if requests may be joined into batches.
+    """
 
     id: str
     self_contained: bool
@@ -101,6 +109,7 @@ class Description:
     output_structure: Any
     lookups: list[LookupNames]
     searches: list[SearchNames] = field(default_factory=list)
+    unbatched_because: str | None = NOT_ANALYSED
 
     @property
     def table_uses(self) -> list[LookupNames | SearchNames]:

@@ -178,6 +178,7 @@ class _Draft:
             trace.output_structure,
             stages.lookups if stages else [],
             stages.searches if stages else [],
+            trace.obstacle,
         ).write(folder)
 
     def _with_tables(self, new: NewSave) -> SavedModelWriter:

@@ -9,7 +9,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_sharded_emb.analysis.keras_layers import declaring_keras_layers
 from keras_sharded_emb.dump.export_format import Field
+from keras_sharded_emb.exporting.batching import find_batching
 from keras_sharded_emb.exporting.fields import (
     Names,
     Tensors,
@@ -51,6 +53,7 @@ class ModelGraph:
         stand_ins: One for each of `lookups`.
         found: The stand-ins for each of `searches`.
         results: The tensors of all output fields.
+        obstacle: Why requests cannot be joined into batches, if they cannot.
     """
 
     def __init__(self, model: keras.Layer, inputs: Any, inline: bool) -> None:
@@ -71,6 +74,9 @@ class ModelGraph:
         self.inputs = fields
         if changed:
             self._record()
+        by_name = {x.values: tensor for x, tensor in zip(self.inputs, self._joined, strict=True)}
+        self.obstacle, padded = find_batching(self._graph, by_name, self._returned)
+        self.inputs = [replace(x, is_padded_to_longest=x.values in padded) for x in self.inputs]
         _check_servable(self.function.graph)
         if any(UNSERVED in op.name for op in ancestors(x.op for x in self.results.values())):
             raise ValueError(
@@ -86,6 +92,7 @@ class ModelGraph:
         with intercepted(answer, search), folding_time(), _undisturbed(self._model, self._inline):
             outputs = self._model(inputs, training=False)
         self.output_structure = structure_of(outputs)
+        self._returned = [leaf for _, leaf in leaves_of(outputs)]
         self.outputs, results = split_outputs(outputs, getattr(self._model, "output_names", []))
         return results
 
@@ -99,7 +106,8 @@ class ModelGraph:
         def run(*tensors: tf.Tensor) -> list[tf.Tensor]:
             self.feeds = dict(zip(specs, tensors, strict=True))
             self._graph = tf.compat.v1.get_default_graph()
-            self.results = self.call(self.feeds, self._stand_in, self._stand_in_for_search)
+            with declaring_keras_layers():
+                self.results = self.call(self.feeds, self._stand_in, self._stand_in_for_search)
             return list(self.results.values())
 
         # Unlike a tf.function, this graph can be cut at any tensor.

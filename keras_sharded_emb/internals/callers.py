@@ -1,9 +1,11 @@
 """Who is calling, where the arguments of a call do not tell."""
 
 import inspect
+import os
 import sys
+import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -11,6 +13,9 @@ import keras
 import tensorflow as tf
 
 EACH_TIME_STEP = keras.layers.TimeDistributed.call.__code__
+LAYER_CALL = inspect.unwrap(keras.Layer.__call__).__code__
+PACKAGE = os.path.dirname(os.path.dirname(__file__))
+LIBRARIES = (PACKAGE, *keras.__path__, os.path.dirname(tf.__file__))
 
 
 def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
@@ -38,6 +43,29 @@ def training_models() -> Iterator[keras.Model]:
     """The models whose `train_step` is calling. A layer is not told who trains it."""
     owners = (x.f_locals.get("self") for x in frames() if x.f_code.co_name == "train_step")
     return (owner for owner in owners if isinstance(owner, keras.Model))
+
+
+def outermost_layer_call() -> tuple[keras.Layer, Any] | None:
+    """Returns the outermost layer or model that is being called, and its arguments."""
+    calls = [frame.f_locals for frame in frames() if frame.f_code is LAYER_CALL]
+    if not calls:
+        return None
+    return calls[-1]["self"], (calls[-1]["args"], calls[-1]["kwargs"])
+
+
+def users_frame(traceback: Iterable[Any]) -> tuple[str, int] | None:
+    """Returns the innermost line of the user's that ran between our step and an op."""
+    found, is_inside = None, False
+    for frame in traceback:
+        name = frame.filename
+        is_standard = name.startswith(sysconfig.get_path("stdlib")) and "-packages" not in name
+        if name.startswith(PACKAGE + os.sep) and frame.name == "run":
+            found, is_inside = None, True
+        elif is_inside and not (
+            is_standard or name.startswith(tuple(x + os.sep for x in LIBRARIES))
+        ):
+            found = name, frame.lineno
+    return found
 
 
 def main_thread_call(module: str) -> Any:

@@ -11,6 +11,8 @@ KERAS_VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
 SUMS_ACTIVITY = KERAS_VERSION < (3, 14)
 # Whether `fit` traces its step for the size of the first batch. Before, that size is left open.
 KEEPS_FIRST_BATCH_SIZE = KERAS_VERSION >= (3, 16)
+# The method of `BatchNormalization` that takes a batch and its mask, and gives their moments.
+MOMENTS_METHOD = "_moments"
 
 
 def mask_of(tensor: Any) -> Any:
@@ -39,11 +41,6 @@ def count_after(optimizer: keras.optimizers.Optimizer, tensors: list[tf.Tensor])
 def is_own_validation(arguments: dict[str, Any]) -> bool:
     """Whether Keras's `fit` is what calls `evaluate`, which it does with a private argument."""
     return any(name.startswith("_") for name in arguments)
-
-
-def place_of_output_losses(metrics: list[keras.Metric]) -> int:
-    """A model lists its total loss, its compiled metrics as one, each output's loss, and others."""
-    return 1 + any(metric.name == "compile_metrics" for metric in metrics[1:2])
 
 
 def vocabulary_table(lookup: keras.Layer) -> Any:

@@ -31,6 +31,31 @@ def function_graph() -> tf.Graph | None:
     return graph
 
 
+def op_count(graph: tf.Graph) -> int:
+    """Returns how many ops the graph has, without listing them."""
+    return int(graph.version)
+
+
+def notes_on(graph: tf.Graph, topic: str) -> list[Any]:
+    """Returns a list that lives as long as the graph, and may refer to its tensors."""
+    name = f"kse_{topic}"
+    if not hasattr(graph, name):
+        setattr(graph, name, [])
+    return getattr(graph, name)  # type: ignore[no-any-return]
+
+
+def called_graph(op: tf.Operation, function: str) -> Any:
+    """Returns the graph that was traced for one of the op's functions, branches or loop parts."""
+    return op.graph._get_function(function).graph
+
+
+def has_users_gradient(op: tf.Operation) -> bool:
+    """Whether an `IdentityN` comes from a `tf.custom_gradient` that is not in `tf.nn`."""
+    if "_gradient_op_type" not in op.node_def.attr:
+        return False
+    return not any(frame.filename.endswith("/ops/nn_impl.py") for frame in op.traceback)
+
+
 def in_control_flow() -> bool:
     return current_graph() is not function_graph()
 
@@ -44,6 +69,11 @@ def tape_graph() -> tf.Graph | None:
         if frame.f_code.co_name == "func_graph_from_py_func" and graph.is_control_flow_graph:
             graph = graph.outer_graph
     return None
+
+
+def is_taping() -> bool:
+    """Whether a tape is open, here or around the present `tf.cond` or `tf.while_loop`."""
+    return bool(could_possibly_record()) or tape_graph() is not None
 
 
 def may_be_differentiated() -> bool:
@@ -136,7 +166,7 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
         if graph is not None:
             name = tf.nest.flatten(results)[0].op.get_attr("_gradient_op_type").decode()
             entry = gradient_registry._registry[name]
-            graph.kse_gradients = [*getattr(graph, "kse_gradients", []), entry["type"]]
+            notes_on(graph, "gradients").append(entry["type"])
             entry["type"] = weakref.proxy(entry["type"])
         return results
 

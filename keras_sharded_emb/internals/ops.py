@@ -7,14 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-# The ops that may lie between reading a metric's variable and writing its new sum.
-ADDING_OPS = {"Add", "AddN", "AddV2", "Sub", "TensorScatterAdd", "Cast", "Identity", "Reshape"}
-ADDING_OPS |= {"SelectV2", "If", "StatelessIf"}
 RANDOM_OP = re.compile("Random|TruncatedNormal|Multinomial|Sampler")
 # The name scope of our own calls into Python.
 OWN_CALL = "kse_python"
-# The name of the collectives behind `kse.all_gather`.
-GATHER = "kse_all_gather"
 
 
 def ancestors(
@@ -75,12 +70,6 @@ def our_collectives(graph: tf.Graph, at_any_depth: bool = False) -> list[str]:
     return sorted(name for name in names if name.startswith("kse_"))
 
 
-def has_gathered(tensor: tf.Tensor) -> bool:
-    """Whether a traced tensor's values come from `kse.all_gather`."""
-    ends = [tensor.op] if tf.is_symbolic_tensor(tensor) else []
-    return any(op.type == "HorovodAllgather" and GATHER in op.name for op in ancestors(ends))
-
-
 def parts_of(gradient: tf.IndexedSlices) -> list[tuple[tf.Tensor, tf.Tensor]]:
     """The values and indices of each use of a variable, which a tape has concatenated.
 
@@ -138,28 +127,14 @@ def calls_python(ops: list[tf.Operation]) -> bool:
     return any("PyFunc" in node.op and OWN_CALL not in node.name for node in nodes)
 
 
+def seed_states(function: Any) -> list[tf.Variable]:
+    """Returns the variables of the Keras generators that a trace draws from."""
+    return [variable for variable in function.variables if "seed_generator" in variable.name]
+
+
 def draws_unsaved_numbers(function: Any, saved: list[Any]) -> bool:
     """Whether a trace uses `tf.random`, or a Keras generator that is not among `saved`."""
     known = {id(variable.value) for variable in saved}
-    seeds = (x for x in function.variables if "seed_generator" in x.name and id(x) not in known)
+    seeds = (x for x in seed_states(function) if id(x) not in known)
     drawing = (op for op in function.graph.get_operations() if op.op_def.is_stateful)
     return any(True for _ in seeds) or any(RANDOM_OP.search(op.type) for op in drawing)
-
-
-def is_overwritten(variable: tf.Variable) -> bool:
-    """Whether the current trace changes a variable in another way than by adding to it."""
-    captures = tf.compat.v1.get_default_graph().captures
-    return any(
-        op.type == "AssignVariableOp" and not _adds_to(op.inputs[1].op, inner)
-        for outer, inner in captures
-        if outer is variable.handle
-        for op in inner.consumers()
-    )
-
-
-def _adds_to(op: tf.Operation, handle: tf.Tensor) -> bool:
-    if op.type == "ReadVariableOp":
-        return op.inputs[0] is handle
-    return op.type in ADDING_OPS and any(
-        tensor is handle or _adds_to(tensor.op, handle) for tensor in op.inputs
-    )

@@ -10,7 +10,7 @@ from typing import Any
 
 # Takes the original method, and then its arguments.
 Around = Callable[..., Any]
-Method = tuple[type, str]
+Method = tuple[Any, str]
 
 # Threads may trace at once, so a method has one wrapper while any of them needs it.
 _lock = threading.Lock()
@@ -30,7 +30,7 @@ def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]
         variable.reset(token)
 
 
-def wrap(owner: type, name: str, around: Around) -> None:
+def wrap(owner: Any, name: str, around: Around) -> None:
     method = getattr(owner, name)
 
     @functools.wraps(method)
@@ -41,7 +41,7 @@ def wrap(owner: type, name: str, around: Around) -> None:
 
 
 @contextlib.contextmanager
-def wrapped(owner: type, name: str, around: Around) -> Iterator[None]:
+def wrapped(owner: Any, name: str, around: Around) -> Iterator[None]:
     """As `wrap`, for this thread and until the block ends."""
     key = owner, name
     with _lock:
@@ -57,6 +57,20 @@ def wrapped(owner: type, name: str, around: Around) -> Iterator[None]:
             _users[key] -= 1
             if not _users[key]:
                 setattr(owner, name, _originals.pop(key))
+
+
+@contextlib.contextmanager
+def wrapped_on(instance: Any, name: str, around: Around) -> Iterator[None]:
+    """As `wrapped`, for one object's method."""
+    earlier = vars(instance).get(name)
+    vars(instance)[name] = _never_converted(functools.partial(around, getattr(instance, name)))
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del vars(instance)[name]
+        else:
+            vars(instance)[name] = earlier
 
 
 def _run_active(key: Method, method: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,10 +9,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.analysis.regions import by_example, declared, same_result
+from keras_sharded_emb.analysis.values import Value
 from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.layers import fusion, keras_files
+from keras_sharded_emb.layers.batch_axis import looked_up
+from keras_sharded_emb.layers.discovery import count_whole
 from keras_sharded_emb.layers.variables import as_weights, refuse_unsynchronised_fit
-from keras_sharded_emb.lookup import inputs, mode
+from keras_sharded_emb.lookup import inputs, running_step
 from keras_sharded_emb.lookup.engine import look_up
 from keras_sharded_emb.lookup.interception import Lookup, interceptor
 from keras_sharded_emb.lookup.penalty import Penalty
@@ -35,6 +39,8 @@ class Presence(keras.Operation):
         self.padding_id = padding_id
 
     def call(self, ids: Any) -> tf.Tensor:
+        if isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
+            return declared(by_example, ids, lambda: inputs.presence(ids, self.padding_id))
         return inputs.presence(ids, self.padding_id)
 
     def compute_output_spec(self, ids: keras.KerasTensor) -> keras.KerasTensor:
@@ -149,6 +155,25 @@ class TableLayer(IdLayer):
         raise NotImplementedError
 
     def _embed(self, ids: Any, weights: Any, training: Any) -> list[tf.Tensor]:
+        """Returns each feature's output, and tells the analysis where its batch axis is."""
+        calls = self._feature_calls(ids, weights)
+        features = [(call.store, _pooled_axis(call)) for call in calls]
+
+        def rule(op: tf.Operation, values: list[Value]) -> list[Value]:
+            given = zip(features, values[::2], values[1::2], strict=True)
+            return [looked_up(op, store, x, y, axis) for (store, axis), x, y in given]
+
+        arguments = [[call.ids, call.weights] for call in calls]
+        outputs = declared(
+            rule, arguments, lambda: self._vectors(ids, weights, training), acts=True
+        )
+        if not tf.executing_eagerly() and interceptor.get() is None:
+            # As with a stock layer, a batch of a known size keeps it.
+            for call, output in zip(calls, outputs, strict=True):
+                output.set_shape([*call.ids.shape[:1], *output.shape[len(call.ids.shape[:1]) :]])
+        return outputs
+
+    def _vectors(self, ids: Any, weights: Any, training: Any) -> list[tf.Tensor]:
         if (shared := fusion.awaiting(self, ids, weights)) is None:
             call = self.prepare_lookups(ids, weights)
             results = self.look_up(call.lookups, training)
@@ -163,8 +188,8 @@ class TableLayer(IdLayer):
     def learning_stores(self) -> set[Store]:
         return {shard.store for shard in self._shards if shard.trainable and self.trainable}
 
-    def _mode(self, training: Any) -> bool | None:
-        is_training = mode.is_training(training)
+    def _mode(self, training: Any) -> bool:
+        is_training = running_step.is_training(training)
         if is_training and not self.learning_stores() and self.table_stores()[0].job.size > 1:
             refuse_unsynchronised_fit()
         return is_training
@@ -178,8 +203,14 @@ class TableLayer(IdLayer):
             if store in learning and store.table.embeddings_regularizer is not None
         }
         if penalised:
-            self.add_loss(self._penalty.charge(penalised, self.losses))
+            losses = self.losses
+            self.add_loss(
+                declared(same_result, [], lambda: self._penalty.charge(penalised, losses))
+            )
         return results
+
+    def count_params(self) -> int:
+        return count_whole(self)
 
     def get_weights(self) -> list[np.ndarray]:
         warn_of_partial_weights(self.table_stores(), "get_weights")
@@ -232,6 +263,12 @@ def warn_of_partial_weights(stores: list[Store], method: str) -> None:
 def output_shape(ids_shape: Any, width: int, pooled: bool) -> tuple[int | None, ...]:
     shape = tuple(ids_shape)
     return (*(shape[:-1] if pooled and len(shape) > 1 else shape), width)
+
+
+def _pooled_axis(call: FeatureCall) -> int | None:
+    """Ids of one axis are bags of one, so nothing is pooled along it."""
+    rank = tf.TensorShape(call.ids.shape).rank or 0
+    return rank - 1 if call.feature.combiner is not None and rank > 1 else None
 
 
 def _keras_name(name: str | None) -> str | None:

@@ -1,5 +1,7 @@
 """Finding a model's tables, and telling them from its replicated weights."""
 
+import math
+
 import keras
 
 from keras_sharded_emb.layers.variables import store_of
@@ -27,3 +29,12 @@ def named_stores(model: keras.Layer) -> dict[str, Store]:
 
 def replicated_weights(model: keras.Layer) -> list[keras.Variable]:
     return [weight for weight in model.weights if store_of(weight) is None]
+
+
+def count_whole(model: keras.Layer) -> int:
+    """Returns the number of parameters, with whole tables in place of this rank's shards."""
+    if not model.built:
+        raise ValueError(f"{quoted(model.name)} is not built, so it has no parameters to count.")
+    stores = set(filter(None, map(store_of, model.weights)))
+    in_tables = sum(store.total_rows()[0] * store.output_dim for store in stores)
+    return in_tables + sum(math.prod(weight.shape) for weight in replicated_weights(model))

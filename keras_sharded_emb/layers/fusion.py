@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from keras_sharded_emb.internals.graphs import may_be_differentiated
+from keras_sharded_emb.internals.graphs import is_taping
 from keras_sharded_emb.internals.patches import setting
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.layers.usage import Usage
@@ -52,7 +52,7 @@ class SharedLookup:
         expected, given = map(tf.nest.flatten, (self._members[0][1].arguments, arguments))
         return list(map(id, expected)) == list(map(id, given))
 
-    def take(self, training: bool | None) -> tuple[LayerCall, Found]:
+    def take(self, training: bool) -> tuple[LayerCall, Found]:
         """For the next member. All have one flag, since nothing is called between them."""
         if not self._found:
             calls = [call for _, call in self._members]
@@ -83,14 +83,14 @@ def awaiting(layer: keras.Layer, ids: Any, weights: Any) -> SharedLookup | None:
     return shared if shared is not None and shared.is_next(layer, (ids, weights)) else None
 
 
-def _may_be_refused(call: LayerCall, training: bool | None) -> bool:
-    """Without a flag, a dynamic table refuses a backward pass, which must then be its own."""
+def _may_be_refused(call: LayerCall, training: bool) -> bool:
+    """Outside training, a dynamic table refuses a backward pass, which must then be its own."""
     is_dynamic = any(store.input_dim is None for store in call.learning)
-    return training is None and is_dynamic and may_be_differentiated()
+    return not training and is_dynamic and is_taping()
 
 
 def _look_up_together(
-    calls: list[LayerCall], training: bool | None, wire_dtype: str | None
+    calls: list[LayerCall], training: bool, wire_dtype: str | None
 ) -> list[Found]:
     learning = {store for call in calls for store in call.learning}
     usage = Usage([call.lookups for call in calls], learning)

@@ -9,11 +9,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.analysis.regions import declared
+from keras_sharded_emb.analysis.values import SAME
 from keras_sharded_emb.internals.graphs import custom_gradient
 from keras_sharded_emb.kernels.interface import Bags, Gradient
 from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of
 from keras_sharded_emb.kernels.portable.texts import homes_of
 from keras_sharded_emb.layers.base import output_shape
+from keras_sharded_emb.layers.batch_axis import looked_up
 from keras_sharded_emb.layers.borrowing import BorrowingLayer
 from keras_sharded_emb.lookup.inputs import flatten
 from keras_sharded_emb.lookup.interception import Lookup, interceptor
@@ -106,6 +109,15 @@ class GroupEmbedding(BorrowingLayer):
 
     def call(self, ids: Any, training: Any = None) -> tf.Tensor:
         """The class has the shapes. Only in training does a dynamic table create rows."""
+        store = self.store
+        return declared(
+            lambda op, values: looked_up(op, store, values[0], SAME, None),
+            ids,
+            lambda: self._vectors(ids, training),
+            acts=True,
+        )
+
+    def _vectors(self, ids: Any, training: Any) -> tf.Tensor:
         flat, reshape = flatten(
             ids, None, False, None, self.label, False, self._memberships.has_texts
         )

@@ -11,7 +11,7 @@ from keras_sharded_emb.internals.callers import training_models
 from keras_sharded_emb.internals.graphs import outside_any_trace
 from keras_sharded_emb.internals.patches import setting
 from keras_sharded_emb.internals.variables import GuardedVariable
-from keras_sharded_emb.lookup import mode
+from keras_sharded_emb.lookup.running_step import in_step
 from keras_sharded_emb.specs.layout import ROW_DTYPE
 from keras_sharded_emb.tables.store import Store
 
@@ -71,7 +71,7 @@ def shown_whole(rows: dict[Store, int]) -> contextlib.AbstractContextManager[Non
 
 def refuse_unsynchronised_fit() -> None:
     """For a model whose tables are all frozen, which no optimizer will ever ask about."""
-    for model in () if mode.in_step() else training_models():
+    for model in () if in_step() else training_models():
         if not isinstance(getattr(model, "optimizer", None), KeepsReplicasEqual | None):
             raise RuntimeError(
                 "This model is being trained on several ranks, but nothing would keep them "

@@ -1,34 +1,33 @@
 """One call's lookups, from bags of ids to their results, with gradients attached."""
 
 import collections
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from keras_sharded_emb.internals.graphs import custom_gradient, tape_graph
+from keras_sharded_emb.internals.graphs import custom_gradient, may_be_differentiated, tape_graph
 from keras_sharded_emb.kernels.interface import Bags
-from keras_sharded_emb.kernels.portable.bags import bag_numbers
-from keras_sharded_emb.lookup import guards, mode, phases
+from keras_sharded_emb.kernels.portable.bags import bag_count, bag_numbers
+from keras_sharded_emb.lookup import guards, phases
 from keras_sharded_emb.lookup.combiners import divisors
 from keras_sharded_emb.lookup.control_flow import Detour
+from keras_sharded_emb.lookup.custom_loops import in_custom_loop, note_batches, size_of_batch
 from keras_sharded_emb.lookup.gradients import with_table_gradients
 from keras_sharded_emb.lookup.interception import Lookup, interceptor
+from keras_sharded_emb.lookup.leader import bags_to_leader, from_leader, needs_leader
 from keras_sharded_emb.lookup.messages import bytes_sent
 from keras_sharded_emb.specs.plan import replica_bytes
-from keras_sharded_emb.tables.addresses import Creation
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.tables.updates import Terms
 
 
 def look_up(
-    lookups: list[Lookup], learning: set[Store], training: bool | None, wire_dtype: str | None
+    lookups: list[Lookup], learning: set[Store], training: bool, wire_dtype: str | None
 ) -> tuple[list[tf.Tensor], dict[Store, list[Bags]]]:
     """Returns each lookup's `(bags, width)` result, and the addresses that each store served.
 
-    Stores in `learning` get gradients and, in training, new rows. `mode.is_training` gives
-    `training`.
+    Stores in `learning` get gradients and, in training, new rows.
     """
     answer = interceptor.get()
     if answer is not None:
@@ -39,35 +38,61 @@ def look_up(
         lookup._replace(bags=Bags(lookup.bags.ids)) if lookup.bags.splits is None else lookup
         for lookup in lookups
     ]
-    plain = guards.in_lockstep(plain)
+    plain, job = guards.in_lockstep(plain), lookups[0].store.job
+    led = [place for place, x in enumerate(plain) if x.store.is_remote] if needs_leader() else []
+    for place in led:
+        plain[place] = plain[place]._replace(bags=bags_to_leader(job, plain[place].bags))
+    sums, served = _sums(plain, learning, training, wire_dtype)
+    if led:
+        counts = [bag_count(lookups[place].bags) for place in led]
+        for place, shared in zip(
+            led, from_leader(job, [sums[x] for x in led], counts), strict=True
+        ):
+            sums[place] = shared
+    return list(map(_divided, lookups, sums)), served
+
+
+def _sums(
+    lookups: list[Lookup], learning: set[Store], training: bool, wire_dtype: str | None
+) -> tuple[list[tf.Tensor], dict[Store, list[Bags]]]:
+    """Runs the five phases, and attaches the way back to their results."""
+    job = lookups[0].store.job
     stores = list(dict.fromkeys(lookup.store for lookup in lookups if lookup.store in learning))
-    creation = Creation(learning if training else ())
-    if training is None and mode.may_create():
-        creation = Creation(learning, functools.cache(mode.running_flag))
     outside = tape_graph() if stores else None
     if outside is not None:
         guards.refuse_control_flow([lookup.store for lookup in lookups])
     detour = None if outside is None else Detour(stores, outside)
-    passed = phases.forward(plain, wire_dtype, creation, detour)
+    is_watched = in_custom_loop(job) and detour is None and may_be_differentiated()
+    examples = size_of_batch() if stores and is_watched else None
+    passed = phases.forward(lookups, wire_dtype, learning if training else (), detour, examples)
     served = collections.defaultdict(list)
     for lookup, bags in zip(lookups, passed.served, strict=True):
         served[lookup.store].append(bags)
-    for store in stores if training else ():
-        if store.load is not None:
-            store.load.add(*_load(store, passed, served[store]))
+    if training:
+        _count_loads(stores, passed, served)
 
     def backward(upstream: list[tf.Tensor]) -> Terms:
+        if examples is not None:
+            note_batches(job, examples, passed.exchange and passed.exchange.requests.faults[:, 1])
         if not training:
-            trained = {store: served[store] for store in stores}
-            upstream = guards.once_rows_exist(upstream, trained, creation, training is None)
+            upstream = guards.once_rows_exist(upstream, {x: served[x] for x in stores})
         return phases.backward(passed, stores, upstream)
 
     if detour is None:
         sums = with_table_gradients(passed.sums, stores, backward)
     else:
         sums = detour.attach(passed.sums, backward)
-    sums = _with_weight_gradients(sums, plain, wire_dtype, detour)
-    return list(map(_divided, lookups, sums)), served
+    return _with_weight_gradients(sums, lookups, wire_dtype, detour), served
+
+
+def _count_loads(
+    stores: list[Store], passed: phases.ForwardPass, served: dict[Store, list[Bags]]
+) -> None:
+    for store in stores:
+        # In a joined step every rank reads the same rows from its copy of a replicated table.
+        is_repeat = needs_leader() and not store.is_remote and store.job.rank > 0
+        if store.load is not None and not is_repeat:
+            store.load.add(*_load(store, passed, served[store]))
 
 
 def _divided(lookup: Lookup, sums: tf.Tensor) -> tf.Tensor:
@@ -100,12 +125,12 @@ def _with_weight_gradients(
     zeros = [tf.zeros((tf.shape(sums[place])[0], sums[place].shape[1])) for place in places]
     single = [lookup._replace(bags=Bags(lookup.bags.ids)) for lookup in weighted]
     # A gradient inside control flow cannot reach the table.
-    fetched = detour and phases.forward(single, wire_dtype, Creation(), detour).sums
+    fetched = detour and phases.forward(single, wire_dtype, (), detour).sums
 
     @custom_gradient
     def nothing(*weights: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[Any]]]:
         def gradient(*upstream: tf.Tensor) -> list[tf.Tensor]:
-            rows = fetched or phases.forward(single, wire_dtype, Creation(), None).sums
+            rows = fetched or phases.forward(single, wire_dtype, (), None).sums
             return [
                 tf.reduce_sum(row * tf.gather(values, bag_numbers(lookup.bags)), 1)
                 for row, values, lookup in zip(rows, upstream, weighted, strict=True)

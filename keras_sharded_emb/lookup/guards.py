@@ -7,10 +7,9 @@ from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.internals.callers import in_input_pipeline, time_distributed_inputs
 from keras_sharded_emb.internals.graphs import in_control_flow
 from keras_sharded_emb.kernels.interface import Bags
-from keras_sharded_emb.lookup import mode
 from keras_sharded_emb.lookup.interception import Lookup
+from keras_sharded_emb.lookup.running_step import in_joined_step, in_step
 from keras_sharded_emb.specs.texts import too_long
-from keras_sharded_emb.tables.addresses import Creation
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.text import quoted
 
@@ -29,11 +28,13 @@ def refuse_bad_ids(lookups: list[Lookup], faults: tf.Tensor) -> tf.Tensor:
         )
         for name, store, *_ in lookups
     ]
+    # In a joined step the leader asks for every rank's ids.
+    names_rank = job.size > 1 and not in_joined_step()
     has_texts = [lookup.store.has_texts for lookup in lookups]
 
     def describe(found: np.ndarray) -> str:
         culprit = int(np.argmax(found[:, 0] >= 0))
-        where = f" (on rank {first_rank + culprit})" if job.size > 1 else ""
+        where = f" (on rank {first_rank + culprit})" if names_rank else ""
         (label, rows, asker), value = subjects[found[culprit, 0]], found[culprit, 1]
         if has_texts[found[culprit, 0]]:
             return too_long(label, value, f" from {asker}{where}")
@@ -60,7 +61,7 @@ def in_lockstep(lookups: list[Lookup]) -> list[Lookup]:
             f"{label} is looked up inside a tf.data pipeline, whose threads cannot exchange rows "
             "with the other ranks. Pass the ids to the model, and look them up there."
         )
-    if in_control_flow() and mode.in_step():
+    if in_control_flow() and in_step():
         refuse_control_flow(remote)
     if steps is None:
         return lookups
@@ -82,28 +83,24 @@ def refuse_control_flow(stores: list[Store]) -> None:
         )
 
 
-def once_rows_exist(
-    upstream: list[tf.Tensor], served: dict[Store, list[Bags]], creation: Creation, lacks_flag: bool
-) -> list[tf.Tensor]:
+def once_rows_exist(upstream: list[tf.Tensor], served: dict[Store, list[Bags]]) -> list[tf.Tensor]:
     """The gradients of a lookup outside training, whose keys may have no rows to train."""
-    checks = []
-    for store, requests in served.items():
-        if not lacks_flag:
-            store.warn_if_never_filled()
-        elif any(bags.gaps for bags in requests):
-            running = creation.condition() if creation.condition else 0
-            checks.append(_require_rows(store, requests, running))
+    checks = [
+        _require_rows(store, requests)
+        for store, requests in served.items()
+        if any(bags.gaps for bags in requests)
+    ]
     with tf.control_dependencies(checks):
         return list(map(tf.identity, upstream)) if checks else upstream
 
 
-def _require_rows(store: Store, served: list[Bags], running: tf.Tensor | int) -> tf.Tensor:
-    """Fails on every rank if a lookup without a flag is training keys that have no row."""
+def _require_rows(store: Store, served: list[Bags]) -> tf.Tensor:
+    """Fails on every rank if a key that is being trained has no row."""
     missing = tf.add_n([tf.math.count_nonzero(bags.ids < 0) for bags in served])
     (total,) = store.job.sum_over_ranks([missing], "kse_missing_rows")
     return refuse_if(
-        (total > 0) & tf.equal(running, 0),
-        f"{store.label} is being trained, but it was called without `training`, so it made no "
-        "rows for new keys and they would never learn. Call the model or the layer with "
-        "training=True, or with training=False to train only the rows that exist.",
+        total > 0,
+        f"{store.label} is being trained, but it was called without `training=True`, so it made "
+        "no rows for new keys and they would never learn. Call the model or the layer with "
+        "training=True, or freeze the table.",
     )

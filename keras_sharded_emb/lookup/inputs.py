@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.interface import Bags
-from keras_sharded_emb.kernels.portable.bags import bag_numbers, splits_of, tally
+from keras_sharded_emb.kernels.portable.bags import splits_of, tally
 from keras_sharded_emb.lookup.interception import interceptor
+from keras_sharded_emb.lookup.padding import padded, padded_shape
 from keras_sharded_emb.specs.texts import ERRORS
 
 Reshape = Callable[[tf.Tensor], tf.Tensor]
@@ -134,7 +135,7 @@ def _from_rows(ids: Any, pooled: bool) -> tuple[tf.Tensor, tf.Tensor | None, Res
         if pooled and ids.shape.rank == 2:
             return ids.values, tf.cast(ids.row_splits, tf.int64), lambda sums: sums
         values, splits, reshape = _from_rows(ids.values, pooled)
-        return values, splits, lambda rows: _pad(ids, reshape(rows))
+        return values, splits, lambda rows: padded(ids, reshape(rows))
     if ids.shape.rank == 1:
         return ids, None, lambda rows: rows
     shape, static, splits = tf.shape(ids, tf.int64), ids.shape, None
@@ -156,12 +157,12 @@ def _from_sparse(
     ids: tf.SparseTensor, weights: tf.Tensor | None, pooled: bool
 ) -> tuple[tf.Tensor, tf.Tensor | None, tf.Tensor | None, Reshape]:
     if not pooled:
-        shape = tf.unstack(ids.dense_shape, ids.shape.rank)
+        shape = padded_shape(ids)
         return ids.values, weights, None, lambda rows: _scatter(ids.indices, rows, shape, ids.shape)
     ordered = tf.sparse.reorder(ids.with_values(tf.range(tf.size(ids.values))))
     outer_rank = max(ids.shape.rank - 1, 1)
-    outer = tf.unstack(ids.dense_shape[:outer_rank], outer_rank)
-    strides = tf.math.cumprod(ids.dense_shape[:outer_rank], exclusive=True, reverse=True)
+    outer = padded_shape(ids, outer_rank)
+    strides = tf.math.cumprod(tf.stack(outer), exclusive=True, reverse=True)
     numbers = tf.reduce_sum(ordered.indices[:, :outer_rank] * strides, 1)
     lengths = tally(numbers, tf.reduce_prod(outer))
     return (
@@ -170,19 +171,6 @@ def _from_sparse(
         splits_of(lengths),
         lambda sums: sums if outer_rank == 1 else tf.reshape(sums, [*outer, sums.shape[1]]),
     )
-
-
-def _pad(ids: tf.RaggedTensor, rows: tf.Tensor) -> tf.Tensor:
-    """`ids.with_values(rows).to_tensor()`, which has no GPU kernel."""
-    splits, shape = tf.cast(ids.row_splits, tf.int64), tf.shape(rows, tf.int64)
-    places = tf.range(shape[0])
-    numbers = tf.cast(bag_numbers(Bags(places, splits)), tf.int64)
-    indices = tf.stack([numbers, places - tf.gather(splits, numbers)], 1)
-    longest = ids.shape[1] or tf.maximum(tf.reduce_max(splits[1:] - splits[:-1]), 0)
-    outer = tf.stack([tf.size(splits, tf.int64) - 1, tf.cast(longest, tf.int64)])
-    padded = tf.scatter_nd(indices, rows, tf.concat([outer, shape[1:]], 0))
-    padded.set_shape([*ids.shape[:2], *rows.shape[1:]])
-    return padded
 
 
 def _scatter(places: tf.Tensor, rows: tf.Tensor, shape: list[Any], static: Any = (None,)) -> Any:

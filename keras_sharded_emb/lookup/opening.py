@@ -1,5 +1,5 @@
 """What a step needs from the other ranks and follows from the batch alone: the requests of its
-first lookup, and its losses' divisors.
+first lookup, its losses' divisors, and the lengths to which it pads ragged ids.
 
 These are worked out before the step, and sent with the vote that precedes it. That saves their
 collectives, and lets them travel while the step before is still running. No row is read for them,
@@ -7,7 +7,6 @@ so nothing can be stale. Knowing the keys so early also lets a table on disk pre
 """
 
 import contextlib
-import contextvars
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,7 +16,6 @@ import tensorflow as tf
 
 from keras_sharded_emb.internals.calls import DirectCall, further_inputs
 from keras_sharded_emb.internals.graphs import current_graph
-from keras_sharded_emb.internals.patches import setting
 from keras_sharded_emb.internals.slices import Slice, pure_slice
 from keras_sharded_emb.kernels.interface import Bags, Messages, Routes
 
@@ -29,7 +27,7 @@ class Opened(NamedTuple):
 
     Attributes:
         messages: One for each rank, or none. Once they have travelled, one from each rank.
-        numbers: This rank's; once they have travelled, their sums over the ranks.
+        numbers: This rank's; once they have travelled, those of the joined batch.
         kept: The rest of the routes.
     """
 
@@ -44,13 +42,17 @@ class Opening:
     Args:
         batch: The trace's inputs.
         vocabularies: The handles of hash tables that never change.
+        is_alone: Whether there is no other rank, so that it only serves to prefetch rows.
 
     Attributes:
         contents: Names what it has taken over, for the ranks to compare.
+        are_lengths: For each of its numbers, whether the ranks' highest counts, and not their sum.
     """
 
-    def __init__(self, batch: Any, vocabularies: list[tf.Tensor]) -> None:
+    def __init__(self, batch: Any, vocabularies: list[tf.Tensor], is_alone: bool) -> None:
         self.contents: list[str] = []
+        self.are_lengths: list[bool] = []
+        self._is_alone = is_alone
         self._inputs: list[tf.Tensor] = tf.nest.flatten(batch, expand_composites=True)
         self._graph, self._vocabularies = current_graph(), vocabularies
         self._routing: tuple[list[int], Any] | None = None
@@ -78,11 +80,12 @@ class Opening:
 
     def sum_over_ranks(self, number: tf.Tensor) -> tf.Tensor | None:
         """A scalar's sum, in float64, if that can be had before the step."""
-        if (own := self._slice([number])) is None:
-            return None
-        self._numbers.append(own)
-        self.contents.append("a sum")
-        return further_inputs([tf.TensorSpec((), tf.float64)])[0]
+        return self._number(number, is_length=False)
+
+    def longest(self, length: tf.Tensor) -> tf.Tensor | None:
+        """Returns the highest of the ranks' lengths, if that can be had before the step."""
+        found = None if self._is_alone else self._number(length, is_length=True)
+        return None if found is None else tf.cast(found, length.dtype)
 
     def ahead_with(self, ids: list[tf.Tensor], action: Callable[[list[tf.Tensor]], None]) -> None:
         """Has `prefetch` give a coming batch's `ids` to `action`, if the batch alone fixes them."""
@@ -136,6 +139,14 @@ class Opening:
             inputs[place:place] = *_as_tensors(arrived.messages), *arrived.kept
         return inputs
 
+    def _number(self, number: tf.Tensor, is_length: bool) -> tf.Tensor | None:
+        if (own := self._slice([number])) is None:
+            return None
+        self._numbers.append(own)
+        self.are_lengths.append(is_length)
+        self.contents.append("a length" if is_length else "a sum")
+        return further_inputs([tf.TensorSpec((), tf.float64)])[0]
+
     def _trace_prefetch(self) -> DirectCall:
         places = self._ahead_places = sorted({n for own, _ in self._expected for n in own.places})
 
@@ -158,13 +169,6 @@ class Opening:
         specs = [*(_spec(self._inputs[place]) for place in places), *more]
         with tf.init_scope():
             return tf.function(run, specs, autograph=False).get_concrete_function()
-
-
-current: contextvars.ContextVar[Opening | None] = contextvars.ContextVar("opening", default=None)
-
-
-def offered(opening: Opening | None) -> contextlib.AbstractContextManager[None]:
-    return setting(current, opening)
 
 
 def _as_tensors(messages: list[memoryview]) -> Messages:

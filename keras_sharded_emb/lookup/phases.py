@@ -17,14 +17,14 @@ from keras_sharded_emb.kernels.interface import (
     Packed,
     Routes,
 )
-from keras_sharded_emb.lookup import opening
 from keras_sharded_emb.lookup.control_flow import Detour
 from keras_sharded_emb.lookup.guards import refuse_bad_ids
 from keras_sharded_emb.lookup.interception import Lookup
 from keras_sharded_emb.lookup.messages import LookupExchange, name_for, send_vectors
 from keras_sharded_emb.lookup.requests import read_requests, write_requests
+from keras_sharded_emb.lookup.running_step import current_opening
 from keras_sharded_emb.specs.texts import MAX_KEY_BYTES
-from keras_sharded_emb.tables.addresses import Creation, make_ready, prefetch
+from keras_sharded_emb.tables.addresses import make_ready, prefetch
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.tables.updates import Terms
 
@@ -39,11 +39,16 @@ class ForwardPass(NamedTuple):
 
 
 def forward(
-    lookups: list[Lookup], wire_dtype: str | None, creation: Creation, detour: Detour | None
+    lookups: list[Lookup],
+    wire_dtype: str | None,
+    creation: Collection[Store],
+    detour: Detour | None,
+    examples: Any = None,
 ) -> ForwardPass:
-    exchange = send(lookups, wire_dtype) if _remote(lookups) else None
+    """Runs the five phases. `examples` is a number to tell the other ranks, as in `route`."""
+    exchange = send(lookups, wire_dtype, examples) if _remote(lookups) else None
     local = [x for x in lookups if x.store.is_on_disk and not x.store.is_remote]
-    if local and (early := opening.current.get()):
+    if local and (early := current_opening()):
         stores = [lookup.store for lookup in local]
         early.ahead_with([x.bags.ids for x in local], functools.partial(_prefetch_ids, stores))
     served, sums, packed = serve(lookups, exchange, creation, detour)
@@ -52,16 +57,22 @@ def forward(
     return ForwardPass(lookups, exchange, served, [sums[place] for place in range(len(lookups))])
 
 
-def route(lookups: list[Lookup]) -> Routes:
-    """Sorts the ids by owner, into requests. It touches neither a store nor another rank."""
+def route(lookups: list[Lookup], examples: Any = None) -> Routes:
+    """Sorts the ids by owner, into requests. It touches neither a store nor another rank.
+
+    If no id is out of range, `examples` travels in the place that such an id would have.
+    """
     with tf.name_scope("route"):
-        return write_requests(list(_remote(lookups).values()), _fault(lookups))
+        fault = _fault(lookups)
+        if examples is not None:
+            fault = tf.where(fault[0] < 0, tf.stack([-1, tf.cast(examples, tf.int64)]), fault)
+        return write_requests(list(_remote(lookups).values()), fault)
 
 
-def send(lookups: list[Lookup], wire_dtype: str | None) -> LookupExchange:
+def send(lookups: list[Lookup], wire_dtype: str | None, examples: Any = None) -> LookupExchange:
     """Gives each owner its requests, and tells every rank of an id that is out of range."""
     remote, store = _remote(lookups), lookups[0].store
-    name, early = name_for(list(remote.values())), opening.current.get()
+    name, early = name_for(list(remote.values())), current_opening()
 
     def route_of(features: list[Bags]) -> Routes:
         return route([x._replace(bags=bags) for x, bags in zip(lookups, features, strict=True)])
@@ -73,7 +84,7 @@ def send(lookups: list[Lookup], wire_dtype: str | None) -> LookupExchange:
         if routes is not None:
             arrived = routes.messages
         else:
-            routes = route(lookups)
+            routes = route(lookups, examples)
             arrived = Messages(*store.job.all_to_all(*routes.messages, f"{name}_ids"))
         requests = read_requests(list(remote.values()), arrived)
     return LookupExchange(store.job, remote, routes, requests, wire_dtype, name)
@@ -82,7 +93,7 @@ def send(lookups: list[Lookup], wire_dtype: str | None) -> LookupExchange:
 def serve(
     lookups: list[Lookup],
     exchange: LookupExchange | None,
-    creation: Creation,
+    creation: Collection[Store],
     detour: Detour | None,
 ) -> tuple[list[Bags], dict[int, tf.Tensor], Packed | None]:
     """Finds the rows that are asked of this rank, and sums them.

@@ -9,10 +9,10 @@ import tensorflow as tf
 from keras_sharded_emb.internals.callers import in_input_pipeline
 from keras_sharded_emb.internals.graphs import custom_gradient, in_control_flow, tape_graph
 from keras_sharded_emb.layers.borrowing import BorrowingLayer
-from keras_sharded_emb.lookup import mode
 from keras_sharded_emb.lookup.gradients import as_dense, with_table_gradients
 from keras_sharded_emb.lookup.inputs import is_present
 from keras_sharded_emb.lookup.interception import interceptor
+from keras_sharded_emb.lookup.running_step import in_step
 from keras_sharded_emb.tables.every_row import Term
 from keras_sharded_emb.tables.store import Store
 
@@ -48,7 +48,7 @@ class ScoringLayer(BorrowingLayer):
     def _flat_queries(self, queries: tf.Tensor, needs_all_ranks: bool) -> tf.Tensor:
         """In float32, as a matrix."""
         self._check_queries(queries)
-        is_apart = in_input_pipeline() or (in_control_flow() and mode.in_step())
+        is_apart = in_input_pipeline() or (in_control_flow() and in_step())
         if interceptor.get() is None and ((needs_all_ranks and is_apart) or tape_graph()):
             raise ValueError(
                 f"{self.label} is called inside tf.cond, tf.while_loop, an RNN cell or a tf.data "

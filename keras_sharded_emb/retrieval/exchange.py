@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.kernels.portable.texts import bytes_of, texts_of
-from keras_sharded_emb.training.step.global_batch import join_flat
+from keras_sharded_emb.lookup.joining import join_flat
 
 GATHER, ANSWERS = "kse_queries", "kse_scores"
 

@@ -6,9 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_sharded_emb.analysis.regions import by_example, declared
 from keras_sharded_emb.internals.conventions import mask_of
 from keras_sharded_emb.kernels.portable.top_k import missing_id
 from keras_sharded_emb.lookup.inputs import is_present, widened
+from keras_sharded_emb.lookup.padding import as_dense_values
 from keras_sharded_emb.text import quoted
 
 
@@ -37,7 +39,16 @@ class RetrievalMetric(keras.metrics.Mean):
         self._direction = "up"
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        mask, (targets, ids) = mask_of(y_pred), self._tensors(y_true, y_pred)
+        given = [y_true, y_pred, mask_of(y_pred), sample_weight]
+        values, weights = declared(by_example, given, lambda: self._of_lists(*given))
+        # Flat, or Keras would weigh each example by one over its padded length.
+        super().update_state(tf.reshape(values, (-1,)), tf.reshape(weights, (-1,)))
+
+    def _of_lists(
+        self, y_true: Any, y_pred: Any, mask: Any, sample_weight: Any
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the value and the weight of each list."""
+        targets, ids = self._tensors(y_true, y_pred)
         is_target = tf.not_equal(targets, missing_id(targets.dtype))
         if self.padding_id is not None:
             is_target &= is_present(targets, self.padding_id)
@@ -52,8 +63,7 @@ class RetrievalMetric(keras.metrics.Mean):
             given = tf.cast(sample_weight, tf.float32)
             given = given[..., 0] if given.shape.rank > weights.shape.rank else given
             weights *= given[(..., *[None] * (weights.shape.rank - given.shape.rank))]
-        # Flat, or Keras would weigh each example by one over its padded length.
-        super().update_state(tf.reshape(values, (-1,)), tf.reshape(weights, (-1,)))
+        return values, weights
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "k": self.k, "padding_id": self.padding_id}
@@ -67,9 +77,6 @@ class RetrievalMetric(keras.metrics.Mean):
         label = f"The metric {quoted(self.name)}"
         if y_true is None:
             raise ValueError(f"{label} got no targets. Give them as y, under its output's name.")
-        if isinstance(y_true, tf.SparseTensor):
-            y_true = tf.sparse.reorder(y_true.with_values(widened(y_true.values)))
-            y_true = tf.sparse.to_dense(y_true, missing_id(y_true.dtype))
         targets, ids = (x if tf.is_tensor(x) else tf.convert_to_tensor(x) for x in (y_true, y_pred))
         if ids.dtype.is_floating or targets.dtype.is_floating:
             raise TypeError(
@@ -77,8 +84,7 @@ class RetrievalMetric(keras.metrics.Mean):
                 "it ids as y, and as its output the ids of TopK, which come after the scores."
             )
         targets, ids = widened(targets), widened(ids)
-        if isinstance(targets, tf.RaggedTensor):
-            targets = targets.to_tensor(missing_id(targets.dtype))
+        targets = as_dense_values(targets, missing_id(targets.dtype))
         if targets.dtype != ids.dtype or ids.shape.rank - targets.shape.rank not in (0, 1):
             raise ValueError(
                 f"{label} got targets of {targets.dtype.name} {targets.shape} for lists of "

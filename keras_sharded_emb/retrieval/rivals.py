@@ -14,6 +14,7 @@ from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.internals.graphs import custom_gradient, may_be_differentiated, unrecorded
 from keras_sharded_emb.kernels.interface import Bags, ExpSums, Gradient
 from keras_sharded_emb.kernels.portable.blocks import places_among
+from keras_sharded_emb.lookup.joining import of_all_losses
 from keras_sharded_emb.retrieval.base import with_gradients
 from keras_sharded_emb.retrieval.exchange import JoinedQueries
 from keras_sharded_emb.retrieval.sampling import Sample
@@ -21,7 +22,6 @@ from keras_sharded_emb.retrieval.sums import Softmax, join_sums
 from keras_sharded_emb.tables.every_row import EveryRow, Term
 from keras_sharded_emb.tables.scans import Scan, scan_of
 from keras_sharded_emb.tables.store import Store
-from keras_sharded_emb.training.step.global_batch import of_all_losses
 
 
 def in_table(

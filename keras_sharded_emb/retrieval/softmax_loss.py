@@ -9,13 +9,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_sharded_emb.analysis.regions import declared
 from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.internals.conventions import mask_of, with_mask
 from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.layers.base import Presence
-from keras_sharded_emb.lookup import mode
+from keras_sharded_emb.layers.batch_axis import scored
+from keras_sharded_emb.lookup import leader, running_step
 from keras_sharded_emb.lookup.inputs import check_id_type, presence, widened
 from keras_sharded_emb.lookup.interception import UNSERVED, Lookup, interceptor
+from keras_sharded_emb.lookup.padding import as_dense_values
 from keras_sharded_emb.retrieval import rivals
 from keras_sharded_emb.retrieval.base import ScoringLayer
 from keras_sharded_emb.retrieval.exchange import JoinedQueries
@@ -123,15 +126,22 @@ class SoftmaxLoss(ScoringLayer):
             training: Keras's flag.
         """
         self._check_arguments(queries, ids, probabilities)
-        flat = self._flat_queries(queries, self.store.is_remote or self._shares_targets)
-        mask = mask_of(queries) if mask is None else mask
+        given = [queries, ids, probabilities, mask_of(queries) if mask is None else mask]
+        compute = functools.partial(self._masked_losses, training, *given)
+        return with_mask(*declared(scored(self.store), given, compute, acts=True))
+
+    def _masked_losses(
+        self, training: Any, queries: Any, ids: Any, probabilities: Any, mask: Any
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Returns the losses, and their mask."""
+        flat = self._flat_queries(queries, self._needs_all_ranks)
         masks = [] if mask is None else [tf.cast(mask, tf.bool)]
         masks += [] if isinstance(ids, tf.Tensor) else [presence(ids, None)]
-        ids = self._one_each("ids", widened(_dense(ids)), queries)
+        ids = self._one_each("ids", widened(as_dense_values(ids)), queries)
         masks += [self._is_no_padding(ids)] if self.embedding.padding_ids(self.store) else []
         values = [flat / self.temperature, tf.reshape(ids, (-1,))]
         if probabilities is not None:
-            chances = self._one_each("probabilities", _dense(probabilities), queries)
+            chances = self._one_each("probabilities", as_dense_values(probabilities), queries)
             values.append(tf.reshape(tf.cast(chances, tf.float32), (-1,)))
         if masks:
             mask = tf.reduce_all([self._one_each("a mask", x, queries) for x in masks], 0)
@@ -141,7 +151,7 @@ class SoftmaxLoss(ScoringLayer):
         else:
             losses = self._of_examples(training, *values)
         losses = tf.ensure_shape(tf.reshape(losses, tf.shape(ids)), queries.shape[:-1])
-        return with_mask(losses, tf.ensure_shape(mask, losses.shape) if masks else None)
+        return losses, tf.ensure_shape(mask, losses.shape) if masks else None
 
     def compute_output_spec(
         self,
@@ -162,8 +172,8 @@ class SoftmaxLoss(ScoringLayer):
         return {**super().get_config(), **own}
 
     @property
-    def _shares_targets(self) -> bool:
-        return self.negatives == "batch" and self.store.job.size > 1
+    def _needs_all_ranks(self) -> bool:
+        return self.store.is_remote or (self.negatives == "batch" and self.store.job.size > 1)
 
     def _check_arguments(self, queries: Any, ids: Any, probabilities: Any) -> None:
         if (
@@ -208,7 +218,15 @@ class SoftmaxLoss(ScoringLayer):
         with tf.control_dependencies([refuse_if(~fits, describe, given, wanted)]):
             return tf.reshape(values, wanted[:-1])
 
-    def _of_examples(
+    def _of_examples(self, training: Any, *values: tf.Tensor) -> tf.Tensor:
+        if not (self._needs_all_ranks and leader.needs_leader()):
+            return self._of_own_examples(training, *values)
+        job = self.store.job
+        with leader.on_leader():
+            losses = self._of_own_examples(training, *(leader.to_leader(job, x) for x in values))
+        return leader.from_leader(job, [losses], [tf.size(values[1])])[0]
+
+    def _of_own_examples(
         self, training: Any, queries: tf.Tensor, ids: tf.Tensor, chances: tf.Tensor | None = None
     ) -> tf.Tensor:
         lookup = Lookup(None, self.store, Bags(ids))
@@ -216,7 +234,9 @@ class SoftmaxLoss(ScoringLayer):
         logits = tf.reduce_sum(queries * vectors, 1)
         if interceptor.get() is not None:
             return tf.multiply(logits, math.nan, name=UNSERVED)
-        is_training = mode.is_training(training) is not False
+        # Without a flag, a custom loop may still be training.
+        is_training = running_step.is_training(training)
+        is_training |= training is None and not running_step.in_step()
         if self.negatives == "batch":
             peak, log_total = rivals.in_batch(
                 self.store, queries, ids, vectors, chances, self.label
@@ -239,12 +259,4 @@ def _mismatch(label: str, what: str, shape: Any, queries_shape: Any) -> str:
     return (
         f"{label} got {what} of shape {shape} for queries of shape {queries_shape}. Give one for "
         "each query."
-    )
-
-
-def _dense(values: Any) -> tf.Tensor:
-    if isinstance(values, tf.SparseTensor):
-        return tf.sparse.to_dense(tf.sparse.reorder(values))
-    return (
-        values.to_tensor() if isinstance(values, tf.RaggedTensor) else tf.convert_to_tensor(values)
     )

@@ -6,17 +6,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_sharded_emb.analysis.regions import declared
 from keras_sharded_emb.internals.graphs import may_be_differentiated, unrecorded
 from keras_sharded_emb.kernels.interface import Bags, BestRows
 from keras_sharded_emb.kernels.portable import top_k
 from keras_sharded_emb.kernels.portable.bags import bag_count, bag_numbers, splits_of
-from keras_sharded_emb.lookup import phases
+from keras_sharded_emb.layers.batch_axis import scored
+from keras_sharded_emb.lookup import leader, phases
 from keras_sharded_emb.lookup.inputs import check_id_type, flatten
 from keras_sharded_emb.lookup.interception import Lookup, Search, interceptor, searcher
 from keras_sharded_emb.retrieval.base import ScoringLayer, with_gradients
 from keras_sharded_emb.retrieval.exchange import JoinedQueries
 from keras_sharded_emb.specs.texts import as_bytes
-from keras_sharded_emb.tables.addresses import Creation
 from keras_sharded_emb.tables.every_row import Term
 from keras_sharded_emb.tables.scans import scan_of
 
@@ -70,6 +71,11 @@ class TopK(ScoringLayer):
                 sparse, `(batch, ..., length)`. A bag `(batch, length)` holds for all positions of a
                 sequence. An id that the table lacks does no harm.
         """
+        return declared(
+            scored(self.store), [queries, exclude], lambda: self._best(queries, exclude)
+        )
+
+    def _best(self, queries: tf.Tensor, exclude: Any) -> tuple[tf.Tensor, tf.Tensor]:
         flat = self._flat_queries(queries, self.store.is_remote)
         search = Search(self.store, flat, self._excluded(exclude, tf.shape(queries)), self.k)
         if interceptor.get() is not None:
@@ -78,11 +84,10 @@ class TopK(ScoringLayer):
             best = searcher.get()(
                 search._replace(matrix=exclude if is_matrix else None, padding=padding)
             )
+        elif self.store.is_remote and leader.needs_leader():
+            best = self._search_on_leader(search)
         else:
-            with unrecorded():
-                best = BestRows(*map(tf.stop_gradient, _search(search)))
-            if may_be_differentiated():
-                best = best._replace(scores=self._differentiable(best, flat))
+            best = self._search(search)
         shape, static = (
             tf.concat([tf.shape(queries)[:-1], [self.k]], 0),
             (*queries.shape[:-1], self.k),
@@ -122,6 +127,21 @@ class TopK(ScoringLayer):
             bags.append(tf.reshape(numbers, (-1,)))
         return top_k.sorted_bags(tf.concat(ids, 0), tf.concat(bags, 0), count)
 
+    def _search(self, search: Search) -> BestRows:
+        with unrecorded():
+            best = BestRows(*map(tf.stop_gradient, _search_owners(search)))
+        if may_be_differentiated():
+            best = best._replace(scores=self._differentiable(best, search.queries))
+        return best
+
+    def _search_on_leader(self, search: Search) -> BestRows:
+        job, count = self.store.job, tf.shape(search.queries)[0]
+        queries = leader.to_leader(job, search.queries)
+        excluded = leader.bags_to_leader(job, search.excluded)
+        best = self._search(search._replace(queries=queries, excluded=excluded))
+        own = [tf.reshape(each, (-1, self.k)) for each in best]
+        return BestRows(*(leader.from_leader(job, [each], [count])[0] for each in own))
+
     def _differentiable(self, best: BestRows, queries: tf.Tensor) -> tf.Tensor:
         """The scores' gradients are those of a lookup of the ids, weighted by theirs."""
 
@@ -129,7 +149,7 @@ class TopK(ScoringLayer):
             found = best.scores > top_k.NO_SCORE
             splits = splits_of(tf.math.count_nonzero(found, 1))
             bags = Bags(tf.boolean_mask(best.ids, found), splits, tf.boolean_mask(upstream, found))
-            return phases.forward([Lookup(None, self.store, bags)], None, Creation(), None)
+            return phases.forward([Lookup(None, self.store, bags)], None, (), None)
 
         def of_rows(upstream: tf.Tensor) -> Term:
             terms = phases.backward(looked_up(upstream), [self.store], [tf.stop_gradient(queries)])
@@ -143,7 +163,7 @@ class TopK(ScoringLayer):
         )
 
 
-def _search(search: Search) -> BestRows:
+def _search_owners(search: Search) -> BestRows:
     store, queries, excluded, k, *_ = search
     joined, scan = JoinedQueries(store.job, queries, store.is_remote), scan_of(store)
     assert excluded.splits is not None

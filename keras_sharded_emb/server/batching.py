@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from keras_sharded_emb.server.examples import Arrays, Examples
+from keras_sharded_emb.server.examples import Arrays, Examples, longest_rows
 from keras_sharded_emb.server.settings import ServerSettings
 from keras_sharded_emb.server.version import ModelVersion
 
@@ -18,6 +18,8 @@ PATIENCE_SECONDS = 0.01
 class Waiting(NamedTuple):
     version: ModelVersion
     examples: Examples
+    # Equal for requests that may be joined.
+    form: object
     answer: "asyncio.Future[Arrays]"
 
 
@@ -35,7 +37,8 @@ class Batcher:
 
     def submit(self, version: ModelVersion, examples: Examples) -> "asyncio.Future[Arrays]":
         answer = self._loop.create_future()
-        self._queue.append(Waiting(version, examples, answer))
+        form = examples.form, longest_rows(version.description, examples)
+        self._queue.append(Waiting(version, examples, form, answer))
         if self._is_full():
             self._start()
         elif self._timer is None:
@@ -75,7 +78,7 @@ class Batcher:
             return batch
         widest = first.examples.values / count
         while self._queue and count < self._most:
-            version, examples, answer = other = self._queue.popleft()
+            version, examples, form, answer = other = self._queue.popleft()
             if answer.done():
                 continue
             # Padding may make every example as long as the longest.
@@ -84,7 +87,7 @@ class Batcher:
             fits = (
                 count < total <= self._most and total * width <= self._settings.max_request_values
             )
-            if fits and version is first.version and examples.form == first.examples.form:
+            if fits and version is first.version and form == first.form:
                 batch.append(other)
                 count, widest = total, width
             else:

@@ -43,16 +43,27 @@ def from_arrays(description: Description, arrays: Arrays) -> Examples:
 
 
 def objection_to_joining(description: Description) -> str | None:
-    """What the shapes alone show to stand in the way of batching."""
+    """Returns what stands in the way of batching, if anything does."""
     for field in description.inputs:
         if field.shape[:1] != [None]:
             return f"the input {field.values} has no batch axis of any size"
-    for field in description.outputs:
-        if field.shape[:1] != [None]:
-            return f"the output {field.values} has no batch axis"
-        if None in field.shape[len(field.row_lengths) + 1 :]:
-            return f"the shape of the output {field.values} may depend on the rest of the batch"
-    return None
+    return description.unbatched_because
+
+
+def longest_rows(description: Description, examples: Examples) -> list[int]:
+    """Returns the lengths to which the model would pad the request's inputs if it ran alone."""
+    lengths = []
+    for place, field in enumerate(description.inputs):
+        if not field.is_padded_to_longest:
+            continue
+        if isinstance(examples.content, dict):
+            lengths += [int(examples.content[name].max(initial=1)) for name in field.row_lengths]
+            continue
+        rows = examples.content[place]
+        for _ in field.row_lengths:
+            lengths.append(max([1, *map(len, rows)]))
+            rows = list(itertools.chain.from_iterable(rows))
+    return lengths
 
 
 def join(description: Description, requests: Sequence[Examples]) -> Arrays:
@@ -81,15 +92,13 @@ def _concatenate(parts: list[np.ndarray], padding: int | str | None) -> np.ndarr
     return joined
 
 
-def split(description: Description, outputs: Arrays, counts: list[int]) -> list[Arrays] | None:
-    """Each request's outputs, or None if they do not have one row for each example."""
+def split(description: Description, outputs: Arrays, counts: list[int]) -> list[Arrays]:
+    """Returns each request's outputs."""
     answers: list[Arrays] = [{} for _ in counts]
     for field in description.outputs:
         bounds = [0, *itertools.accumulate(counts)]
         for name in (*field.row_lengths, field.values):
             array = outputs[name]
-            if array.shape[:1] != (bounds[-1],):
-                return None
             for answer, (start, end) in zip(answers, itertools.pairwise(bounds), strict=True):
                 answer[name] = array[start:end]
             if name != field.values:

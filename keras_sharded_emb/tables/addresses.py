@@ -1,7 +1,6 @@
 """Making the keys of a lookup ready: from keys to addresses, for many stores in one call."""
 
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Collection
 
 import numpy as np
 import tensorflow as tf
@@ -15,19 +14,10 @@ from keras_sharded_emb.tables.dynamic import DynamicStore
 from keras_sharded_emb.tables.store import Store
 
 
-class Creation(NamedTuple):
-    """Which stores give an unknown key a row.
-
-    Attributes:
-        condition: If given, they do so only in runs in which its tensor is 1.
-    """
-
-    stores: Collection[Store] = ()
-    condition: Callable[[], tf.Tensor] | None = None
-
-
-def make_ready(stores: list[Store], requests: list[Bags], creation: Creation) -> list[Bags]:
-    """Each request with addresses for its keys."""
+def make_ready(
+    stores: list[Store], requests: list[Bags], creation: Collection[Store]
+) -> list[Bags]:
+    """Returns each request with addresses for its keys. Stores in `creation` add unknown ones."""
     ready = list(requests)
     places: dict[DynamicStore, list[int]] = {}
     for place, store in enumerate(stores):
@@ -35,17 +25,9 @@ def make_ready(stores: list[Store], requests: list[Bags], creation: Creation) ->
             places.setdefault(store, []).append(place)
         else:
             ready[place] = requests[place]._replace(ids=store.find(requests[place].ids))
-    creating = [store for store in places if store in creation.stores]
+    creating = [store for store in places if store in creation]
     asked = {store: _joined([requests[place].ids for place in places[store]]) for store in places}
     keys = _identified(asked, creating)
-    for store in creating:
-        store.note_filled()
-    if (condition := creation.condition) is not None:
-        for store in creating:
-            store.find_in_training(
-                keys[store].chosen(lambda x: x[: tf.size(x, tf.int64) * condition()])
-            )
-        creating = []
     found: dict[DynamicStore, tf.Tensor] = {}
     for create in (False, True):
         if batch := [x for x in places if (x in creating) == create and (x.is_plain or not create)]:

@@ -1,7 +1,6 @@
 """Storage for a table that takes any key and holds only the rows in use."""
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace as with_fields
@@ -52,7 +51,6 @@ class DynamicStore(Store):
         self.capacity = table.capacity if has_rows else table.candidate_capacity
         self._priority = PRIORITIES[table.eviction if has_rows else "age"]
         self.counts_keys = table.capacity is not None or table.admit_after > 1
-        self._is_filled = False
         # This rank's rows and everyone's, when the ranks last counted.
         self._counted = (0, 0)
         with tf.init_scope(), self._device():
@@ -130,21 +128,6 @@ class DynamicStore(Store):
 
     def note_total_rows(self, rows: int) -> None:
         self._counted = self.local_rows(), rows
-        self._is_filled |= rows > 0
-
-    def note_filled(self) -> None:
-        """A lookup that creates rows has been run or traced."""
-        self._is_filled = True
-
-    def warn_if_never_filled(self) -> None:
-        with tf.init_scope():
-            is_empty = not (self._is_filled or self.local_rows())
-        if is_empty:
-            warnings.warn(
-                f"{self.label} is being trained, but it is empty and was only called with "
-                "training=False, which creates no rows. Pass training=True, or freeze the table.",
-                stacklevel=1,
-            )
 
     def segments(self) -> list[Segment]:
         return [Segment(int(self._keyed.size), None)]

@@ -369,9 +369,6 @@ class Store:
     def note_total_rows(self, rows: int) -> None:
         """The ranks have just counted."""
 
-    def warn_if_never_filled(self) -> None:
-        """It is being trained by a lookup that creates no rows."""
-
     def segments(self) -> list[Segment]:
         raise NotImplementedError
 

@@ -1,7 +1,7 @@
 """Turning a Keras model into a distributed one, in place."""
 
 import warnings
-from typing import Any
+from typing import Any, get_args
 
 import keras
 
@@ -9,21 +9,27 @@ from keras_sharded_emb.distributed.job import Job, current_job, on_joining
 from keras_sharded_emb.internals.classes import insert_base
 from keras_sharded_emb.internals.conventions import is_own_validation
 from keras_sharded_emb.internals.patches import wrap
-from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.layers.discovery import count_whole, named_stores
 from keras_sharded_emb.layers.embedding import OneTable
 from keras_sharded_emb.layers.schedule import fuse_separate_layers
 from keras_sharded_emb.training.inputs.float_ids import guard_inner_models
+from keras_sharded_emb.training.loop.runner import runner_of
 from keras_sharded_emb.training.model import CollectiveModel, adopt_compilation
+from keras_sharded_emb.training.optimizers.wrapper import DistributedOptimizer
+from keras_sharded_emb.training.replicas.adapted import watch_adapted_layers
+from keras_sharded_emb.training.step.function import Coupling
+from keras_sharded_emb.training.step.stock_layers import adapt_stock_layers
 
 # Beyond this many layers with a table each, their collectives outweigh their work.
 MANY_SEPARATE_LAYERS = 8
 
 
-def distribute(model: keras.Model) -> keras.Model:
+def distribute(model: keras.Model, *, coupling: Coupling = "join") -> keras.Model:
     """Makes `fit`, `evaluate` and `predict` collective, and applies `DistributedOptimizer`.
 
     N ranks then train the model that one process would on their joined batches, however unevenly
-    the data divides. Every rank must call it, before or after `compile`; twice is safe.
+    the data divides. If all are given the same data, each batch is divided among them. Every rank
+    must call it, before or after `compile`; twice is safe.
 
     ```python
     model = kse.distribute(keras.Model(inputs, outputs))
@@ -31,22 +37,30 @@ def distribute(model: keras.Model) -> keras.Model:
 
     Args:
         model: A functional, sequential or subclassed model.
+        coupling: What to do with a step in which one example's result depends on others, as with
+            in-batch negatives. `"join"` runs it on the joined batch on every rank, which is exact,
+            and says once which line made that necessary. `"refuse"` raises ValueError instead.
+            `"local"` lets each rank couple its own examples, `BatchNormalization` included, as
+            plain Horovod does.
 
     Returns:
         The same model.
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"model is {model!r}. Give a keras.Model.")
-    if is_distributed(model):
-        return model
-    named_stores(model)
-    job = current_job()
-    loss_weights = _compiled_loss_weights(model) if model.compiled and job.size > 1 else None
-    guard_inner_models(model)
-    insert_base(model, CollectiveModel)
-    if model.compiled:
-        adopt_compilation(model, loss_weights)
-    _advise_a_collection(job, model)
+    if coupling not in get_args(Coupling):
+        raise ValueError(f'coupling is {coupling!r}. Use "join", "refuse" or "local".')
+    if not is_distributed(model):
+        named_stores(model)
+        guard_inner_models(model)
+        insert_base(model, CollectiveModel)
+        if model.compiled:
+            adopt_compilation(model)
+        _advise_a_collection(current_job(), model)
+    runner = runner_of(model)
+    if coupling != runner.dispatcher.coupling:
+        runner.dispatcher.coupling = coupling
+        runner.steps.clear()
     return model
 
 
@@ -54,34 +68,32 @@ def is_distributed(model: keras.Model) -> bool:
     return isinstance(model, CollectiveModel)
 
 
-def _distribute_for_inference() -> None:
-    """A part of a model, such as a tower, is often used without `distribute`. Keras's own loops
-    would leave a rank with more batches waiting for the others."""
+def _adapt_keras() -> None:
+    """Makes Keras's own methods right on several ranks, for a model that was not distributed."""
 
-    def run(method: Any, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    def infer(method: Any, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        # A tower is often used by itself. Keras's loops would leave a rank waiting for the others.
         if is_own_validation(kwargs) or not any(x.is_remote for x in named_stores(model).values()):
             return method(model, *args, **kwargs)
         return getattr(CollectiveModel, method.__name__)(distribute(model), *args, **kwargs)
 
+    def train(method: Any, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        # Keras's loops would weigh every rank alike, whatever the size of its batch.
+        if not isinstance(getattr(model, "optimizer", None), DistributedOptimizer):
+            return method(model, *args, **kwargs)
+        return getattr(CollectiveModel, method.__name__)(distribute(model), *args, **kwargs)
+
     for name in ("evaluate", "predict"):
-        wrap(keras.Model, name, run)
+        wrap(keras.Model, name, infer)
+    for name in ("fit", "train_on_batch"):
+        wrap(keras.Model, name, train)
+    wrap(keras.Model, "count_params", lambda _, model: count_whole(model))
+    adapt_stock_layers(current_job())
+    watch_adapted_layers()
 
 
-on_joining(_distribute_for_inference)
+on_joining(_adapt_keras)
 on_joining(fuse_separate_layers)
-
-
-def _compiled_loss_weights(model: keras.Model) -> Any:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            config = keras.Model.get_compile_config(model)
-    except (NotImplementedError, TypeError) as error:
-        raise ValueError(
-            f"The arguments of compile cannot be read back ({error}). Call kse.distribute(model) "
-            "before compile."
-        ) from error
-    return keras.saving.deserialize_keras_object(config.get("loss_weights"))
 
 
 def _advise_a_collection(job: Job, model: keras.Model) -> None:

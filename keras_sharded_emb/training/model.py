@@ -10,13 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.internals.classes import without_base
-from keras_sharded_emb.internals.conventions import place_of_output_losses
 from keras_sharded_emb.internals.members import logs_in_order
 from keras_sharded_emb.layers.base import check_keras_files, warn_of_partial_weights
-from keras_sharded_emb.layers.discovery import named_stores
+from keras_sharded_emb.layers.discovery import count_whole, named_stores
 from keras_sharded_emb.layers.variables import store_of
+from keras_sharded_emb.lookup.running_step import Kind
 from keras_sharded_emb.tables.optimizer_rules import rule_for
-from keras_sharded_emb.training.inputs.batches import join_outputs
+from keras_sharded_emb.training.inputs.batches import has_open_lengths, join_outputs
 from keras_sharded_emb.training.inputs.columns import ColumnMatcher
 from keras_sharded_emb.training.inputs.float_ids import overflow_check, refuse_float_ids
 from keras_sharded_emb.training.inputs.sources import BatchSource, open_batches, split_off
@@ -24,10 +24,13 @@ from keras_sharded_emb.training.loop.callbacks import callback_list, check_callb
 from keras_sharded_emb.training.loop.epochs import Training
 from keras_sharded_emb.training.loop.feed import Feed
 from keras_sharded_emb.training.loop.runner import plain, runner_of
+from keras_sharded_emb.training.loop.sharing import Sharing
+from keras_sharded_emb.training.loop.steps import StepLoop
 from keras_sharded_emb.training.loop.votes import Wishes
 from keras_sharded_emb.training.optimizers.wrapper import DistributedOptimizer
-from keras_sharded_emb.training.step.function import PURPOSES, Compiled
-from keras_sharded_emb.training.step.losses import compute_together, global_losses
+from keras_sharded_emb.training.step.body import Compiled
+from keras_sharded_emb.training.step.function import PURPOSES
+from keras_sharded_emb.training.step.losses import marking_compiled_losses
 from keras_sharded_emb.training.summary import summarize
 
 
@@ -56,23 +59,13 @@ class CollectiveModel(keras.Model):
         self,
         optimizer: Any = "rmsprop",
         loss: Any = None,
-        loss_weights: Any = None,
         *args: Any,
         **kwargs: Any,
     ) -> None:
         given = keras.tree.flatten([args, kwargs])
         runner_of(self).compiled = Compiled([x for x in given if isinstance(x, keras.Metric)])
-        super().compile(optimizer, loss, loss_weights, *args, **kwargs)
-        adopt_compilation(self, loss_weights)
-
-    @property
-    def metrics(self) -> list[keras.Metric]:
-        losses = runner_of(self).compiled.losses
-        metrics = super().metrics
-        place = place_of_output_losses(metrics)
-        # The holder tracks its own total first.
-        outputs = losses.metrics[1:] if losses is not None else []
-        return [*metrics[:place], *outputs, *metrics[place:]]
+        super().compile(optimizer, loss, *args, **kwargs)
+        adopt_compilation(self)
 
     @tf.autograph.experimental.do_not_convert
     def compute_loss(
@@ -83,13 +76,8 @@ class CollectiveModel(keras.Model):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Any:
-        losses = runner_of(self).compiled.losses
-        if losses is None:
+        with marking_compiled_losses():
             return super().compute_loss(x, y, y_pred, sample_weight, training)
-        total = compute_together(runner_of(self).job, losses, x, y, y_pred, sample_weight, training)
-        for added in self.losses:
-            total += tf.cast(tf.reduce_sum(added), total.dtype)
-        return total
 
     @_announcing_failure
     def fit(
@@ -118,11 +106,13 @@ class CollectiveModel(keras.Model):
             match = ColumnMatcher(self)
             if validation_split and validation_data is None:
                 data, validation_data = split_off(match(data), validation_split)
-            runner.shuffle_seed = int(np.random.randint(2**31)) if shuffle else 0
+            own_seed = int(np.random.randint(2**31)) if shuffle else 0
             seed = (lambda: runner.shuffle_seed) if shuffle else None
             source = open_batches(data, batch_size, steps, match, seed)
             source.rewind()
             shared_callbacks = check_callbacks(self, callbacks)
+        # Ranks that were given the same data must put it in the same order.
+        runner.shuffle_seed = runner.job.all_gather_object("model.fit", own_seed)[0]
         arguments = {
             "epochs": epochs,
             "initial_epoch": initial_epoch,
@@ -169,7 +159,7 @@ class CollectiveModel(keras.Model):
         self.stop_evaluating = False
         callbacks.on_test_begin()
         self.reset_metrics()
-        logs = runner_of(self).final_logs(runner_of(self).run_pass("test", feed, callbacks, steps))
+        logs = StepLoop(runner_of(self), "test", feed, callbacks, steps).final_logs()
         if not feed.taken:
             warnings.warn("No rank has data to evaluate. A generator gives one pass.", stacklevel=2)
         callbacks.on_test_end(logs)
@@ -188,11 +178,11 @@ class CollectiveModel(keras.Model):
         feed, callbacks = _start(self, "predict", data, batch_size, steps, callbacks, verbose)
         self.stop_predicting = False
         callbacks.on_predict_begin()
-        outputs = list(runner_of(self).run_pass("predict", feed, callbacks, steps))
+        outputs = list(StepLoop(runner_of(self), "predict", feed, callbacks, steps))
         callbacks.on_predict_end()
         if not outputs:
             raise ValueError("No rank has any data to predict. Give at least one of them some.")
-        return join_outputs(outputs)
+        return join_outputs(outputs, has_open_lengths(feed.empty))
 
     def train_on_batch(
         self,
@@ -228,6 +218,9 @@ class CollectiveModel(keras.Model):
 
     def summary(self, line_length: Any = None, *args: Any, **kwargs: Any) -> None:
         summarize(runner_of(self).job, self, super().summary, line_length, *args, **kwargs)
+
+    def count_params(self) -> int:
+        return count_whole(self)
 
     def get_weights(self) -> list[np.ndarray]:
         warn_of_partial_weights(list(named_stores(self).values()), "get_weights")
@@ -281,8 +274,8 @@ class CollectiveModel(keras.Model):
         return super().export(*args, **kwargs)
 
 
-def adopt_compilation(model: CollectiveModel, loss_weights: Any) -> None:
-    """Puts the distributed optimizer outermost, and the global losses in place."""
+def adopt_compilation(model: CollectiveModel) -> None:
+    """Puts the distributed optimizer outermost."""
     runner = runner_of(model)
     runner.steps.clear()
     if model.optimizer is not None:
@@ -293,8 +286,6 @@ def adopt_compilation(model: CollectiveModel, loss_weights: Any) -> None:
                 rule_for(model.optimizer.core, store.label)
     if runner.job.size > 1:
         model.jit_compile = False
-        if model.loss is not None:
-            runner.compiled.losses = global_losses(runner.job, model, loss_weights)
 
 
 def _validate(
@@ -308,7 +299,7 @@ def _validate(
 
 def _start(
     model: CollectiveModel,
-    kind: str,
+    kind: Kind,
     data: tuple[Any, Any, Any],
     batch_size: int | None,
     steps: int | None,
@@ -328,17 +319,17 @@ def _start(
 
 
 @_announcing_failure
-def _one_step(model: CollectiveModel, kind: str, batch: Any, class_weight: Any = None) -> Any:
+def _one_step(model: CollectiveModel, kind: Kind, batch: Any, class_weight: Any = None) -> Any:
     if kind != "predict":
         _require_compiled(model, f"{kind}_on_batch")
         model.reset_metrics()
     runner, source = runner_of(model), BatchSource(lambda *_: map(ColumnMatcher(model), [batch]))
-    feed = Feed(
-        runner.job, f"model.{kind}_on_batch", source, class_weight, 1, overflow_check(model)
-    )
+    job, check = runner.job, overflow_check(model)
+    sharing = Sharing(None if job.size > 1 else False)
+    feed = Feed(job, f"model.{kind}_on_batch", source, class_weight, 1, check, sharing)
     feed.open(0)
     turns = feed.next_round(1, Wishes(), runner.step_of(kind).make_ready).turns
-    return runner.step(kind, *runner.begin(kind, turns))
+    return runner.run_steps(kind, runner.begin(kind, turns))[0]
 
 
 def _step_limit(steps: int | None) -> int | None:

@@ -9,9 +9,11 @@ import keras
 import tensorflow as tf
 
 import keras_sharded_emb as kse
+from keras_sharded_emb.analysis.walk import BatchAnalysis
 from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.kernels.portable.kernels import PortableKernels
-from keras_sharded_emb.training.step.function import Compiled, Step
+from keras_sharded_emb.lookup.running_step import RunningStep
+from keras_sharded_emb.training.step.body import Compiled, StepBody
 
 from .placement import HOST, STAND_IN_GPU, Placed, place
 
@@ -164,8 +166,15 @@ def step_ops(case: Case) -> list[Placed]:
                 raise SystemExit(f"{store.label} has a variable on {shard.device}, not {wanted}.")
         for each in filter(None, (store, store.candidates)):
             shards += tf.nest.flatten(each.shards_of(each.variables, with_keys=True))
-    run = Step(current_job(), model, "train", Compiled()).run
-    step = tf.function(lambda batch: run(batch), autograph=False)
+    body = StepBody(current_job(), model, Compiled())
+
+    def run(batch: Any) -> Any:
+        graph = tf.compat.v1.get_default_graph()
+        analysis = BatchAnalysis(graph)
+        analysis.add_inputs(tf.nest.flatten(batch))
+        return body.run(RunningStep("train", graph=graph, analysis=analysis), batch)
+
+    step = tf.function(run, autograph=False)
     specs = {name: spec for name, (_, spec) in case.inputs.items()}
     return place(step.get_concrete_function((specs, tf.TensorSpec((None, 1)))), shards)
 

@@ -162,7 +162,7 @@ def test_other_launchers_are_recognised(fresh_process, name):
     with pytest.raises(RuntimeError, match="started on 3 ranks, but Horovod is not installed"):
         job.init()
     fresh_process.setenv("HOROVOD_SIZE", "1")
-    assert job.size() == 1
+    assert job.current_job().size == 1
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ import keras_sharded_emb as kse
 SGD = keras.optimizers.SGD
 
 
-def descend(layer, loss, optimizer=None):
+def descend(layer, loss, optimizer=None, is_uneven=True):
     """One step of a custom loop, on the sum of all ranks' losses."""
     optimizer = optimizer or kse.DistributedOptimizer(keras.optimizers.SGD(1.0))
     with tf.GradientTape() as tape:
-        value = loss() * kse.size()
+        value = kse.global_sum(tf.reduce_sum(loss())) if is_uneven else loss() * kse.size()
     optimizer.apply(tape.gradient(value, layer.trainable_variables), layer.trainable_variables)
 
 

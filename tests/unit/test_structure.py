@@ -148,8 +148,9 @@ def test_only_public_calls_find_the_job_for_themselves():
         module.partition(".")[2] for module in importers(f"{PACKAGE}.distributed.job.current_job")
     }
     public = {getattr(kse, name).__module__.partition(".")[2] for name in kse.__all__}
-    # The base class of the public layers, and the state behind a distributed model's methods.
-    assert finders - public == {"layers.base", "training.loop.runner"}
+    # The base class of the public layers, the state behind a distributed model's methods, and
+    # the public functions of kse.data.
+    assert finders - public == {"layers.base", "training.loop.runner", "data.readers"}
 
 
 def test_only_internals_reaches_for_what_is_private():

@@ -59,12 +59,19 @@ def count_examples(batch: Any) -> int:
     return int(first.shape[0])
 
 
-def is_idle(batch: Any) -> bool:
-    return not count_examples(batch)
-
-
 def tensors_of(batch: Any) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
+
+
+def other_axes(batch: Any) -> list[list[int]]:
+    """Returns the sizes that two batches must have in common to be joined."""
+    ragged = [x.flat_values for x in tensors_of(batch) if isinstance(x, tf.RaggedTensor)]
+    dense = [leaf for leaf in tensors_of(batch) if isinstance(leaf, tf.Tensor)]
+    return [tensor.shape.as_list()[1:] for tensor in (*dense, *ragged)]
+
+
+def has_open_lengths(batch: Any) -> bool:
+    return any(isinstance(leaf, tf.RaggedTensor | tf.SparseTensor) for leaf in tensors_of(batch))
 
 
 def with_any_batch_size(spec: tf.TypeSpec) -> tf.TypeSpec:
@@ -87,8 +94,6 @@ def describe(batch: Any) -> Any:
     if batch is None:
         return None
     ragged_rank, inner_shape = getattr(batch, "ragged_rank", 0), batch.shape.as_list()[1:]
-    if ragged_rank:
-        inner_shape = [max(int(size), 1) for size in batch.bounding_shape()[1:]]
     sparse = isinstance(batch, tf.SparseTensor)
     return {"tensor": [batch.dtype.name, inner_shape, ragged_rank, sparse]}
 
@@ -118,9 +123,8 @@ def empty_batch(description: Any) -> Any:
     if sparse:
         return tf.SparseTensor(tf.zeros((0, len(shape)), tf.int64), tf.zeros(0, dtype), shape)
     empty = tf.zeros((0, *inner_shape[ragged_rank:]), dtype)
-    # It keeps a real batch's lengths: an RNN needs a time step, and padded targets must match.
-    for length in reversed(inner_shape[:ragged_rank]):
-        empty = tf.RaggedTensor.from_uniform_row_length(empty, tf.constant(length, tf.int64), 0)
+    for _ in range(ragged_rank):
+        empty = tf.RaggedTensor.from_row_splits(empty, tf.zeros(1, tf.int64))
     return empty
 
 
@@ -139,8 +143,12 @@ def with_class_weights(batch: Any, class_weight: dict[int, float]) -> Any:
     return x, y, tf.constant(weights)
 
 
-def join_outputs(outputs: list[Any]) -> Any:
-    """Predictions of several batches as NumPy arrays, or ragged where their lengths differ."""
+def join_outputs(outputs: list[Any], were_padded: bool = False) -> Any:
+    """Returns the predictions of several batches as NumPy arrays.
+
+    Where their lengths differ they are ragged, as in Keras. But if each batch `were_padded` to its
+    longest row, those lengths mean nothing, and all are padded with zeros to the longest.
+    """
 
     def join(*parts: Any) -> Any:
         filled = [part for part in parts if part.shape[:1] != [0]] or parts[:1]
@@ -149,6 +157,8 @@ def join_outputs(outputs: list[Any]) -> Any:
         if not isinstance(filled[0], tf.RaggedTensor):
             if len({tuple(part.shape[1:]) for part in filled}) == 1:
                 return np.concatenate([np.atleast_1d(part) for part in filled])
+            if were_padded:
+                return _padded_alike(list(map(np.asarray, filled)))
             varying = [
                 len(set(sizes)) > 1 for sizes in zip(*(p.shape[1:] for p in filled), strict=True)
             ]
@@ -157,3 +167,13 @@ def join_outputs(outputs: list[Any]) -> Any:
         return tf.concat(list(filled), 0)
 
     return tf.nest.map_structure(join, *outputs)
+
+
+def _padded_alike(arrays: list[np.ndarray]) -> np.ndarray:
+    sizes = np.max([array.shape[1:] for array in arrays], 0)
+    filler = b"" if arrays[0].dtype == object else 0
+    joined, start = np.full((sum(map(len, arrays)), *sizes), filler, arrays[0].dtype), 0
+    for array in arrays:
+        joined[start:][tuple(map(slice, array.shape))] = array
+        start += len(array)
+    return joined

@@ -35,6 +35,7 @@ class BatchSource(NamedTuple):
         may_stall: Whether a batch may take long to come.
         remembers: Whether a pass may depend on those before it, other than through `readers`.
         readers: Those of `kse.data` that it reads from.
+        in_order: For arrays, gives their examples as they lie, in batches of any size.
     """
 
     batches: Callable[[int, int], Iterator[Any]]
@@ -45,6 +46,8 @@ class BatchSource(NamedTuple):
     can_seek: bool = False
     remembers: bool = False
     readers: Sequence[FileRows] = ()
+    in_order: Callable[[int], Iterator[Any]] | None = None
+    batch_size: int | None = None
 
     def rewind(self) -> None:
         """Keras does so before it starts, and a `PyDataset` may shuffle on that call."""
@@ -142,8 +145,18 @@ def _from_arrays(
         rows = order(count, epoch)
         return (take(rows[start : start + size]) for start in range(skip * size, count, size))
 
+    def in_order(length: int) -> Iterator[Any]:
+        starts = range(0, count, length)
+        return (take(np.arange(start, min(start + length, count))) for start in starts)
+
     return BatchSource(
-        batches, math.ceil(count / size), may_read_ahead=True, may_stall=False, can_seek=True
+        batches,
+        math.ceil(count / size),
+        may_read_ahead=True,
+        may_stall=False,
+        can_seek=True,
+        in_order=in_order,
+        batch_size=size,
     )
 
 

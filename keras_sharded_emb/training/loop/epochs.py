@@ -16,6 +16,7 @@ from keras_sharded_emb.training.loop.callbacks import end_training
 from keras_sharded_emb.training.loop.feed import Feed
 from keras_sharded_emb.training.loop.hooks import Position, ending, resuming
 from keras_sharded_emb.training.loop.runner import Runner
+from keras_sharded_emb.training.loop.steps import StepLoop, logs_after
 from keras_sharded_emb.training.resume.bookmark import Bookmark
 from keras_sharded_emb.training.resume.callback_state import CallbackStates
 from keras_sharded_emb.training.resume.csv_logs import drop_lines_from, keeping_lines
@@ -80,7 +81,9 @@ class Training:
     def capture(self) -> dict[str, Any]:
         runner, feed, is_training = self._runner, self._feed, self._phase == TRAINING
         stoppers = (getattr(each, "stopped_epoch", 0) for each in self._early_stoppers())
-        logs = runner.epoch_logs() or self._logs if is_training else self._logs
+        logs = (
+            logs_after(self._model, runner.last_result) or self._logs if is_training else self._logs
+        )
         state = {
             "phase": self._phase,
             "epochs": self._epochs,
@@ -88,6 +91,7 @@ class Training:
                 self._phase is None and self._model.stop_training and any(stoppers)
             ),
             "shuffle_seed": runner.shuffle_seed,
+            "is_shared": feed.sharing.is_shared,
             "length": feed.source.length,
             "bookmark": asdict(feed.passes.bookmark()),
             "hooks": feed.hooks.capture(),
@@ -95,7 +99,7 @@ class Training:
             # A source that is read again from its start draws the same numbers again.
             "random": random_state() if feed.source.can_seek else self._first_random,
             "callbacks": self._states.capture(),
-            "first_examples": runner.step_of("train").output_losses.first,
+            "first_examples": runner.step_of("train").body.output_losses.first,
             "metrics": metric_values(self._model) if is_training else [],
             "logs": {name: np.asarray(value).tolist() for name, value in logs.items()},
         }
@@ -118,12 +122,34 @@ class Training:
         if phase and done and saved["metrics"]:
             runner.resumed_metrics = ResumedMetrics(model, saved["metrics"], runner.job.rank > 0)
         self._phase = TRAINING
-        logs = runner.train_epoch(self._feed, self.callbacks, epoch, self._steps, done)
+        logs = self._run_steps(epoch, done)
         runner.resumed_metrics = None
         return logs or (self._logs if done else {})
 
+    def _run_steps(self, epoch: int, done: int) -> Logs:
+        feed, steps = self._feed, self._steps
+        if not feed.is_open:
+            feed.open(epoch)
+        logs = StepLoop(self._runner, "train", feed, self.callbacks, steps, done).final_logs()
+        if not feed.is_open and (steps is not None or not feed.taken):
+            warnings.warn(
+                "Your input ran out of data on every rank, so this epoch is short. Repeat the "
+                "dataset, or lower steps_per_epoch. A generator gives only one pass.",
+                stacklevel=6,
+            )
+        if steps is None or (feed.length is not None and feed.taken >= feed.length):
+            feed.close()
+        if not feed.is_open:
+            feed.passes.note_end()
+        return logs
+
     def _state_at(self, position: Position) -> dict[str, Any]:
         job, states = self._runner.job, position.states or self._first_release_states(position)
+        was_whole = len(states) == 1 or states[0].get("is_shared")
+        is_whole = job.size == 1 or self._feed.sharing.is_shared
+        if is_whole and (was_whole or len(states) == job.size):
+            # Every rank has the same place in one data set, however many ranks there were.
+            return states[0]
         if len(states) == job.size:
             return {**states[0], **states[job.rank]}
         if position.epoch < self._epochs:
@@ -187,7 +213,7 @@ class Training:
             stopper.on_train_begin()
         if saved["shuffle_seed"] is not None:
             runner.shuffle_seed = saved["shuffle_seed"]
-        runner.step_of("train").output_losses.first = saved.get("first_examples", 0)
+        runner.step_of("train").body.output_losses.first = saved.get("first_examples", 0)
         feed.hooks.replay(**saved["hooks"], is_inside=saved["phase"] == TRAINING)
         if saved.get("random"):
             set_random_state(saved["random"])

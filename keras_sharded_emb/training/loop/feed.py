@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from keras_sharded_emb.distributed import faults
 from keras_sharded_emb.distributed.job import Job
-from keras_sharded_emb.training.inputs import batches
+from keras_sharded_emb.training.inputs import batches, parts
 from keras_sharded_emb.training.inputs.patience import NotYetError, PatientIterator
 from keras_sharded_emb.training.inputs.sources import BatchSource
-from keras_sharded_emb.training.loop.votes import Ballot, Offer, Wishes, take_vote
+from keras_sharded_emb.training.loop.sharing import Sharing
+from keras_sharded_emb.training.loop.votes import Ballot, Offer, Tally, Wishes, take_vote
 from keras_sharded_emb.training.resume.bookmark import Bookmark
 from keras_sharded_emb.training.resume.epoch_hooks import EpochHooks
 from keras_sharded_emb.training.resume.passes import Passes
@@ -22,16 +23,16 @@ class Turn(NamedTuple):
     """One step, as the ranks agreed on it.
 
     Attributes:
-        batch: This rank's, which may be empty.
-        batch_fraction: This rank's part of the joined batch.
-        examples: The size of the joined batch.
+        batch: This rank's examples, which may be none.
+        counts: How many each rank has.
         ready: See `Tally.ready`.
+        whole: The joined batch, if every rank was given all of it.
     """
 
     batch: Any
-    batch_fraction: float
-    examples: int
+    counts: tuple[int, ...]
     ready: Ready | None
+    whole: Any = None
 
 
 class Round(NamedTuple):
@@ -42,7 +43,7 @@ class Round(NamedTuple):
 
 
 class Feed:
-    """One rank's batches, padded with empty ones until every rank has run out.
+    """One rank's batches, or its parts of shared ones, and then empty ones until all run out.
 
     Attributes:
         empty: A batch without examples, once any rank has had a batch.
@@ -58,9 +59,10 @@ class Feed:
         class_weight: Any,
         length: int | None,
         check: Callable[[Any], None],
+        sharing: Sharing,
     ) -> None:
         """`check` sees each batch in a vote, so that its errors reach every rank."""
-        self._check = check
+        self._check, self.sharing = check, sharing
         self._job, self._purpose, self.length = job, purpose, length
         self.source, self.passes, self.hooks = (
             source,
@@ -99,7 +101,8 @@ class Feed:
     def note_done(self, turns: list[Turn]) -> None:
         """A vote may be taken ahead of its steps, so only this moves the bookmark."""
         for turn in turns:
-            self.passes.note_step(None if turn.batch is self.empty else turn.batch)
+            given = turn.batch if turn.whole is None else turn.whole
+            self.passes.note_step(None if given is self.empty else given)
 
     def close(self) -> None:
         self._iterator = None
@@ -114,36 +117,54 @@ class Feed:
     ) -> Round:
         """Votes with the other ranks. Batches that are not used, because they stop, are kept."""
 
-        def offer(batch: Any, is_own: bool) -> Offer:
-            examples = batches.count_examples(batch) if is_own else None
-            return Offer(examples, None if batch is None or wishes.stop else make_ready(batch))
+        tally, own = self._vote(steps, wishes, make_ready)
+        if self.sharing.review(tally.marks):
+            tally, own = self._vote(steps, wishes, make_ready)
+        turns = []
+        for examples, ready, batch in zip(tally.examples, tally.ready, own, strict=True):
+            if tally.wishes.stop or tally.wishes.waiting or set(examples) == {None}:
+                break
+            given = self._held.popleft() if self._held else None
+            counts = tuple(count or 0 for count in examples)
+            whole = given if self.sharing.is_shared else None
+            turns.append(Turn(self.empty if batch is None else batch, counts, ready, whole))
+        self.taken += len(turns)
+        return Round(tally.wishes, turns)
+
+    def _vote(
+        self, steps: int, wishes: Wishes, make_ready: Callable[[Any], Ready | None]
+    ) -> tuple[Tally, list[Any]]:
+        """Returns the result, and for each step this rank's examples or None."""
+        job, own = self._job, [None] * steps
 
         def ballot() -> Ballot:
+            offers = [Offer(None, None)] * steps
             if not self._read(steps):
-                return Ballot(wishes._replace(waiting=1), [Offer(None, None)] * steps)
-            offers = [offer(batch, True) for batch in itertools.islice(self._held, steps)]
-            if missing := steps - len(offers):
-                offers += [offer(self.empty, False)] * missing
+                return Ballot(wishes._replace(waiting=1), offers)
+            for place, batch in enumerate(itertools.islice(self._held, steps)):
+                own[place] = self._own_part(batch)
+                count = batches.count_examples(own[place])
+                # A rank without examples first gets some from another.
+                is_final = (count or job.size == 1) and not wishes.stop
+                ready = make_ready(own[place]) if is_final else None
+                offers[place] = Offer(count, ready, self.sharing.mark(batch))
             is_first = self.empty is None and self._held
             return Ballot(wishes, offers, batches.describe(self._held[0]) if is_first else None)
 
-        tally, rank, turns = take_vote(self._job, self._purpose, ballot), self._job.rank, []
-        if tally.wishes.waiting in (0, self._job.size):
+        tally = take_vote(job, self._purpose, ballot)
+        if tally.wishes.waiting in (0, job.size):
             self._all_waited = time.monotonic()
         if self.empty is None and any(tally.descriptions):
-            self._adopt(tally.descriptions[rank], tally.descriptions)
-        for examples, ready in zip(tally.examples, tally.ready, strict=True):
-            if (
-                tally.wishes.stop
-                or tally.wishes.waiting
-                or all(count is None for count in examples)
-            ):
-                break
-            batch = self._held.popleft() if self._held else self.empty
-            total = sum(filter(None, examples))
-            turns.append(Turn(batch, (examples[rank] or 0) / (total or 1), total, ready))
-        self.taken += len(turns)
-        return Round(tally.wishes, turns)
+            self._adopt(tally.descriptions[job.rank], tally.descriptions)
+        if tally.wishes.waiting:
+            tally.marks.clear()
+        return tally, own
+
+    def _own_part(self, batch: Any) -> Any:
+        if not self.sharing.is_shared:
+            return batch
+        bounds = parts.even_bounds(batches.count_examples(batch), self._job.size)
+        return parts.cut(batch, bounds[self._job.rank], bounds[self._job.rank + 1])
 
     def _start(self, batches: Iterator[Any], taken: int) -> None:
         self._iterator, self.taken = batches, taken

@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from keras_sharded_emb.distributed.job import Job
@@ -27,10 +27,16 @@ class Wishes(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """What a rank brings to one step. `examples` is None once it has run out."""
+    """What a rank brings to one step.
+
+    Attributes:
+        examples: None once it has run out.
+        mark: See `Sharing.mark`.
+    """
 
     examples: int | None
     ready: Ready | None
+    mark: str | None = None
 
 
 class Ballot(NamedTuple):
@@ -46,6 +52,7 @@ class Tally(NamedTuple):
 
     Attributes:
         examples: For each step, each rank's.
+        marks: For each step, each rank's.
         ready: For each step, this rank's, with the opening that has arrived. None unless every
             rank has a trace for its batch, with the same collectives.
         descriptions: Each rank's.
@@ -53,6 +60,7 @@ class Tally(NamedTuple):
 
     wishes: Wishes
     examples: list[tuple[int | None, ...]]
+    marks: list[tuple[str | None, ...]]
     ready: list[Ready | None]
     descriptions: tuple[Any, ...]
 
@@ -67,28 +75,50 @@ def take_vote(job: Job, purpose: str, fill_in: Callable[[], Ballot]) -> Tally:
         # A step that is not traced, or calls Python, could ask to stop or change the data.
         if not all(ready and not ready.trace.calls_python for ready in own):
             wishes = wishes._replace(may_overlap=False)
-        steps = [
-            (examples, ready and ready.trace.collectives, ready and ready.opened.numbers)
-            for examples, ready in offers
-        ]
+        steps = list(map(_told_of, offers))
         return (wishes, steps, description), _joined(own, job.size)
 
     told, messages = job.all_gather_and_send(purpose, cast)
     wishes, steps, descriptions = zip(*told, strict=True)
     stop, has_news, may_overlap, waiting = zip(*wishes, strict=True)
     decision = Wishes(any(stop), any(has_news), all(may_overlap), sum(waiting))
-    tally = Tally(decision, [], [], descriptions)
+    tally = Tally(decision, [], [], [], descriptions)
     by_rank = [_parts(message, len(own)) for message in messages]
     for place, ready in enumerate(own):
-        examples, traces, numbers = zip(*(each[place] for each in steps), strict=True)
+        examples, marks, traces, numbers, axes = zip(*(each[place] for each in steps), strict=True)
         tally.examples.append(examples)
+        tally.marks.append(marks)
         if ready is None or len(set(traces)) > 1:
             tally.ready.append(None)
             continue
-        sums: list[float] = list(map(sum, zip(*numbers, strict=True)))
+        sums = _joined_numbers(ready, numbers, axes)
         arrived = Opened([parts[place] for parts in by_rank], sums, ready.opened.kept)
         tally.ready.append(ready._replace(opened=arrived))
     return tally
+
+
+def _told_of(offer: Offer) -> list[Any]:
+    examples, ready, mark = offer
+    if ready is None:
+        return [examples, mark, None, None, None]
+    return [examples, mark, ready.trace.collectives, ready.opened.numbers, ready.other_axes]
+
+
+def _joined_numbers(
+    ready: Ready, numbers: Sequence[list[float]], axes: Sequence[Any]
+) -> list[float]:
+    """Returns the opening's sums and lengths for the joined batch, from each rank's."""
+    are_lengths = ready.trace.opening.are_lengths if ready.trace.opening else []
+    # A rank that has padded dense tensors to a length of its own needs its ids padded alike.
+    has_own_lengths = any(each != axes[0] for each in axes)
+    joined = []
+    for place, is_length in enumerate(are_lengths):
+        by_rank = [each[place] for each in numbers]
+        if not is_length:
+            joined.append(sum(by_rank))
+        else:
+            joined.append(ready.opened.numbers[place] if has_own_lengths else max(by_rank))
+    return joined
 
 
 def _joined(steps: list[Ready | None], ranks: int) -> list[memoryview]:

@@ -15,7 +15,7 @@ import tensorflow as tf
 from keras_sharded_emb.internals.graphs import eagerly
 from keras_sharded_emb.internals.patches import setting
 from keras_sharded_emb.internals.variables import watch_writes
-from keras_sharded_emb.lookup import mode
+from keras_sharded_emb.lookup.running_step import in_step
 
 _is_updating = contextvars.ContextVar("is_updating", default=False)
 
@@ -34,7 +34,7 @@ class DenseWatch:
 
     @contextlib.contextmanager
     def writing(self, variable: tf.Variable) -> Iterator[None]:
-        if not tf.executing_eagerly() or mode.in_step() or _is_updating.get():
+        if not tf.executing_eagerly() or in_step() or _is_updating.get():
             yield
             return
         before = np.asarray(variable.numpy())

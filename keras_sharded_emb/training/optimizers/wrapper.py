@@ -1,19 +1,23 @@
 """The optimizer wrapper that keeps ranks equal and updates tables row by row."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from keras_sharded_emb.analysis.regions import declared
+from keras_sharded_emb.analysis.values import SAME, Mean, Slices, Value, is_same, unfollowed
 from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.internals.conventions import count_after
 from keras_sharded_emb.internals.members import parts_of_optimizer, slot_owners
 from keras_sharded_emb.layers.variables import store_of
+from keras_sharded_emb.lookup import custom_loops
 from keras_sharded_emb.lookup.gradients import terms_of
 from keras_sharded_emb.tables.every_row import EveryRow, Term
 from keras_sharded_emb.tables.store import Store
-from keras_sharded_emb.tables.updates import Terms, counted_rows
+from keras_sharded_emb.tables.updates import Sizes, Terms, counted_rows
 from keras_sharded_emb.training.optimizers import dense_watch, gradients
 from keras_sharded_emb.training.optimizers.table_step import TableStep, when
 from keras_sharded_emb.training.optimizers.table_trainer import TableTrainer, build_trainers
@@ -205,6 +209,16 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
         riders: list[tf.Tensor],
     ) -> list[tf.Tensor]:
         """`apply`, whose allreduce also sums `riders` over the ranks. It is for `fit`."""
+        return declared(
+            _averaged, grads, lambda: self._apply(grads, trainable_variables, riders), acts=True
+        )
+
+    def _apply(
+        self,
+        grads: Sequence[Any],
+        trainable_variables: Sequence[Any] | None,
+        riders: list[tf.Tensor],
+    ) -> list[tf.Tensor]:
         if self._is_wrapped:
             raise RuntimeError(
                 "A LossScaleOptimizer has wrapped DistributedOptimizer, so one rank could skip a "
@@ -218,15 +232,27 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
         )
         self.build(variables)
         dense_variables, dense, tables = self._sort(grads, variables)
-        self._check_replicas_once()
-        if tables and not tf.executing_eagerly():
-            count_after(self.core, [x for terms in tables.values() for x in _awaited(terms[0])])
-        with tf.name_scope("average_gradients"):
-            sizes = counted_rows(tables)
-            dense, tables, sums = gradients.average_replicas(
-                self._parts.job, dense, tables, [*riders, *sizes.values()]
-            )
-            sizes = dict(zip(sizes, sums[len(riders) :], strict=True))
+        job, checks = self._parts.job, []
+        arrived = [x for terms in tables.values() for x in _awaited(terms[0])]
+        if custom_loops.in_custom_loop(job):
+            # A rank that failed before it had sent its tables' gradients would hold up others.
+            with tf.control_dependencies(arrived):
+                checks.append(custom_loops.require_equal_batches(job))
+        with tf.control_dependencies(checks):
+            self._check_replicas_once()
+            if tables and not tf.executing_eagerly():
+                count_after(self.core, arrived)
+            with tf.name_scope("average_gradients"):
+                sizes = counted_rows(tables)
+                extra = [*riders, *sizes.values()]
+                dense, tables, sums = gradients.average_replicas(job, dense, tables, extra)
+                sizes = dict(zip(sizes, sums[len(riders) :], strict=True))
+            self._update(dense_variables, dense, tables, sizes)
+        return sums[: len(riders)]
+
+    def _update(
+        self, dense_variables: list[Any], dense: list[tf.Tensor], tables: Terms, sizes: Sizes
+    ) -> None:
         dense_variables += self._parts.stand_in
         dense += [tf.constant(0.0) for _ in self._parts.stand_in]
         if self._parts.table_step is not None and tables:
@@ -239,7 +265,6 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
             dense = [given.get(_key(variable)) for variable in dense_variables]
         with dense_watch.updating():
             self.optimizer.apply(dense, dense_variables)
-        return sums[: len(riders)]
 
     def note_broadcast(self) -> None:
         """Spares the steps their own check that the replicas are equal."""
@@ -308,25 +333,32 @@ class DistributedOptimizer(keras.optimizers.Optimizer):
             return
 
         def compare() -> None:
-            sums = [
-                tf.reduce_sum(tf.cast(tf.bitcast(tf.cast(weight, tf.float32), tf.int32), tf.int64))
-                for weight in map(tf.convert_to_tensor, self._parts.dense)
-            ]
+            with tf.device("/CPU:0"):
+                flat = [tf.reshape(weight, (1, -1)) for weight in self._parts.dense]
+                digest = tf.fingerprint(tf.concat(list(map(tf.fingerprint, flat)), 1))
+                number = tf.bitcast(digest[0, :2], tf.int16)
             message = (
                 "The ranks' dense weights differ, so they are training different models. Call "
                 "kse.broadcast_variables(model) before the first step, or kse.distribute(model)."
             )
-            self._parts.job.require_same(tf.add_n(sums) % (1 << 14), "kse_replicas", message)
+            self._parts.job.require_same(number, "kse_replicas", message)
 
         assert self._parts.calls is not None
         when(tf.equal(self._parts.calls.assign_add(1), 2), compare)
+
+
+def _averaged(op: tf.Operation, gradients: list[Value]) -> Value:
+    """The analysis's rule for a step of the optimizer, which averages its gradients by example."""
+    others = [x for x in gradients if not (isinstance(x, Mean | Slices) or is_same(x))]
+    return unfollowed(op, others) if others else SAME
 
 
 def _awaited(term: Term) -> list[tf.Tensor]:
     """What shows that a lookup has succeeded. One that fails must not count as a step."""
     if isinstance(term, EveryRow):
         return [term.source]
-    return [each for each in (term.bags.ids, term.values) if tf.is_tensor(each)]
+    tensors = filter(tf.is_tensor, tf.nest.flatten(term.values))
+    return [term.bags.ids, *itertools.islice(tensors, 1)]
 
 
 def _key(variable: Any) -> int:

@@ -18,6 +18,7 @@ from keras_sharded_emb.layers.variables import store_of
 from keras_sharded_emb.text import quoted
 from keras_sharded_emb.training.optimizers.wrapper import DistributedOptimizer
 from keras_sharded_emb.training.replicas import layer_state
+from keras_sharded_emb.training.replicas.adapted import take_applied
 
 BROADCAST = "kse.broadcast_variables"
 ADAPT_CURE = (
@@ -37,18 +38,38 @@ def broadcast_variables(model: keras.Layer, *, optimizer: Any = None) -> None:
         model: A Keras model or layer.
         optimizer: A custom loop's optimizer. The default is the compiled one.
     """
-    make_replicas_equal(current_job(), model, optimizer)
+    job = current_job()
+    make_replicas_equal(job, model, optimizer)
+    if job.size > 1:
+        _compare_states(job, BROADCAST, take_applied())
+        for variable in model.variables:
+            variable.value.sharded_replica = True
+
+
+def was_broadcast(variable: keras.Variable) -> bool:
+    """Whether the variable is a model's that was given to `broadcast_variables`."""
+    return hasattr(variable.value, "sharded_replica")
 
 
 def make_replicas_equal(job: Job, model: keras.Layer, optimizer: Any = None) -> None:
     if job.size > 1:
         copy_replicas(job, model, optimizer)
         _compare_layers(job, BROADCAST, all_layers(model))
+        weights = set(map(id, model.weights))
+        copy_seeds(job, BROADCAST, [x for x in model.variables if id(x) not in weights])
+
+
+def copy_seeds(job: Job, purpose: str, states: list[Any]) -> None:
+    """Gives every rank's random generators the states of rank 0's."""
+    first = job.all_gather_object(purpose, [state.numpy().tolist() for state in states])[0]
+    for state, value in zip(states, first, strict=True):
+        state.assign(value)
 
 
 def check_pipeline(job: Job, purpose: str, data: Any) -> None:
-    """Preprocessing layers in a `tf.data` pipeline decide what a row means, too."""
+    """Compares the preprocessing layers that the data has passed through, outside the model."""
     if job.size > 1:
+        _compare_states(job, purpose, take_applied())
         layers = [inner for layer in pipeline_layers(data) for inner in all_layers(layer)]
         _compare_layers(job, purpose, list(filter(layer_state.is_preprocessing, layers)))
 
@@ -64,17 +85,17 @@ def copy_replicas(job: Job, model: keras.Layer, optimizer: Any) -> None:
         variables += optimizer.variables
     check_same(job, BROADCAST, _describe(model, optimizer, variables))
     own = [np.asarray(variable.numpy()) for variable in variables]
-    changed = {}
-    for variable, before, value in zip(
-        variables, own, job.broadcast_arrays(BROADCAST, own), strict=True
-    ):
-        if before.tobytes() != value.tobytes():
-            variable.assign(value)
-            changed[id(variable)] = before
+    first = dict(zip(map(id, variables), job.broadcast_arrays(BROADCAST, own), strict=True))
+    with job.fail_on_all_ranks(BROADCAST):
+        _refuse_lost_statistics(job, model, first)
+    changed = set()
+    for variable, before in zip(variables, own, strict=True):
+        if before.tobytes() != first[id(variable)].tobytes():
+            variable.assign(first[id(variable)])
+            changed.add(id(variable))
     with job.fail_on_all_ranks(BROADCAST):
         for layer in all_layers(model) if changed else []:
             if any(id(weight) in changed for weight in layer.weights):
-                _warn_of_lost_statistics(job, layer, changed)
                 layer_state.refresh(layer)
     if isinstance(optimizer, DistributedOptimizer):
         optimizer.note_broadcast()
@@ -119,6 +140,15 @@ def check_same(job: Job, purpose: str, facts: list[str]) -> None:
 
 
 def _compare_layers(job: Job, purpose: str, layers: list[keras.Layer]) -> None:
+    with job.fail_on_all_ranks(purpose):
+        own = [(layer.name, layer_state.fingerprints(layer)) for layer in layers]
+        own += [(x.name, {"groups": x.checksum}) for x in layers if isinstance(x, GroupEmbedding)]
+    _compare_states(job, purpose, [(name, facts) for name, facts in own if facts])
+
+
+def _compare_states(job: Job, purpose: str, states: list[tuple[str, dict[str, Any]]]) -> None:
+    """Takes the name and the fingerprints of some layers."""
+
     def objection(found: Disagreement) -> str | None:
         for (name, first), (_, other) in zip(found.first, found.other, strict=False):
             for what in (key for key in {**first, **other} if first.get(key) != other.get(key)):
@@ -128,26 +158,25 @@ def _compare_layers(job: Job, purpose: str, layers: list[keras.Layer]) -> None:
                 )
         return None
 
-    with job.fail_on_all_ranks(purpose):
-        own = [(layer, layer_state.fingerprints(layer)) for layer in layers]
-        own += [(x, {"groups": x.checksum}) for x in layers if isinstance(x, GroupEmbedding)]
     # A rank without data need not have the others' pipeline.
-    job.agree(purpose, [[layer.name, facts] for layer, facts in own if facts] or None, objection)
+    job.agree(purpose, states or None, objection)
 
 
-def _warn_of_lost_statistics(job: Job, layer: keras.Layer, before: dict[int, np.ndarray]) -> None:
-    if not isinstance(layer, keras.layers.Normalization):
-        return
-    mean, variance = (before.get(id(weight), weight.numpy()) for weight in layer.weights[:2])
-    deviation = np.sqrt(layer.weights[1].numpy())
-    shift = np.abs(mean - layer.weights[0].numpy()) + np.abs(np.sqrt(variance) - deviation)
-    was_adapted = mean.any() or (variance != 1).any()
-    if was_adapted and (shift > 1e-3 * deviation).any():
-        warnings.warn(
-            f"Layer {quoted(layer.name)} was adapted on other data on rank {job.rank}, and now "
-            f"takes rank 0's statistics. {ADAPT_CURE}",
-            stacklevel=1,
-        )
+def _refuse_lost_statistics(job: Job, model: keras.Layer, first: dict[int, np.ndarray]) -> None:
+    """Raises if a layer was adapted on this rank, and `first` has other statistics for it."""
+    for layer in all_layers(model):
+        if not (isinstance(layer, keras.layers.Normalization) and layer.weights):
+            continue
+        mean, variance = (weight.numpy() for weight in layer.weights[:2])
+        first_mean, first_variance = (first[id(weight)] for weight in layer.weights[:2])
+        deviation = np.sqrt(first_variance)
+        shift = np.abs(mean - first_mean) + np.abs(np.sqrt(variance) - deviation)
+        was_adapted = mean.any() or (variance != 1).any()
+        if was_adapted and (shift > 1e-5 * (deviation + np.abs(first_mean))).any():
+            raise ValueError(
+                f"Layer {quoted(layer.name)} was adapted on other data on rank {job.rank} than on "
+                f"rank 0, so one input would mean two things. {ADAPT_CURE}"
+            )
 
 
 def _describe(model: keras.Layer, optimizer: Any, variables: list[keras.Variable]) -> list[str]:

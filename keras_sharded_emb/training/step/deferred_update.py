@@ -37,9 +37,9 @@ class DeferredUpdate:
 
     def changes_nothing(self, harmless: list[tf.Variable]) -> bool:
         """False if what followed uses other variables, which it expects to have been updated."""
-        following = self._graph.get_operations()[self._ops_before :] if self._pairs else []
-        return use_only(following, harmless)
+        return use_only(self._graph.get_operations()[self._ops_before :], harmless)
 
     def apply(self, riders: list[tf.Tensor]) -> list[tf.Tensor]:
         """Updates the model, and returns the sums of `riders` over the ranks."""
-        return self._optimizer.apply_and_sum(*zip(*self._pairs, strict=True), riders=riders)
+        pairs, self._pairs = self._pairs, []
+        return self._optimizer.apply_and_sum(*zip(*pairs, strict=True), riders=riders)

@@ -1,46 +1,36 @@
-"""A model's step function, traced a bounded number of times."""
+"""A model's step function: split or joined, and traced a bounded number of times."""
 
-import contextlib
-import functools
 import hashlib
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import keras
 import tensorflow as tf
 
+from keras_sharded_emb.analysis.causes import describe
+from keras_sharded_emb.analysis.walk import BatchAnalysis
 from keras_sharded_emb.distributed import faults
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.internals.calls import DirectCall, WatchedCall
-from keras_sharded_emb.internals.classes import overrides
-from keras_sharded_emb.internals.ops import calls_python, our_collectives
+from keras_sharded_emb.internals.graphs import current_graph
+from keras_sharded_emb.internals.ops import calls_python, our_collectives, seed_states
 from keras_sharded_emb.layers.variables import store_of
-from keras_sharded_emb.lookup import mode
-from keras_sharded_emb.lookup.opening import Opened, Opening, offered
+from keras_sharded_emb.lookup.opening import Opened, Opening
+from keras_sharded_emb.lookup.running_step import Kind, RunningStep
 from keras_sharded_emb.tables.store import Store
 from keras_sharded_emb.training.inputs.batches import (
-    is_idle,
+    other_axes,
     tensors_of,
     to_floatx,
-    with_any_batch_size,
+    with_shape,
 )
-from keras_sharded_emb.training.optimizers.wrapper import DistributedOptimizer
+from keras_sharded_emb.training.replicas.broadcast import copy_seeds
 from keras_sharded_emb.training.replicas.layer_state import vocabularies
-from keras_sharded_emb.training.step.deferred_update import DeferredUpdate
-from keras_sharded_emb.training.step.idle import padding_empty_inputs
-from keras_sharded_emb.training.step.losses import joining_loss_objects, only_averaged
-from keras_sharded_emb.training.step.metrics import (
-    Join,
-    OutputLossWeight,
-    SharedState,
-    weighing_by_fraction,
-)
-from keras_sharded_emb.training.step.own_steps import checking_gradients
-from keras_sharded_emb.training.step.precomputed import with_dummy_targets
-from keras_sharded_emb.training.step.sequences import folding_time, sizing_stateful_rnns
+from keras_sharded_emb.training.step.body import Compiled, StepBody, coupling_in
 from keras_sharded_emb.training.step.traces import Trace, Traces, frozen_parts
+
+Coupling = Literal["join", "refuse", "local"]
 
 PURPOSES = {"train": "model.fit", "test": "model.evaluate", "predict": "model.predict"}
 UNEQUAL_STEPS = (
@@ -50,28 +40,20 @@ UNEQUAL_STEPS = (
 )
 COMPILE_AGAIN = "Set `trainable` alike on every rank, and call compile again after changing it."
 UNEQUAL_WEIGHTS = "The steps of ranks 0 and {0.rank} would train different weights. "
-
-
-@dataclass
-class Compiled:
-    """What a step needs of `compile`.
-
-    Attributes:
-        metrics: Keras lists these only after their first update. A trace that could not read one
-            beforehand is repeated, which knowing them saves.
-        losses: See `losses.global_losses`; None in one process.
-    """
-
-    metrics: list[keras.Metric] = field(default_factory=list)
-    losses: keras.Model | None = None
+EAGER = "it runs eagerly, so that no trace shows whether it keeps examples apart"
 
 
 class Ready(NamedTuple):
-    """A batch's plain tensors with their trace, and the opening of that trace on them."""
+    """A batch's plain tensors with their trace, and the opening of that trace on them.
+
+    Attributes:
+        other_axes: The sizes of the batch's dense tensors, if the trace pads to a joined length.
+    """
 
     tensors: list[Any]
     trace: Trace
     opened: Opened
+    other_axes: list[list[int]]
 
 
 class Step:
@@ -80,173 +62,227 @@ class Step:
     An axis that has had two sizes stays open, so changing shapes cannot retrace for ever.
     """
 
-    def __init__(self, job: Job, model: keras.Model, kind: str, compiled: Compiled) -> None:
+    def __init__(
+        self, job: Job, model: keras.Model, kind: Kind, compiled: Compiled, coupling: Coupling
+    ) -> None:
         self._job, self._model, self._kind = job, model, kind
-        self._given, self._must_retrace = compiled.metrics, False
-        self.output_losses = OutputLossWeight(job, model, compiled.losses or model)
+        self._is_local = coupling == "local"
+        self.body = StepBody(job, model, compiled)
         self.has_built_model = False
-        self._traces = Traces()
-        self._may_open = self._may_defer = job.size > 1
+        self._traces, self._joined_traces = Traces(), Traces()
+        self._cause: str | None = None
         self._checked = self._on_disk() if job.size > 1 else []
+
+    @property
+    def cause(self) -> str | None:
+        """Why every step is joined, if that is so."""
+        is_unseen = self._model.run_eagerly and self._job.size > 1 and not self._is_local
+        return EAGER if is_unseen else self._cause
 
     @property
     def looks_ahead(self) -> bool:
         """Whether some of a step's work can be done while the one before it runs."""
         return self._job.size > 1 or bool(self._on_disk())
 
-    def _on_disk(self) -> list[Store]:
-        stores = filter(None, map(store_of, self._model.weights))
-        return [store for store in stores if store.is_on_disk]
+    def make_ready(self, batch: Any) -> Ready | None:
+        """Returns None unless a split trace can take the batch. It involves no other rank."""
+        # This runs in a vote, which raises an error on every rank.
+        for store in self._checked:
+            store.check_disk()
+        trace = None if self._model.run_eagerly or self._cause else self._traces.find(batch)
+        if trace is None:
+            return None
+        tensors, opening = _plain_tensors(batch), trace.opening
+        if opening is None:
+            return Ready(tensors, trace, Opened([], [], []), [])
+        axes = other_axes(batch) if any(opening.are_lengths) else []
+        return Ready(tensors, trace, opening.open(tensors), axes)
+
+    def is_current(self, ready: Ready | None) -> bool:
+        return ready is not None and not self._model.run_eagerly and ready.trace in self._traces
 
     def prefetch(self, ready: Ready | None) -> None:
         if ready is not None and ready.trace.opening is not None:
             ready.trace.opening.prefetch(ready.tensors, ready.opened)
 
-    def __call__(self, batch: Any, ready: Ready | None) -> Any:
-        """Unless it runs eagerly, a step needs `ready`, with the opening that has arrived."""
-        with mode.running_training_step() if self._kind == "train" else contextlib.nullcontext():
-            if ready is None:
-                return self.run(batch, is_idle(batch))
-            tensors, trace, opened = ready
-            if self._job.size == 1:
-                return trace.call(tensors)
-            call = WatchedCall(trace.call)
-            with faults.watching_step(call.has_failed):
-                return call.run(
-                    tensors, trace.opening.further_inputs(opened) if trace.opening else ()
-                )
+    def run_split(self, batch: Any, ready: Ready | None) -> Any:
+        """Runs on this rank's examples. A traced step needs `ready`, with what has arrived."""
+        if ready is None:
+            return self.body.run(RunningStep(self._kind, is_local=self._is_local), batch)
+        opening = ready.trace.opening
+        further = opening.further_inputs(ready.opened) if opening and self._job.size > 1 else []
+        return self._call(ready.trace, ready.tensors, further)
 
-    def make_ready(self, batch: Any) -> Ready | None:
-        """None if the batch has no trace yet, or needs none. It involves no other rank."""
-        # This runs in a vote, which raises an error on every rank.
-        for store in self._checked:
-            store.check_disk()
-        trace = None if self._model.run_eagerly else self._traces.find(batch)
-        if trace is None:
-            return None
-        tensors = tf.nest.flatten(tensors_of(batch), expand_composites=True)
-        opened = trace.opening.open(tensors) if trace.opening else Opened([], [], [])
-        return Ready(tensors, trace, opened)
+    def run_joined(self, batch: Any) -> Any:
+        """Runs on the joined batch, which every rank has. It is collective."""
+        if self._model.run_eagerly:
+            return self.body.run(RunningStep(self._kind, is_joined=True), batch)
+        trace = self._joined_traces.find(batch)
+        digests = self._job.all_gather_object(PURPOSES[self._kind], trace and trace.collectives)
+        if trace is None or len(set(digests)) > 1:
+            with self._job.fail_on_all_ranks(PURPOSES[self._kind]):
+                trace = trace or self.trace_whole(batch)
+            self._agree_on(trace)
+        return self._call(trace, _plain_tensors(batch), [])
 
-    def is_current(self, ready: Ready | None) -> bool:
-        return ready is not None and ready.trace in self._traces
+    def trace_split(self, batch: Any) -> None:
+        """Traces on every rank for the shapes of all, or finds `cause`. It is collective."""
+        job, purpose = self._job, PURPOSES[self._kind]
+        if job.size == 1:
+            self._traces.add(batch, self.trace_whole(batch))
+            return
+        specs = _common_specs(job, purpose, self._traces.widened(batch, _specs_of(batch)))
+
+        def trace() -> str | None:
+            known = self._traces.find(batch)
+            return None if known and known.specs == specs else self._analyse(batch, specs)
+
+        self._cause = next(filter(None, job.all_gather_result(purpose, trace)), None)
+        if self._cause is None:
+            self._agree_on(self._traces.find(batch))
+        else:
+            self._traces = Traces()
+
+    def trace_whole(self, batch: Any) -> Trace:
+        """Returns a trace for a batch that is not split. It involves no other rank."""
+        is_joined = self._job.size > 1
+        traces = self._joined_traces if is_joined else self._traces
+        specs = traces.widened(batch, _specs_of(batch))
+        trace, _ = self._trace(batch, specs, is_joined, [])
+        traces.add(batch, trace)
+        return trace
+
+    def functions(self) -> list[Any]:
+        """Returns the concrete function of each trace."""
+        return [trace.function for trace in (*self._traces, *self._joined_traces)]
 
     def warn_if_outdated(self) -> None:
         """Keras sees a new `trainable` when it next traces, and ranks trace at other moments."""
         frozen = self._frozen()
-        if any(trace.frozen != frozen for trace in self._traces):
+        if any(trace.frozen != frozen for trace in (*self._traces, *self._joined_traces)):
             warnings.warn(
                 "`trainable` has changed since this model's last training step, which goes on "
                 f"training the same weights as before. {COMPILE_AGAIN}",
                 stacklevel=1,
             )
 
-    def trace_on_all_ranks(self, batch: Any) -> None:
-        """Traces where needed. Ranks whose steps would wait for different things are refused."""
-        purpose = PURPOSES[self._kind]
+    def _call(self, trace: Trace, tensors: list[Any], further: list[tf.Tensor]) -> Any:
+        if self._job.size == 1:
+            return trace.call(tensors)
+        call = WatchedCall(trace.call)
+        with faults.watching_step(call.has_failed):
+            return call.run(tensors, further)
 
-        def traced() -> Trace:
-            return self._traces.find(batch) or self.trace(batch)
-
-        def collectives() -> str:
-            return traced().collectives
-
-        if len(set(self._job.all_gather_result(purpose, collectives))) == 1:
-            return
-        self._job.agree(purpose, traced().frozen, (UNEQUAL_WEIGHTS + COMPILE_AGAIN).format)
-        # What can be sent early depends on which shapes a rank's trace knows.
-        self._traces, self._may_open, self._may_defer = Traces(), False, False
-        own = self._job.all_gather_result(purpose, collectives)[self._job.rank]
-        self._job.agree(purpose, own, UNEQUAL_STEPS.format)
-
-    def run(self, batch: Any, is_empty: bool = False) -> Any:
-        """The step's Python code. `is_empty` says that this rank's batch has no examples."""
-        job, model, kind = self._job, self._model, self._kind
-        step, update = getattr(model, f"{kind}_step"), self._deferred_update()
-        batch = with_dummy_targets(getattr(model, "loss", None), batch)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(mode.stepping(kind == "train"))
-            stack.enter_context(folding_time())
-            stack.enter_context(sizing_stateful_rnns())
-            if is_empty:
-                stack.enter_context(padding_empty_inputs())
-            if not tf.executing_eagerly():
-                stack.enter_context(self.output_losses.weighing())
-            if job.size == 1 or kind == "predict":
-                return step(batch)
-            state = SharedState(job, model, kind, self._given)
-            stack.enter_context(state.noting_new_variables())
-            stack.enter_context(weighing_by_fraction(job, model))
-            stack.enter_context(joining_loss_objects(job))
-            if self._is_stock() and not overrides(model, "compute_loss"):
-                stack.enter_context(only_averaged())
-            if update is not None:
-                stack.enter_context(update.deferring())
-            if job.rank == 0:
-                stack.enter_context(checking_gradients())
-            logs = step(batch)
-        join: Join = functools.partial(job.sum_over_ranks, name=f"kse_{kind}_metrics")
-        if update is not None and update.is_waiting:
-            join = update.apply
-            self._may_defer = update.changes_nothing([*state.metric_variables, job.batch_fraction])
-        logs = state.make_global(logs, join)
-        self._must_retrace = state.was_missed or (update is not None and not self._may_defer)
-        return logs
-
-    def trace(self, batch: Any) -> Trace:
-        specs = list(map(tf.type_spec_from_value, tensors_of(batch)))
-        if self._job.size > 1:
-            specs = list(map(with_any_batch_size, specs))
-        specs = self._traces.widened(batch, specs)
+    def _analyse(self, batch: Any, specs: list[tf.TypeSpec]) -> str | None:
+        """Adds a split trace. If the step couples examples, it returns the cause instead."""
+        records: list[RunningStep] = []
         try:
-            function, opening = self._concrete(batch, specs, lambda tensor: tensor)
+            trace, step = self._trace(batch, specs, False, records)
+        except Exception as error:
+            if self._is_local or any(record.rank_calls for record in records):
+                raise
+            # As in Keras, a joined step is traced for a batch of a known size. It may fail too.
+            problem = next(filter(None, map(str.strip, str(error).splitlines())), "")
+            self._trace(batch, _specs_of(batch), True, [])
+            return (
+                f"it cannot be traced for a batch of any size ({type(error).__name__}: {problem})"
+            )
+        coupling = coupling_in(step)
+        if coupling is None:
+            self._traces.add(batch, trace)
+            return None
+        if step.rank_calls:
+            raise ValueError(
+                "The step calls kse.global_sum or kse.all_gather, so it runs on each rank's own "
+                f"examples. But {describe(coupling)}, and the ranks do not join that. Use one of "
+                "those two functions there too, or nowhere in the step."
+            )
+        return describe(coupling)
+
+    def _agree_on(self, trace: Trace | None) -> None:
+        """Refuses ranks whose steps would wait for different things. Gives all the same seeds."""
+        assert trace is not None
+        job, purpose = self._job, PURPOSES[self._kind]
+        job.agree(purpose, trace.frozen, (UNEQUAL_WEIGHTS + COMPILE_AGAIN).format)
+        job.agree(purpose, trace.collectives, UNEQUAL_STEPS.format)
+        copy_seeds(job, purpose, seed_states(trace.function))
+
+    def _trace(
+        self, batch: Any, specs: list[tf.TypeSpec], is_joined: bool, records: list[RunningStep]
+    ) -> tuple[Trace, RunningStep]:
+        """Returns a new trace and its record. `records` gets that of each attempt."""
+        try:
+            function = self._concrete(batch, specs, is_joined, records, lambda tensor: tensor)
         except (TypeError, ValueError):
             # A step of the user's own may mix the batch with the model's floats, without a cast.
             if not any(spec.dtype == tf.float64 for spec in specs):
                 raise
-            function, opening = self._concrete(batch, specs, to_floatx)
-        frozen = self._frozen()
-        names = ascii([our_collectives(function.graph), opening and opening.contents, frozen])
-        digest = hashlib.sha256(names.encode()).hexdigest()[:8]
+            function = self._concrete(batch, specs, is_joined, records, to_floatx)
+        opening, frozen = records[-1].opening, self._frozen()
+        if opening is not None:
+            opening.finish()
+        collectives, shapes = our_collectives(function.graph), [x.shape.as_list() for x in specs]
+        seeds = len(seed_states(function))
+        facts = collectives, opening and opening.contents, frozen, shapes, seeds
+        digest = hashlib.sha256(ascii(facts).encode()).hexdigest()[:8]
         has_python = self.looks_ahead and calls_python(function.graph.get_operations())
         trace = Trace(specs, function, DirectCall(function), digest, opening, has_python, frozen)
-        self._traces.add(batch, trace)
-        return trace
+        return trace, records[-1]
 
     def _concrete(
-        self, batch: Any, specs: list[tf.TypeSpec], cast: Callable[[Any], Any]
-    ) -> tuple[Any, Opening | None]:
+        self,
+        batch: Any,
+        specs: list[tf.TypeSpec],
+        is_joined: bool,
+        records: list[RunningStep],
+        cast: Callable[[Any], Any],
+    ) -> Any:
         present = tf.nest.map_structure(lambda leaf: leaf is not None, batch)
-        is_empty = is_idle(batch)
         jit_compile = bool(self._model.jit_compile) and self._job.size == 1
-        opening: Opening | None = None
 
         def run(*tensors: Any) -> Any:
-            nonlocal opening
-            may_open = self._may_open if self._job.size > 1 else self.looks_ahead
-            opening = Opening(tensors, vocabularies(self._model)) if may_open else None
+            records.append(self._new_record(tensors, is_joined))
             given = map(cast, tensors)
             leaves = [next(given) if is_there else None for is_there in tf.nest.flatten(present)]
-            with offered(opening):
-                return self.run(tf.nest.pack_sequence_as(present, leaves), is_empty)
+            return self.body.run(records[-1], tf.nest.pack_sequence_as(present, leaves))
 
         while True:
             function = tf.function(run, specs, autograph=False, jit_compile=jit_compile)
             traced = function.get_concrete_function()
-            if not self._must_retrace:
-                break
-        if opening is not None:
-            opening.finish()
-        return traced, opening
+            if not self.body.must_repeat:
+                return traced
+
+    def _new_record(self, tensors: tuple[Any, ...], is_joined: bool) -> RunningStep:
+        is_alone, graph = self._job.size == 1, current_graph()
+        step = RunningStep(self._kind, is_joined, self._is_local and not is_joined, graph)
+        if self.looks_ahead and not is_joined:
+            step.opening = Opening(tensors, vocabularies(self._model), is_alone)
+        if not (is_alone or is_joined):
+            step.analysis = BatchAnalysis(graph)
+            step.analysis.add_inputs(tensors)
+        return step
+
+    def _on_disk(self) -> list[Store]:
+        stores = filter(None, map(store_of, self._model.weights))
+        return [store for store in stores if store.is_on_disk]
 
     def _frozen(self) -> list[list[int]]:
         return frozen_parts(self._model) if self._kind == "train" and self._job.size > 1 else []
 
-    def _is_stock(self) -> bool:
-        return not overrides(self._model, f"{self._kind}_step")
 
-    def _deferred_update(self) -> DeferredUpdate | None:
-        optimizer = self._model.optimizer if self._kind == "train" else None
-        if not (self._may_defer and self._is_stock()) or tf.executing_eagerly():
-            return None
-        return DeferredUpdate(optimizer) if type(optimizer) is DistributedOptimizer else None
+def _plain_tensors(batch: Any) -> list[tf.Tensor]:
+    return list(tf.nest.flatten(tensors_of(batch), expand_composites=True))
+
+
+def _specs_of(batch: Any) -> list[tf.TypeSpec]:
+    return list(map(tf.type_spec_from_value, tensors_of(batch)))
+
+
+def _common_specs(job: Job, purpose: str, specs: list[tf.TypeSpec]) -> list[tf.TypeSpec]:
+    """Opens the batch axis, and each axis on which two ranks differ, so that all trace alike."""
+    by_rank = job.all_gather_object(purpose, [spec.shape.as_list() for spec in specs])
+    common = []
+    for spec, shapes in zip(specs, zip(*by_rank, strict=True), strict=True):
+        sizes = [own[0] if len(set(own)) == 1 else None for own in zip(*shapes, strict=True)]
+        common.append(with_shape(spec, [None, *sizes[1:]][: len(sizes)]))
+    return common

@@ -1,274 +1,177 @@
-"""The compiled loss of the joined batch, from each rank's part of it."""
+"""Keras's losses in a split step, where a rank's own value would not average to the joined one."""
 
 import contextlib
-import contextvars
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
 
+from keras_sharded_emb.analysis.regions import declared, same_result
+from keras_sharded_emb.analysis.values import Batched, Count, Coupled, Evidence, Mean, Sum, is_same
+from keras_sharded_emb.analysis.walk import BatchAnalysis
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.internals.classes import changed_copy
 from keras_sharded_emb.internals.conventions import mask_of, with_mask
-from keras_sharded_emb.internals.graphs import custom_gradient, in_control_flow
-from keras_sharded_emb.internals.members import output_loss_trackers
-from keras_sharded_emb.internals.ops import has_gathered
-from keras_sharded_emb.internals.patches import setting, wrapped
-from keras_sharded_emb.lookup import opening
+from keras_sharded_emb.internals.patches import wrapped, wrapped_on
+from keras_sharded_emb.lookup.joining import gather_with_gradient, sum_with_gradient
+from keras_sharded_emb.lookup.running_step import RunningStep, current_analysis, running_step
 from keras_sharded_emb.text import quoted
-from keras_sharded_emb.training.step.global_batch import all_gather
-from keras_sharded_emb.training.step.idle import for_any_batch
-from keras_sharded_emb.training.step.loss_shapes import shape_of_values
-from keras_sharded_emb.training.step.precomputed import PrecomputedLoss
-
-# Keras's losses that compare a batch's examples with each other, as classes and as functions.
-COUPLING = (keras.losses.Circle, keras.losses.Dice, keras.losses.Tversky)
-COUPLING_FUNCTIONS = (keras.losses.circle, keras.losses.dice, keras.losses.tversky)
-
-_is_joining = contextvars.ContextVar("is_joining", default=False)
-_is_only_averaged = contextvars.ContextVar("is_only_averaged", default=False)
-# Stands in for `GlobalLoss.__call__` while the losses of several outputs are joined together.
-_together: contextvars.ContextVar[Callable[..., tf.Tensor] | None]
-_together = contextvars.ContextVar("together", default=None)
 
 
-class Quotient(NamedTuple):
-    """This rank's part above and below the line. `divisor` is the sum of all ranks' `below`, if
-    that takes no collective."""
+class SplitLosses:
+    """Gives each loss a value whose mean by example, over the ranks, is that of the joined batch.
 
-    above: tf.Tensor
-    below: tf.Tensor
-    divisor: Any = None
+    Args:
+        gathered: The `id` of each loss that an earlier trace has shown to couple examples.
 
-
-class Unfinished(NamedTuple):
-    """A loss that waits for the sums of `parts` over the ranks."""
-
-    parts: list[tf.Tensor]
-    finish: Callable[..., tf.Tensor]
-
-
-class FunctionLoss(keras.losses.Loss):
-    def __init__(self, function: Any, name: str) -> None:
-        super().__init__(name=name)
-        self.function = function
-
-    def call(self, y_true: Any, y_pred: Any) -> Any:
-        return self.function(*_same_rank(y_true, y_pred))
-
-
-class GlobalLoss(keras.losses.Loss):
-    """Has the joined batch's value on every rank.
-
-    Gradients are later weighed by each rank's batch fraction. This loss's own divisor may count
-    tokens or weights instead, so its gradient undoes that fraction.
+    Attributes:
+        has_found_more: Whether this trace has added one, and so has called that loss twice.
     """
 
-    def __init__(self, job: Job, identifier: Any, position: int | str) -> None:
-        name = identifier if isinstance(identifier, str) else getattr(identifier, "name", None)
-        # It becomes a TensorFlow scope, which "<lambda>" cannot be.
-        own_name = getattr(identifier, "__name__", type(identifier).__name__).strip("<>")
-        super().__init__(name=name or own_name)
-        self._job, self._identifier, self._position = job, identifier, position
+    def __init__(self, job: Job, step: RunningStep, gathered: set[int]) -> None:
+        self._job, self._step, self._gathered = job, step, gathered
+        self.has_found_more = False
 
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
-        if (together := _together.get()) is not None:
-            return together(functools.partial(self._start, y_true, y_pred, sample_weight))
-        parts, finish = self._start(y_true, y_pred, sample_weight)
-        return finish(*self._job.sum_over_ranks(parts, f"kse_loss_{self._position}"))
+    def joining(self) -> contextlib.AbstractContextManager[None]:
+        return wrapped(keras.losses.Loss, "__call__", self._call)
 
-    def _start(self, y_true: Any, y_pred: Any, sample_weight: Any) -> Unfinished:
-        with setting(_is_joining, True):
-            loss = self._resolve(y_true, y_pred)
-            if isinstance(loss, PrecomputedLoss):
-                loss, y_true, y_pred, sample_weight = loss.as_plain(y_pred, sample_weight)
-            value = self._join(loss, y_true, y_pred, sample_weight)
-        return value if isinstance(value, Unfinished) else Unfinished([], lambda: value)
-
-    def _join(self, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
-        job, function = self._job, loss.function if isinstance(loss, FunctionLoss) else None
-        if isinstance(loss, COUPLING) or function in COUPLING_FUNCTIONS:
-            return loss(
-                *(x if x is None else all_gather(x) for x in (y_true, y_pred, sample_weight))
-            )
-        if isinstance(loss, keras.losses.CTC) or function is keras.losses.ctc:
-            loss = changed_copy(loss, call=for_any_batch(loss.call))
-        if loss.reduction in (None, "none"):
-            values = loss(y_true, y_pred, sample_weight)
-            return _with_gradient_of(values, tf.math.divide_no_nan(values, _fraction(job, values)))
-        first, *others = _quotients(job, loss, y_true, y_pred, sample_weight)
-        if _is_only_averaged.get() and first.divisor is not None and not others:
-            share = tf.cast(first.divisor, first.above.dtype) * _fraction(job, first.above)
-            return tf.math.divide_no_nan(first.above, share)
-        parts = [part for each in (first, *others) for part in (each.above, each.below)]
-        parts = [tf.ensure_shape(tf.cast(part, tf.float64), ()) for part in parts]
-
-        def finish(total: tf.Tensor, divisor: tf.Tensor, *weighing: tf.Tensor) -> tf.Tensor:
-            factor = tf.math.divide_no_nan(*weighing) if weighing else tf.ones_like(total)
-            factor = tf.math.divide_no_nan(factor, divisor)
-            own = parts[0] * tf.math.divide_no_nan(factor, _fraction(job, factor))
-            return tf.cast(_with_gradient_of(total * factor, own), first.above.dtype)
-
-        return Unfinished(parts, finish)
-
-    def _resolve(self, y_true: Any, y_pred: Any) -> keras.losses.Loss:
-        identifier = self._identifier
-        if str(identifier).lower() in ("crossentropy", "ce"):
-            sparse = len(y_true.shape) < len(y_pred.shape) or y_true.shape[-1] == 1
-            kind = "binary" if y_pred.shape[-1] == 1 else "sparse_" * sparse + "categorical"
-            identifier = f"{kind}_crossentropy"
-        loss = keras.losses.get(identifier)
-        return loss if isinstance(loss, keras.losses.Loss) else FunctionLoss(loss, self.name)
-
-
-def global_losses(job: Job, model: keras.Model, loss_weights: Any) -> keras.Model:
-    """A model without layers, compiled with the global form of each of `model`'s losses.
-
-    Keras then matches losses to outputs, weighs and tracks them just as it would have.
-    """
-    losses = [
-        None if loss is None else GlobalLoss(job, loss, position)
-        for position, loss in enumerate(keras.tree.flatten(model.loss))
-    ]
-    holder = keras.Model(name="global_losses")
-    if hasattr(model, "output_names"):
-        holder.output_names = model.output_names
-    structure = keras.tree.pack_sequence_as(model.loss, losses)
-    holder.compile(None, structure, loss_weights, jit_compile=False)
-    return holder
-
-
-def compute_together(job: Job, holder: keras.Model, *arguments: Any) -> Any:
-    """`holder.compute_loss`, with at most one allreduce for all outputs.
-
-    Keras asks for one output's loss after another, so it is called twice: to start them all, and
-    to weigh and track them.
-    """
-    if sum(loss is not None for loss in keras.tree.flatten(holder.loss)) < 2:
-        return holder.compute_loss(*arguments)
-    started: list[Unfinished] = []
-
-    def start(work: Callable[[], Unfinished]) -> tf.Tensor:
-        with setting(_together, None):
-            started.append(work())
-        return tf.zeros(())
-
-    def track(update: Any, metric: Any, *args: Any, **kwargs: Any) -> None:
-        if not any(metric is tracker for tracker in output_loss_trackers(holder)):
-            update(metric, *args, **kwargs)
-
-    with setting(_together, start), wrapped(keras.metrics.Mean, "update_state", track):
-        holder.compute_loss(*arguments)
-    sums = iter(job.sum_over_ranks([x for each in started for x in each.parts], "kse_losses"))
-    values = iter([finish(*(next(sums) for _ in parts)) for parts, finish in started])
-    with setting(_together, lambda _: next(values)):
-        return holder.compute_loss(*arguments)
-
-
-def only_averaged() -> contextlib.AbstractContextManager[None]:
-    """For Keras's own steps, which only differentiate a loss and average it by example. A rank's
-    value may then be its own, as long as that average is the joined batch's."""
-    return setting(_is_only_averaged, True)
-
-
-def joining_loss_objects(job: Job) -> contextlib.AbstractContextManager[None]:
-    """A Keras loss that the user's own code calls takes its mean over the joined batch, too."""
-
-    def call(method: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        # Only these divide by something other than the number of examples.
-        is_sparse = isinstance(loss, keras.losses.SparseCategoricalCrossentropy)
-        is_masked = mask_of(y_pred) is not None
-        is_masked |= is_sparse and loss.get_config().get("ignore_class") is not None
-        is_weighed = loss.reduction == "mean_with_sample_weight" and sample_weight is not None
-        is_mean = loss.reduction not in (None, "none", "sum")
-        is_joined = _is_joining.get() or type(loss).__call__ is not keras.losses.Loss.__call__
-        if is_mean and (is_masked or is_weighed) and not (is_joined or in_control_flow()):
-            with setting(_is_only_averaged, False):
-                return GlobalLoss(job, loss, "own")(y_true, y_pred, sample_weight)
-        return method(loss, y_true, y_pred, sample_weight)
-
-    return wrapped(keras.losses.Loss, "__call__", call)
-
-
-def _quotients(
-    job: Job, loss: keras.losses.Loss, y_true: Any, y_pred: Any, sample_weight: Any
-) -> list[Quotient]:
-    """The one or two whose product is the loss. They come from copies of the loss itself, so masks
-    and weights count as in Keras."""
-    seen: list[Any] = []
-
-    def ones(y_true: Any, y_pred: Any) -> tf.Tensor:
-        seen[:] = y_true, y_pred, (values := loss.call(y_true, y_pred))
-        return with_mask(tf.ones_like(values), mask_of(values))
-
-    def variant(reduction: str, call: Any, weights: Any) -> tf.Tensor:
-        return tf.reduce_sum(
-            changed_copy(loss, reduction=reduction, call=call)(y_true, y_pred, weights)
+    def _call(
+        self, method: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
+    ) -> Any:
+        analysis, step = current_analysis(), self._step
+        arguments, is_compiled = (y_true, y_pred, sample_weight), step.in_compiled_loss
+        if analysis is None:
+            return method(loss, *arguments)
+        may_gather = is_compiled and _are_rows(analysis, arguments)
+        if may_gather and id(loss) in self._gathered:
+            return method(loss, *self._gather(loss, arguments))
+        rank_calls = step.rank_calls
+        own, values = self._own_value(method, loss, arguments)
+        if (
+            mean := self._over_joined_divisor(analysis, method, loss, arguments, own, values)
+        ) is not None:
+            return mean
+        found = analysis.value_of(own)
+        is_sum = isinstance(found, Sum) or (
+            _is_trusted(analysis, found) and loss.reduction == "sum"
         )
+        if is_compiled and is_sum:
+            # A sum of the user's own is theirs to join, with kse.global_sum.
+            return tf.math.divide_no_nan(own, tf.cast(self._job.batch_fraction, own.dtype))
+        if may_gather and isinstance(found, Coupled | Batched) and rank_calls == step.rank_calls:
+            self._gathered.add(id(loss))
+            self.has_found_more = True
+            return method(loss, *self._gather(loss, arguments))
+        return own
 
-    def summed(value: tf.Tensor) -> Quotient:
-        return Quotient(value, tf.cast(job.rank == 0, value.dtype), 1.0)
+    def _own_value(self, method: Any, loss: Any, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
+        """Returns the loss of this rank's batch, and the values that Keras has reduced to it."""
+        seen, step = [], self._step
+        is_compiled = step.in_compiled_loss
 
-    def averaged(value: tf.Tensor) -> Quotient:
-        fraction = _fraction(job, value)
-        return Quotient(tf.math.multiply_no_nan(value, fraction), fraction, 1.0)
+        def note(call: Any, *args: Any, **kwargs: Any) -> Any:
+            # A loss object inside a compiled function is the user's own.
+            step.in_compiled_loss = False
+            seen.append(call(*args, **kwargs))
+            step.in_compiled_loss = is_compiled
+            return seen[-1]
 
-    if type(loss).__call__ is not keras.losses.Loss.__call__:
-        value = tf.reduce_sum(loss(y_true, y_pred, sample_weight))
-        return [summed(value) if loss.reduction == "sum" else averaged(value)]
-    weights = sample_weight if loss.reduction == "mean_with_sample_weight" else None
-    count = variant("sum", ones, weights)
-    if not len(seen[-1].shape):
-        # The function has averaged over the batch itself, and Keras then weighs that one number.
-        mean = averaged(variant("sum", loss.call, None))
-        if sample_weight is None or weights is not None:
-            return [mean]
-        weighing = variant(loss.reduction, ones, sample_weight)
-        return [mean, summed(weighing) if loss.reduction == "sum" else averaged(weighing)]
-    total = variant("sum", loss.call, sample_weight)
-    if loss.reduction == "sum":
-        if has_gathered(total):
-            raise ValueError(
-                f'The loss {quoted(loss.name)} has reduction="sum" and uses kse.all_gather, so '
-                "each rank could count every example. Take a mean, or sum it in compute_loss."
-            )
-        return [summed(total)]
-    divisor = tf.math.divide_no_nan(count, variant(loss.reduction, ones, weights))
-    # A rank without examples may still have gathered ones, but it has no gradient to give.
-    is_active = tf.sign(_fraction(job, total))
-    quotient = Quotient(tf.math.multiply_no_nan(total, is_active), divisor * is_active)
-    early = opening.current.get() if _is_only_averaged.get() else None
-    if early is None or (shape := shape_of_values(loss.call, *seen)) is None:
-        return [quotient]
+        with wrapped_on(loss, "call", note):
+            return method(loss, *arguments), seen[-1]
 
-    def ones_of_targets(*_: Any) -> tf.Tensor:
-        return with_mask(tf.ones(shape, seen[-1].dtype), mask_of(seen[-1]))
+    def _over_joined_divisor(
+        self,
+        analysis: BatchAnalysis,
+        method: Any,
+        loss: Any,
+        arguments: tuple[Any, ...],
+        own: tf.Tensor,
+        values: Any,
+    ) -> tf.Tensor | None:
+        """Returns the value of a mean that divides by something else than the examples, or None."""
+        is_mean = loss.reduction not in (None, "none", "sum")
+        if not (is_mean and isinstance(values, tf.Tensor) and values.shape.rank):
+            return None
+        found = analysis.value_of(own)
+        # The ranks may have padded their sequences to different lengths.
+        if is_same(found) or (isinstance(found, Mean) and values.shape[1:].is_fully_defined()):
+            return None
+        _, y_pred, sample_weight = arguments
+        total = method(changed_copy(loss, reduction="sum", call=lambda *_: values), *arguments)
+        masks = [x for x in (mask_of(y_pred), mask_of(values)) if x is not None]
+        weighs = loss.reduction == "mean_with_sample_weight" and sample_weight is not None
+        divisor = _divisor(values, masks, sample_weight if weighs else None)
+        parts = map(analysis.value_of, (total, divisor))
+        if not all(isinstance(x, Sum | Count) or _is_trusted(analysis, x) for x in parts):
+            return None
 
-    count = variant("sum", ones_of_targets, weights)
-    divisor = tf.math.divide_no_nan(count, variant(loss.reduction, ones_of_targets, weights))
-    return [quotient._replace(divisor=early.sum_over_ranks(divisor))]
+        def divide() -> tf.Tensor:
+            opening = self._step.opening
+            joined = None if opening is None else opening.sum_over_ranks(divisor)
+            if joined is None:
+                joined = sum_with_gradient(self._job, divisor, "kse_divisor")
+            share = tf.cast(joined, tf.float32) * self._job.batch_fraction
+            above = tf.cast(total, tf.float32) if weighs else tf.cast(own, tf.float32) * divisor
+            return tf.cast(tf.math.divide_no_nan(above, share), own.dtype)
+
+        return declared(lambda op, _: Mean(op), [], divide)
+
+    def _gather(self, loss: Any, arguments: tuple[Any, ...]) -> Any:
+        def gather(tensor: Any) -> Any:
+            if not tf.is_tensor(tensor):
+                return tensor
+
+            def join() -> tuple[Any, Any]:
+                joined = gather_with_gradient(self._job, tensor, f"The loss {quoted(loss.name)}")
+                return joined, mask_of(joined)
+
+            return with_mask(*declared(same_result, [], join))
+
+        return tf.nest.map_structure(gather, arguments)
 
 
-def _same_rank(y_true: Any, y_pred: Any) -> tuple[Any, Any]:
-    """Keras lets a loss function's arguments differ by a last axis of 1."""
-    if keras.tree.is_nested(y_true) or keras.tree.is_nested(y_pred):
-        return y_true, y_pred
-    pair = [y_true, y_pred]
-    for longer, shorter in ((0, 1), (1, 0)):
-        rank = len(pair[shorter].shape)
-        if len(pair[longer].shape) == rank + 1 and pair[longer].shape[-1] == 1:
-            if rank == 1:
-                pair[shorter] = tf.expand_dims(pair[shorter], -1)
-            else:
-                pair[longer] = tf.squeeze(pair[longer], -1)
-    return pair[0], pair[1]
+@contextlib.contextmanager
+def marking_compiled_losses() -> Iterator[None]:
+    """Surrounds Keras's call of the losses that were given to `compile`."""
+    step = running_step() or RunningStep("train")
+    step.in_compiled_loss = True
+    try:
+        yield
+    finally:
+        step.in_compiled_loss = False
 
 
-def _fraction(job: Job, like: tf.Tensor) -> tf.Tensor:
-    return tf.cast(job.batch_fraction, like.dtype)
+def _divisor(values: tf.Tensor, masks: list[tf.Tensor], weights: Any) -> tf.Tensor:
+    """Returns what Keras divides by, up to a factor that is the same on every rank."""
+    factors = [tf.cast(x, tf.float32) for x in (*masks, weights) if x is not None]
+    if not factors:
+        return tf.cast(tf.size(values), tf.float32)
+    counted = factors[0]
+    for factor in factors[1:]:
+        counted = tf.multiply(*_same_rank(counted, factor))
+    return tf.reduce_sum(counted)
 
 
-def _with_gradient_of(value: tf.Tensor, surrogate: tf.Tensor) -> tf.Tensor:
-    return custom_gradient(lambda _: (tf.stop_gradient(value), lambda up: up))(surrogate)
+def _same_rank(first: tf.Tensor, second: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Keras lets a mask and weights differ by a last axis of 1."""
+    shorter, longer = sorted((first, second), key=lambda each: each.shape.rank)
+    if longer.shape.rank == shorter.shape.rank + 1 and longer.shape[-1] == 1:
+        return shorter, longer[..., 0]
+    return shorter, longer
+
+
+def _are_rows(analysis: BatchAnalysis, arguments: Any) -> bool:
+    """Whether every tensor among them has the batch on its first axis, and can be gathered."""
+    tensors = [x for x in tf.nest.flatten(arguments) if tf.is_tensor(x)]
+    tensors += [mask_of(x) for x in tensors if mask_of(x) is not None]
+    if any(isinstance(tensor, tf.SparseTensor) for tensor in tensors):
+        return False
+    return all(isinstance(x, Batched) and x.axis == 0 for x in map(analysis.value_of, tensors))
+
+
+def _is_trusted(analysis: BatchAnalysis, value: Any) -> bool:
+    """Whether it comes from an op that the analysis cannot follow, in a step written for ranks."""
+    return (
+        analysis.knows_ranks and isinstance(value, Coupled) and value.evidence == Evidence.UNKNOWN
+    )

@@ -7,8 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_sharded_emb.analysis.regions import by_example, declared
+from keras_sharded_emb.internals.members import all_layers
 from keras_sharded_emb.internals.patches import wrapped
 from keras_sharded_emb.layers.base import IdLayer
+from keras_sharded_emb.lookup.running_step import current_analysis
 
 
 def folding_time() -> contextlib.AbstractContextManager[None]:
@@ -17,7 +20,7 @@ def folding_time() -> contextlib.AbstractContextManager[None]:
 
 
 def sizing_stateful_rnns() -> contextlib.AbstractContextManager[None]:
-    """Older versions of Keras need a static batch size there."""
+    """Older versions of Keras need a static batch size there. The state is the rank's own."""
 
     def call(method: Any, layer: Any, sequences: Any, *args: Any, **kwargs: Any) -> Any:
         if layer.stateful and isinstance(sequences, tf.Tensor) and sequences.shape[0] is None:
@@ -25,7 +28,23 @@ def sizing_stateful_rnns() -> contextlib.AbstractContextManager[None]:
             sequences = tf.ensure_shape(sequences, [size, *sequences.shape[1:]])
         return method(layer, sequences, *args, **kwargs)
 
-    return wrapped(keras.layers.RNN, "call", call)
+    def call_declared(method: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        def run() -> Any:
+            return tf.nest.map_structure(_with_open_batch, call(method, layer, *args, **kwargs))
+
+        if layer.stateful and current_analysis() is not None:
+            return declared(by_example, [args, kwargs], run)
+        return call(method, layer, *args, **kwargs)
+
+    return wrapped(keras.layers.RNN, "call", call_declared)
+
+
+def has_stateful_rnn(model: keras.Model) -> bool:
+    return any(isinstance(x, keras.layers.RNN) and x.stateful for x in all_layers(model))
+
+
+def _with_open_batch(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.compat.v1.placeholder_with_default(tensor, [None, *tensor.shape[1:]])
 
 
 def _call(call: Any, wrapper: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:

@@ -11,7 +11,7 @@ from keras_sharded_emb.internals.calls import DirectCall
 from keras_sharded_emb.internals.members import all_layers
 from keras_sharded_emb.layers.discovery import replicated_weights
 from keras_sharded_emb.lookup.opening import Opening
-from keras_sharded_emb.training.inputs.batches import is_idle, tensors_of
+from keras_sharded_emb.training.inputs.batches import tensors_of
 from keras_sharded_emb.training.replicas import layer_state
 
 
@@ -20,7 +20,8 @@ class Trace:
     """A traced step.
 
     Attributes:
-        collectives: A digest of the names of those in `function`, of its opening and of `frozen`.
+        collectives: A digest of the names of those in `function`, and of all else that the ranks'
+            traces must have in common.
         frozen: What it does not train; see `frozen_parts`.
     """
 
@@ -87,7 +88,7 @@ def _exact_form(part: Any) -> Any:
 
 
 def _key(batch: Any) -> str:
-    return repr((tf.nest.map_structure(_form, batch), is_idle(batch)))
+    return repr(tf.nest.map_structure(_form, batch))
 
 
 def _form(leaf: Any) -> Any:

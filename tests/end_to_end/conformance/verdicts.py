@@ -21,26 +21,6 @@ class Verdict(NamedTuple):
 
 VERDICTS = [
     Verdict(
-        EQUAL,
-        DIFFERS,
-        "Each rank takes its own batch's statistics. Moving ones are averaged by example",
-        "layers.BatchNormalization layers.Equalization",
-    ),
-    Verdict(
-        EQUAL,
-        DIFFERS,
-        "Each rank draws for its own batch, and mixes only its own examples",
-        """layers.AlphaDropout layers.AugMix layers.CutMix layers.Dropout layers.GaussianDropout
-        layers.GaussianNoise layers.MixUp layers.Mosaic layers.RandAugment layers.RandomBrightness
-        layers.RandomColorDegeneration layers.RandomColorJitter layers.RandomContrast
-        layers.RandomElasticTransform layers.RandomErasing layers.RandomFlip
-        layers.RandomGaussianBlur layers.RandomGrayscale layers.RandomHue layers.RandomInvert
-        layers.RandomPerspective layers.RandomPosterization layers.RandomRotation
-        layers.RandomSaturation layers.RandomSharpness layers.RandomShear layers.RandomTranslation
-        layers.RandomZoom layers.Solarization layers.SpatialDropout1D layers.SpatialDropout2D
-        layers.SpatialDropout3D""",
-    ),
-    Verdict(
         DIFFERS,
         DIFFERS,
         "On a table, a row that is not in the batch does not move or decay. Equal on the others",
@@ -56,7 +36,7 @@ VERDICTS = [
     Verdict(
         DIFFERS,
         DIFFERS,
-        "Each rank shuffles its own examples, in another order than Keras would",
+        "Arrays are shuffled in another order than Keras would",
         "fit.shuffle",
     ),
     Verdict(

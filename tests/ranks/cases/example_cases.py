@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from support.against_stock import joined_notices
 from support.paths import REAL_DATA
 
 import keras_sharded_emb as kse
@@ -25,8 +26,9 @@ from keras_sharded_emb.distributed.job import current_job
 
 
 def output_of(example, *arguments):
-    with contextlib.redirect_stdout(io.StringIO()) as output:
+    with contextlib.redirect_stdout(io.StringIO()) as output, joined_notices() as notices:
         example.main([str(argument) for argument in arguments])
+    assert not notices, "every example stays split"
     return output.getvalue()
 
 

@@ -41,7 +41,7 @@ def one_exchange(training=False):
         return collectives(lambda: layer({"a": IDS}))
     optimizer = kse.DistributedOptimizer(keras.optimizers.SGD(1.0))
     kse.broadcast_variables(layer)
-    return collectives(lambda: descend(layer, lambda: total(layer({"a": IDS})), optimizer))
+    return collectives(lambda: descend(layer, lambda: total(layer({"a": IDS})), optimizer, False))
 
 
 def total(outputs):
@@ -84,7 +84,7 @@ def case_fit_of_separate_layers_sends_what_a_collection_does():
         inputs = {name: ids_input(name=name) for name in "abc"}
         model = keras.Model(inputs, keras.layers.Add()(list(look_up(inputs).values())))
         kse.distribute(model).compile("sgd", output_as_loss)
-        x, y = dict.fromkeys(inputs, IDS), np.zeros(2)
+        x, y = dict.fromkeys(inputs, (IDS + kse.rank()) % 6), np.zeros(2)
         fitted = collectives(lambda: model.fit(x, y, verbose=0))
         return fitted, collectives(lambda: model.predict(x, verbose=0))
 
@@ -97,7 +97,8 @@ def case_fit_of_separate_layers_sends_what_a_collection_does():
         vectors = {"a": fixed(inputs["a"]), "b": dynamic(inputs["b"])}
         return {**vectors, **collection(c=6)({"c": inputs["c"]})}
 
-    assert counts(separate) == counts(collection(a=6, b=None, c=6))
+    found = counts(separate), counts(collection(a=6, b=None, c=6))
+    assert found[0] == found[1], found
 
 
 def case_fit_of_preprocessed_and_nested_tables_equals_stock_keras():

@@ -1,7 +1,5 @@
 """`global_sum` and `all_gather`, on any number of ranks."""
 
-import warnings
-
 import keras
 import numpy as np
 import pytest
@@ -56,58 +54,6 @@ def case_a_loss_divided_by_its_mask():
     close(whole(layer)[:2, 0], [0.25, 6.75])
 
 
-def case_a_loss_that_needs_a_global_sum_is_noticed():
-    for form, problem in [
-        (lambda losses, mask: ops.sum(losses * mask) / (ops.sum(mask) + 1e-7), "divides by a sum"),
-        (lambda losses, mask: ops.sum(losses) + ops.mean(losses), "is a sum"),
-        (lambda losses, mask: tf.nn.l2_loss(losses), "is a sum"),
-        (lambda losses, mask: ops.sqrt(ops.mean(losses)), "curved"),
-        (lambda losses, mask: 2 * ops.mean(ops.sum(losses, 1) / ops.sum(mask, 1)), None),
-        (lambda losses, mask: ops.sum(losses) / ops.cast(ops.shape(mask)[0], "float32"), None),
-        (lambda losses, mask: keras.losses.Huber()(mask, losses), None),
-        (lambda losses, mask: kse.global_sum(ops.sum(losses)), None),
-    ]:
-
-        class Own(keras.Sequential):
-            def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
-                return form(y_pred[..., 0], ops.cast(x > 0, "float32"))
-
-        model = kse.distribute(Own([keras.Input((2,), dtype="int64"), tens(None)]))
-        model.compile(SGD(1.0))
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            model.train_on_batch(np.array([[0, 1]]))
-        said = [str(each.message) for each in caught if "global_sum" in str(each.message)]
-        is_due = problem is not None and kse.size() > 1 and kse.rank() == 0
-        assert bool(said) == is_due and all(problem in message for message in said)
-
-
-def case_clipping_by_hand_is_noticed():
-    for change, is_inexact in [
-        (lambda found: tf.clip_by_global_norm(found, 1.0)[0], True),
-        (lambda found: [found[0], *(tf.clip_by_value(x, -1, 1) for x in found[1:])], True),
-        (lambda found: [found[0], *(x / 2 for x in found[1:])], False),
-    ]:
-
-        class Own(keras.Sequential):
-            def train_step(self, ids):
-                with tf.GradientTape() as tape:
-                    loss = ops.mean(self(ids[0]))
-                weights = self.trainable_weights
-                self.optimizer.apply(change(tape.gradient(loss, weights)), weights)
-                return {"loss": loss}
-
-        model = kse.distribute(
-            Own([keras.Input((1,), dtype="int64"), tens(), keras.layers.Dense(1)])
-        )
-        model.compile(SGD(1.0))
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            model.train_on_batch(np.array([[0]]))
-        said = any("global_clipnorm" in str(each.message) for each in caught)
-        assert said == (is_inexact and kse.size() > 1 and kse.rank() == 0)
-
-
 class Gathering(keras.Sequential):
     def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
         return super().compute_loss(x, kse.all_gather(y), kse.all_gather(y_pred))
@@ -121,10 +67,9 @@ def case_a_compiled_loss_on_the_gathered_batch():
         model.compile(SGD(3.0), "mae")
         close(model.train_on_batch(own, np.zeros((len(own), 2, 1))), 30)
         close(whole(layer)[:4, 0], [10, 19, 29, 39])
-    if kse.size() > 1:
-        model.compile(SGD(3.0), keras.losses.MeanAbsoluteError("sum"))
-        with pytest.raises(ValueError, match='reduction="sum" and uses kse.all_gather'):
-            model.train_on_batch(ids, np.zeros((2, 2, 1)))
+    model.compile(SGD(3.0), keras.losses.MeanAbsoluteError("sum"))
+    own = ids[kse.rank() :: kse.size()]
+    close(model.test_on_batch(own, np.zeros((len(own), 2, 1))), 19 + 29 + 39)
 
 
 def in_batch_loss(queries, items):

@@ -23,15 +23,10 @@ def case_horovods_build_and_thread_are_found():
 
 
 def case_horovods_ops_are_found_in_a_trace():
-    gathered = []
-
     def run(x):
-        results = kse.global_sum(x), kse.all_gather(x)
-        gathered.extend(map(ops.has_gathered, results))
-        return results
+        return kse.global_sum(x), kse.all_gather(x)
 
     graph = tf.function(run, autograph=False).get_concrete_function(tf.TensorSpec([2])).graph
-    assert gathered == [False, True]
     assert ops.our_collectives(graph) == ["kse_all_gather", "kse_global_sum", "kse_shapes"]
 
 

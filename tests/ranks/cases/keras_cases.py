@@ -39,18 +39,25 @@ def case_a_rank_that_runs_out_with_open_ended_sequences():
         close(whole(tables[1]), tables[0].get_weights()[0])
 
 
-def case_a_stateful_rnn_keeps_its_state_while_its_rank_waits():
-    recurrent = layers.SimpleRNN(1, stateful=True, return_sequences=True)
-    model = kse.distribute(
-        sequence_model(tens(None), layers.Rescaling(0.01), recurrent, batch_size=2)
-    )
-    ids, states = np.ones((2 * mine(2, 1), 3), int), []
-    note = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_, **__: states.append(recurrent.states[0].numpy().tolist())
-    )
-    model.compile(SGD(0.1), "mse")
-    model.fit(ids, np.ones(len(ids)), 2, callbacks=[note], verbose=0)
-    assert (states[0] == states[1]) == (kse.rank() == 1)
+def case_a_stateful_rnn_has_the_state_of_its_own_examples():
+    def build(table, size):
+        keras.utils.set_random_seed(0)
+        recurrent = layers.SimpleRNN(1, stateful=True, return_sequences=True)
+        model = sequence_model(table, layers.Rescaling(0.01), recurrent, batch_size=size)
+        model.compile(SGD(0.1), "mse")
+        return model
+
+    ids, y = np.random.default_rng(0).integers(6, size=(8, 3)), np.arange(8.0)
+    stock = build(layers.Embedding(6, 1, weights=[TENS]), 4)
+    expected = stock.fit(ids, y, 4, shuffle=False, verbose=0).history["loss"]
+    whole_data = kse.distribute(build(tens(None), 4))
+    close(whole_data.fit(ids, y, 4, shuffle=False, verbose=0).history["loss"], expected)
+    size, own = 4 // kse.size(), slice(kse.rank(), None, kse.size())
+    model = kse.distribute(build(tens(None), size), coupling="refuse")
+    close(model.fit(ids[own], y[own], size, shuffle=False, verbose=0).history["loss"], expected)
+    if kse.size() > 1:
+        with pytest.raises(ValueError, match="stateful RNN.*run out of data"):
+            model.fit(ids[: mine(4, 2)], y[: mine(4, 2)], size, verbose=0)
 
 
 def case_a_tower_predicts_without_distribute():
@@ -122,21 +129,6 @@ def case_an_unbuilt_model_trains_on_the_epochs_own_batches():
     model.table.write_rows(range(6), TENS)
     model.compile(SGD(1.0), output_as_loss)
     assert model.fit(Shifting(), epochs=2, verbose=0).history["loss"] == [20, 30]
-
-
-def case_a_counter_that_parts_is_noticed():
-    class Counting(keras.Layer):
-        def build(self, shape):
-            self.seen = self.add_weight((), "zeros", "int64", trainable=False, name="seen")
-
-        def call(self, values):
-            self.seen.assign_add(tf.size(values, tf.int64))
-            return values
-
-    model, count = bags_model(lambda ids: Counting()(tens()(ids))), mine(1, 2)
-    noticed = pytest.warns(UserWarning, match="seen differs .* kse.global_sum")
-    with noticed if kse.size() > 1 else contextlib.nullcontext():
-        model.fit(ragged([[0]] * count), np.zeros(count), verbose=0)
 
 
 def case_float64_batches_keep_their_digits():
@@ -283,24 +275,6 @@ def case_a_constraint_holds_for_new_and_changed_rows():
                 ragged([[1]]), np.zeros(1)
             )
             close(layer.read_rows([1, 2]), [[0, *[3**-0.5] * 3], [0.5] * 4])
-
-
-def case_a_metric_that_cannot_add_up_is_refused():
-    class Largest(keras.Metric):
-        def __init__(self):
-            super().__init__(name="largest")
-            self.value = self.add_weight((), "zeros")
-
-        def update_state(self, y_true, y_pred, sample_weight=None):
-            self.value.assign(ops.maximum(self.value, ops.max(y_pred)))
-
-        def result(self):
-            return self.value
-
-    model = bags_model(tens(), metrics=[Largest()], run_eagerly=False)
-    refusal = pytest.raises(ValueError, match='"largest" .* sums and counts')
-    with refusal if kse.size() > 1 else contextlib.nullcontext():
-        assert model.test_on_batch(ragged([[0], [1]]), np.zeros(2)) == [15, 20]
 
 
 def printed(action):

@@ -219,7 +219,7 @@ def case_collectives_do_not_grow_with_features():
         layer = kse.EmbeddingCollection({table.name: kse.Feature(table) for table in tables})
         ids = dict.fromkeys(layer.features, np.arange(4))
         loss = lambda: tf.add_n(list(layer(ids).values()))  # noqa: E731
-        counts.append(sent_by(lambda: descend(layer, loss))["collectives"])
+        counts.append(sent_by(lambda: descend(layer, loss, is_uneven=False))["collectives"])
     assert counts == [3 * (kse.size() > 1)] * 2
 
 

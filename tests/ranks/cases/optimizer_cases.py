@@ -155,12 +155,12 @@ def case_weights_that_are_data_cost_no_collectives():
 
     @tf.function(input_signature=[tf.TensorSpec([None, 2], kind) for kind in ("int64", "float32")])
     def step(ids, weights):
-        descend(layer, lambda: layer(ids, weights), optimizer)
+        descend(layer, lambda: layer(ids, weights), optimizer, is_uneven=False)
 
     assert sent_by(lambda: step([[0, 1]], [[1.0, 2.0]]))["collectives"] == 3
 
 
-def case_a_second_plain_optimizer_is_caught():
+def case_a_second_plain_optimizer_is_exact_or_caught():
     class TwoOptimizers(keras.Sequential):
         def train_step(self, batch):
             with tf.GradientTape() as tape:
@@ -168,7 +168,11 @@ def case_a_second_plain_optimizer_is_caught():
             SGD(1.0).apply(tape.gradient(loss, self.weights), self.weights)
             return {}
 
-    model = kse.distribute(TwoOptimizers([keras.Input((1,)), keras.layers.Dense(1)]))
+    dense = keras.layers.Dense(1, kernel_initializer="zeros")
+    model = kse.distribute(TwoOptimizers([keras.Input((1,)), dense]))
     model.compile("sgd", run_eagerly=True)
+    model.fit(np.array([[mine(1.0, 3.0)]]), np.zeros(1), verbose=0)
+    close(dense.kernel.numpy(), [[-4]])
+    kse.distribute(model, coupling="local")
     with pytest.raises(RuntimeError, match="kernel differs.*DistributedOptimizer"):
         model.fit(np.array([[mine(1.0, 3.0)]]), np.zeros(1), verbose=0)

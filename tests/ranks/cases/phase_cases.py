@@ -1,5 +1,6 @@
 """When a dynamic table creates rows, and lookups in control flow. For one or two ranks."""
 
+import concurrent.futures
 import itertools
 
 import keras
@@ -71,15 +72,33 @@ def case_fit_creates_rows_without_the_flag():
         assert model.table.num_rows() == 50, (kind, eagerly)
 
 
-def case_an_explicit_false_creates_none():
-    model = Declining()
-    with pytest.warns(UserWarning, match='"users" .* only called with training=False'):
-        fit_on_keys(model)
-    assert model.table.num_rows() == 0
-    model.table.write_rows(KEYS[:4], np.zeros((4, 1)))
+def case_an_explicit_false_creates_rows_only_under_a_tape():
+    class Peeking(Declining):
+        def compute_metrics(self, x, y, y_pred, sample_weight=None):
+            return {"peek": tf.reduce_mean(self.table(x + 1, training=False))}
+
+    model = Peeking()
     fit_on_keys(model)
-    assert model.table.num_rows() == 4
-    close(model.table.read_rows(KEYS[:5])[:, 0], [1, 1, 1, 1, 0])
+    assert model.table.num_rows() == 50
+    close(model.table.read_rows(KEYS), np.ones((50, 1)))
+
+
+def case_another_threads_lookups_create_no_rows():
+    if kse.size() > 1:
+        return
+    table, ids = kse.DynamicEmbedding(1), keras.Input((), dtype="int64")
+    look_up = tf.function(lambda ids: table(ids)).get_concrete_function(tf.constant([7], tf.int64))
+
+    def from_another_thread():
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(look_up, tf.constant([7], tf.int64)).result()
+
+    def with_other_lookup(vectors):
+        return vectors + 0 * from_another_thread()
+
+    beside = keras.layers.Lambda(with_other_lookup, (1,))
+    fit_on_keys(keras.Model(ids, beside(table(ids))), run_eagerly=True)
+    assert table.num_rows() == 50
 
 
 def case_a_custom_loop_without_the_flag_is_told():
@@ -188,8 +207,7 @@ def case_time_distributed_tables():
         keras.Sequential([keras.Input((1,), None, "int64"), tens()])
     )
     model = kse.distribute(keras.Sequential([keras.Input((None, 1), dtype="int64"), nested]))
-    with pytest.raises(ValueError, match="call the table on the whole tensor"):
-        model.predict(uneven, verbose=0)
+    close(model.predict(uneven, verbose=0)[0], TENS[: mine(2, 3)])
 
 
 def case_a_table_in_a_pipeline():

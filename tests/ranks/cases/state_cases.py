@@ -280,12 +280,10 @@ def case_weights_follow_layers_into_another_model(folder):
     close(second(np.ones((1, 1))), first(np.ones((1, 1))))
 
 
-def case_ranks_take_the_first_ones_statistics():
-    model = through(adapted(layers.Normalization(), mine([100.0, 300.0], [0.0, 2.0])))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        close(predict(model, [300.0]), [1])
-    assert any("kse.all_gather" in str(each.message) for each in caught) == (kse.rank() == 1)
+def case_ranks_that_adapted_nothing_take_the_first_ones_statistics():
+    layer = layers.Normalization()
+    model = through(adapted(layer, [100.0, 300.0]) if kse.rank() == 0 else layer)
+    close(predict(model, [300.0]), [1])
 
 
 class Encoder:
@@ -355,7 +353,7 @@ def case_a_feature_space_adapted_on_joined_parts(folder):
     }
     own = {name: np.array_split(values, kse.size())[kse.rank()] for name, values in data.items()}
     if kse.size() > 1:
-        with pytest.raises(ValueError, match="differs between ranks"):
+        with pytest.raises(ValueError, match="one input would mean two things"):
             kse.broadcast_variables(feature_space(own)[1])
     _, model = feature_space({name: kse.all_gather(values) for name, values in own.items()})
     kse.save(model, folder)

@@ -65,7 +65,7 @@ def check_random_collection(seed, wrap):
         with tf.GradientTape() as tape:
             tape.watch(watched)
             outputs = layer(ids, weights)
-            loss = sum(tf.reduce_sum(outputs[name] * upstream[name]) for name in ids) * kse.size()
+            loss = kse.global_sum(sum(tf.reduce_sum(outputs[x] * upstream[x]) for x in ids))
         for_rows, for_weights = tape.gradient(loss, [layer.trainable_variables, watched])
         optimizer.apply(for_rows, layer.trainable_variables)
         return outputs, for_weights

@@ -55,14 +55,6 @@ def test_how_an_activity_regularizer_counts_the_batch():
     assert model.losses[0] == (len(X) if conventions.SUMS_ACTIVITY else 1)
 
 
-@pytest.mark.parametrize("metrics", [None, ["mae", "mae"]])
-def test_where_a_model_lists_the_losses_of_its_outputs(metrics):
-    model = dense_model(2)
-    model.compile("sgd", ["mse", "mse"], metrics=metrics, run_eagerly=True)
-    model.test_on_batch(X, [X, X])
-    assert model.metrics[conventions.place_of_output_losses(model.metrics)].name == "head0_loss"
-
-
 def test_a_new_vocabulary_is_a_new_table():
     lookup = keras.layers.IntegerLookup(vocabulary=[7])
     table = conventions.vocabulary_table(lookup)

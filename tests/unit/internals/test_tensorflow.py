@@ -8,8 +8,7 @@ import pytest
 import tensorflow as tf
 
 from keras_sharded_emb.distributed.errors import refuse_if
-from keras_sharded_emb.internals import buffers, callers, calls, members, ops
-from keras_sharded_emb.internals.loss_forms import Form, form_of, is_clipped
+from keras_sharded_emb.internals import buffers, callers, calls, graphs, members, ops, tracing
 from keras_sharded_emb.internals.slices import pure_slice
 from keras_sharded_emb.internals.variables import UnwatchedView
 
@@ -53,35 +52,61 @@ def test_only_some_uses_of_a_sparse_tensor_read_its_columns():
     assert reads(tf.sparse.to_dense) and not reads(lambda x: tf.sparse.reorder(x).indices[:, 0])
 
 
-def test_adding_to_a_variable_is_told_from_overwriting_it():
-    total = keras.Variable(0.0, trainable=False)
+def test_a_graph_counts_its_ops_and_keeps_the_graphs_that_it_calls():
+    inner = []
 
-    def overwrites(change):
-        return in_a_trace(lambda x: (change(x[0]), ops.is_overwritten(total.value))[1])
+    def branch():
+        inner.append(graphs.current_graph())
+        return tf.constant(1.0)
 
-    assert not overwrites(total.assign_add) and not overwrites(lambda x: total.assign(total + x))
-    assert overwrites(lambda x: total.assign(keras.ops.maximum(total, x)))
+    def found(x):
+        op = tf.cond(x[0] > 0, branch, lambda: x[0]).op.inputs[0].op
+        counts = graphs.op_count(x.graph), len(x.graph.get_operations())
+        return counts, graphs.called_graph(op, op.get_attr("then_branch").name)
 
-
-@pytest.mark.parametrize(
-    ("loss", "form"),
-    [
-        (keras.ops.mean, Form.MEAN),
-        (keras.ops.sum, Form.SUM),
-        (lambda x: keras.ops.sqrt(keras.ops.mean(x)), Form.CURVED),
-        (lambda x: keras.ops.sum(x * x) / keras.ops.sum(x), Form.RATIO),
-    ],
-)
-def test_the_form_of_a_loss(loss, form):
-    assert in_a_trace(lambda x: form_of(loss(x))) == form
+    (counted, listed), called = in_a_trace(found)
+    assert counted == listed and called is inner[0]
 
 
-def test_clipping_is_told_from_scaling():
-    def clips(change):
-        return in_a_trace(lambda x: is_clipped(change(x), {x.op}))
+def test_a_users_gradient_is_told_from_tensorflows():
+    reverse = tf.custom_gradient(lambda x: (tf.identity(x), lambda upstream: -upstream))
+    assert in_a_trace(lambda x: graphs.has_users_gradient(reverse(x).op))
+    assert not in_a_trace(lambda x: graphs.has_users_gradient(tf.nn.silu(x).op))
 
-    assert clips(lambda x: tf.clip_by_norm(x, 1.0)) and clips(lambda x: tf.clip_by_value(x, 0, 1))
-    assert not clips(lambda x: x * 2)
+
+def test_a_function_is_traced_once_for_each_key():
+    traces = []
+    function = tf.function(lambda: traces.append(None))
+    for key in ("a", "b", "a"):
+        with tracing.separate_traces(key):
+            function()
+            in_a_trace(lambda _: function())
+    function()
+    assert len(traces) == 3
+
+
+def test_a_hook_sees_eager_ops_and_replaces_traced_ones():
+    seen = []
+
+    def double_sines(kind, inputs, outputs):
+        seen.append(kind)
+        return [2 * outputs[0]] if kind == "Sin" and not tf.executing_eagerly() else None
+
+    with tracing.after_each_op(double_sines):
+        tf.cos(1.0)
+        assert "Cos" in seen
+        assert tf.function(tf.sin)(tf.constant(np.pi / 2)) == 2
+
+
+def test_the_outermost_layer_and_its_arguments_are_found():
+    found = []
+    inner = keras.layers.Lambda(
+        lambda x: (found.append(callers.outermost_layer_call()), x)[1], (1,)
+    )
+    model, given = keras.Sequential([keras.Input((1,)), inner]), tf.ones((3, 1))
+    model(given)
+    assert found[-1][0] is model and found[-1][1][0][0] is given
+    assert callers.outermost_layer_call() is None
 
 
 def test_the_owner_of_a_captured_vocabulary_is_found():

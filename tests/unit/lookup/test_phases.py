@@ -14,7 +14,6 @@ from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.kernels.rules import Sgd
 from keras_sharded_emb.lookup import phases
 from keras_sharded_emb.lookup.interception import Lookup
-from keras_sharded_emb.tables.addresses import Creation
 from keras_sharded_emb.tables.build import build_stores
 from keras_sharded_emb.tables.updates import StepCounts, apply_gradients
 
@@ -62,7 +61,7 @@ def test_sums_and_updates_equal_numpys(kernels, ranks, is_dynamic):
     def program(job):
         store, own = make_store(job, table, is_dynamic)
         asked = as_bags(bags[job.rank], [[], *weights[job.rank]])
-        passed = phases.forward([Lookup(None, store, asked)], None, Creation(), None)
+        passed = phases.forward([Lookup(None, store, asked)], None, (), None)
         descend(job, passed, store, upstream[job.rank])
         return passed.sums[0].numpy(), own, store.read(own), job.traffic()["collectives"]
 
@@ -85,7 +84,7 @@ def test_the_worked_example_of_the_manual(kernels):
         store, own = make_store(job, np.arange(10, 70, 10, np.float32)[:, None])
         lookups = [Lookup(None, store, as_bags(bags[job.rank]))]
         asked = phases.route(lookups).asked[0]
-        passed = phases.forward(lookups, None, Creation(), None)
+        passed = phases.forward(lookups, None, (), None)
         count = len(bags[job.rank])
         job.batch_fraction.assign(count / 5)
         descend(job, passed, store, np.full((count, 1), 1 / count))
@@ -104,7 +103,7 @@ def test_every_rank_raises_for_one_ranks_bad_id():
     def program(job):
         store, _ = make_store(job, np.zeros((ROWS, WIDTH), np.float32))
         asked = as_bags([[ROWS if job.rank == 3 else 0]])
-        phases.forward([Lookup("clicks", store, asked)], None, Creation(), None)
+        phases.forward([Lookup("clicks", store, asked)], None, (), None)
 
     for error in on_threads(5, program):
         assert 'feature "clicks" asked for id 101 (on rank 3)' in str(error)
@@ -130,7 +129,7 @@ def test_200_features_on_64_ranks_equal_numpys():
 
     def program(job):
         stores, lookups = many_features(job, tables, list(map(as_bags, ids[job.rank])))
-        passed = phases.forward(lookups, None, Creation(), None)
+        passed = phases.forward(lookups, None, (), None)
         terms = phases.backward(passed, dict(stores), passed.sums)
         apply_gradients(terms, dict.fromkeys(terms, tf.constant(0.01)), FIRST_STEP, {})
         return passed.sums, [(own, store.read(own)) for store, own in stores]
@@ -157,7 +156,7 @@ def test_a_trace_does_not_grow_with_the_ranks():
         stores, lookups = many_features(Job(0, ranks, transport=wire), tables, [as_bags([])] * 200)
 
         def step():
-            passed = phases.forward(lookups, None, Creation(), None)
+            passed = phases.forward(lookups, None, (), None)
             terms = phases.backward(passed, dict(stores), passed.sums)
             apply_gradients(terms, dict.fromkeys(terms, tf.constant(1.0)), FIRST_STEP, {})
 

@@ -1,6 +1,7 @@
 """Joining requests never changes an answer. A NumPy function stands in for the export."""
 
 import asyncio
+import dataclasses
 import json
 import time
 import types
@@ -18,11 +19,11 @@ from keras_sharded_emb.server.version import ModelVersion
 from keras_sharded_emb.serving.errors import StoreError, VersionGoneError
 
 
-def export_of(function, output_shape=(None,), padding=None, created=1.0):
+def export_of(function, padding=None, created=1.0, obstacle=None):
     inputs = [Field("x", "dense", "int64", [None, None], "x", [], is_id=True, padding=padding)]
-    outputs = [Field("y", "dense", "float32", list(output_shape), "y", [])]
+    outputs = [Field("y", "dense", "float32", [None], "y", [])]
     return types.SimpleNamespace(
-        description=Description("id", False, inputs, 0, outputs, 0, []),
+        description=Description("id", False, inputs, 0, outputs, 0, [], [], obstacle),
         run_flat=lambda arrays: {"y": np.asarray(function(arrays["x"]), np.float32)},
         created=created,
     )
@@ -69,29 +70,24 @@ def test_requests_are_joined_as_far_as_shapes_and_limits_allow(padding, settings
     assert serve(export_of(total, padding=padding), UNEVEN, **settings) == (answers, sizes)
 
 
-@pytest.mark.parametrize(
-    ("function", "shape"),
-    [
-        (lambda x: x.sum(), ()),
-        (lambda x: x.sum(axis=0), (None,)),
-        (lambda x: np.sort(total(x))[::-1], (None,)),
-        (lambda x: x @ x.T, (None, None)),
-        (lambda x: total(x) - total(x).mean(), (None,)),
-        (lambda x: x.mean(axis=1), (None,)),
-    ],
-    ids=["scalar", "other axis", "reordered", "pairs", "batch mean", "longest bag"],
-)
-def test_a_model_that_mixes_examples_answers_each_request_as_if_alone(function, shape):
-    alone = [np.float32(function(np.array(rows))).tolist() for rows in UNEVEN]
-    assert serve(export_of(function, shape, padding=0), UNEVEN)[0] == alone
+def test_an_export_that_may_mix_examples_is_not_batched():
+    export = export_of(lambda x: total(x) - total(x).mean(), padding=0, obstacle="it takes a mean")
+    assert serve(export, UNEVEN) == ([[0], [0], [-2, 2], [0]], [1, 1, 2, 1])
 
 
-def test_copies_of_one_request_do_not_end_the_trial():
-    version = ModelVersion(export_of(lambda x: total(x) - total(x).mean()), 1, 1000)
-    for _ in range(20):
-        version.answer([read(version, [[1]])] * 20)
-    answers = version.answer([read(version, [[1]]), read(version, [[5]])])
-    assert [answer["y"].tolist() for answer in answers] == [[0], [0]]
+def test_padded_rows_are_joined_only_with_equally_long_ones():
+    def longest(arrays):
+        lengths = arrays["x_row_lengths"]
+        return {"y": np.full(len(lengths), lengths.max(), np.float32)}
+
+    field = Field("x", "ragged", "int64", [None, None], "x_values", ["x_row_lengths"])
+    export = export_of(None)
+    inputs = [dataclasses.replace(field, is_padded_to_longest=True)]
+    export.description = dataclasses.replace(export.description, inputs=inputs)
+    export.run_flat = longest
+    flat = {"x_values": [1, 2, 3], "x_row_lengths": [1, 2]}
+    answers = [[2], [1], [2, 2], [1], [2, 2], [2, 2]]
+    assert serve(export, [*UNEVEN, flat, flat]) == (answers, [3, 2, 4])
 
 
 @pytest.mark.parametrize("error", [ValueError, MemoryError, StoreError, RuntimeError])

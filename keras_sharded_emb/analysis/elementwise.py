@@ -1,0 +1,210 @@
+"""Rules for ops that work entry by entry, and the arithmetic of counts, sums and means."""
+
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.analysis.constants import constant, number_in, sizes_in
+from keras_sharded_emb.analysis.values import (
+    SAME,
+    Batched,
+    Count,
+    Mean,
+    Positions,
+    Result,
+    Same,
+    Shape,
+    Slices,
+    SplitCount,
+    Splits,
+    Sum,
+    Value,
+    is_same,
+    mixed,
+    scaled_count,
+)
+
+
+def elementwise(op: tf.Operation, inputs: list[Value]) -> Result:
+    """Follows an op whose inputs are broadcast against each other."""
+    return broadcast(op, list(op.inputs), inputs)
+
+
+def broadcast(op: tf.Operation, tensors: list[tf.Tensor], inputs: list[Value]) -> Result:
+    pairs = list(zip(tensors, inputs, strict=True))
+    rows = [(tensor, value) for tensor, value in pairs if isinstance(value, Batched)]
+    shared = [tensor for tensor, value in pairs if is_same(value)]
+    if not rows or len(rows) + len(shared) < len(pairs):
+        return None
+    if len(pairs) == 1:
+        return inputs[0]
+    if any(tensor.shape.rank is None for tensor in tensors):
+        return None
+    # Broadcasting aligns the last axes.
+    places = {value.axis - tensor.shape.rank for tensor, value in rows}
+    if len(places) > 1:
+        return mixed(op)
+    (place,) = places
+    if any(tensor.shape.rank >= -place and tensor.shape[place] != 1 for tensor in shared):
+        return None
+    counts = [value.count for _, value in rows]
+    count = min(counts, key=lambda each: (each.per_example is None, not each.is_even))
+    return Batched(max(tensor.shape.rank for tensor in tensors) + place, count)
+
+
+def identity(op: tf.Operation, inputs: list[Value]) -> Result:
+    return inputs[0]
+
+
+def cast(op: tf.Operation, inputs: list[Value]) -> Result:
+    (value,), before, after = inputs, op.inputs[0].dtype, op.outputs[0].dtype
+    if isinstance(value, Batched) or is_same(value):
+        return value if before.is_integer and after.is_integer else _without_numbers(value)
+    keeps_values = after.is_floating or (before.is_integer and after in (tf.int32, tf.int64))
+    is_whole = isinstance(value, Count) and value.per_example is not None
+    return value if keeps_values or (is_whole and after in (tf.int32, tf.int64)) else None
+
+
+def bitcast(op: tf.Operation, inputs: list[Value]) -> Result:
+    is_alike = op.inputs[0].dtype.size == op.outputs[0].dtype.size
+    return inputs[0] if isinstance(inputs[0], Batched) and is_alike else None
+
+
+def negate(op: tf.Operation, inputs: list[Value]) -> Result:
+    return inputs[0] if isinstance(inputs[0], Batched | Sum | Mean | Slices) else None
+
+
+def add(op: tf.Operation, inputs: list[Value]) -> Result:
+    if any(isinstance(value, Batched) for value in inputs):
+        return elementwise(op, inputs)
+    return combined(op, list(op.inputs), inputs)
+
+
+def subtract(op: tf.Operation, inputs: list[Value]) -> Result:
+    first, second = inputs
+    if isinstance(first, SplitCount) and number_in(op.inputs[1], second) == 1:
+        return first.rows
+    if isinstance(first, Splits) and first.part == "ends":
+        is_lengths = second == Splits(first.rows, first.values, "starts")
+        return Batched(0, first.rows) if is_lengths else None
+    return add(op, inputs)
+
+
+def combined(op: tf.Operation, tensors: list[tf.Tensor], inputs: list[Value]) -> Result:
+    """Follows an op that adds up tensors without a batch axis, or puts them side by side."""
+    terms = [x for tensor, x in zip(tensors, inputs, strict=True) if not _is_zero(tensor, x)]
+    if all(isinstance(term, Sum | Count) for term in terms):
+        return next((term for term in terms if isinstance(term, Sum)), Sum(op))
+    if all(isinstance(term, Mean) or is_same(term) for term in terms):
+        return next(term for term in terms if isinstance(term, Mean))
+    return None
+
+
+def multiply(op: tf.Operation, inputs: list[Value]) -> Result:
+    if any(isinstance(value, Batched) for value in inputs):
+        return elementwise(op, inputs)
+    if any(isinstance(value, Shape) and not is_same(value) for value in inputs):
+        return _multiply_sizes(op, inputs)
+    for place in (0, 1):
+        value, factor, tensor = inputs[place], inputs[1 - place], op.inputs[1 - place]
+        if isinstance(value, Mean) and isinstance(factor, Count) and factor.is_even:
+            return Sum(value.op)
+        if is_same(factor):
+            return _scaled(op, value, tensor, number_in(tensor, factor))
+    return None
+
+
+def divide(op: tf.Operation, inputs: list[Value]) -> Result:
+    above, below = inputs
+    if isinstance(above, Batched) or isinstance(below, Batched):
+        return elementwise(op, inputs)
+    if not op.outputs[0].dtype.is_floating:
+        return None
+    if is_same(below):
+        return _scaled(op, above, op.inputs[1], None)
+    if not (isinstance(below, Count) and below.is_even):
+        return None
+    if isinstance(above, Count):
+        return SAME if above.is_even else Mean(op)
+    return Mean(above.op) if isinstance(above, Sum) else None
+
+
+def floor_divide(op: tf.Operation, inputs: list[Value]) -> Result:
+    count, divisor = inputs[0], number_in(op.inputs[1], inputs[1])
+    if not isinstance(count, Count):
+        return elementwise(op, inputs)
+    if count.per_example and divisor and divisor > 0 and count.per_example % divisor == 0:
+        return Count(count.per_example // divisor)
+    return None
+
+
+def maximum(op: tf.Operation, inputs: list[Value]) -> Result:
+    """Also follows the maximum of two shapes, by which Keras broadcasts some tensors."""
+    if not any(isinstance(value, Shape | Count) and not is_same(value) for value in inputs):
+        return elementwise(op, inputs)
+    if all(isinstance(value, Count) for value in inputs):
+        return inputs[0] if inputs[0] == inputs[1] else None
+    first, second = map(sizes_in, op.inputs, inputs)
+    if first is None or second is None or len(first) != len(second):
+        return None
+    pairs = list(zip(first, second, strict=True))
+    if any(one != other for one, other in pairs):
+        return None
+    return Shape(tuple(SAME if isinstance(size, Same) else size for size in first))
+
+
+def select_by_row(op: tf.Operation, inputs: list[Value]) -> Result:
+    """Follows the older `Select`, in which a vector of conditions goes along the first axis."""
+    if op.inputs[0].shape.rank != 1:
+        return elementwise(op, inputs)
+    is_by_row = all(isinstance(value, Batched) and value.axis == 0 for value in inputs)
+    return inputs[1] if is_by_row else None
+
+
+def bias_add(op: tf.Operation, inputs: list[Value]) -> Result:
+    if op.get_attr("data_format") == b"NHWC":
+        return elementwise(op, inputs)
+    features, bias = inputs
+    is_apart = isinstance(features, Batched) and features.axis != 1 and is_same(bias)
+    return features if is_apart else None
+
+
+def look_up_keys(op: tf.Operation, inputs: list[Value]) -> Result:
+    """Follows a lookup in a hash table, such as a vocabulary."""
+    _, keys, default = inputs
+    return keys if isinstance(keys, Batched) and is_same(default) else None
+
+
+def _scaled(op: tf.Operation, value: Value, factor: tf.Tensor, number: int | None) -> Result:
+    is_scalar = factor.shape.rank == 0
+    if isinstance(value, Count):
+        return scaled_count(value, number, op) if is_scalar else Sum(op)
+    if isinstance(value, Slices):
+        return value if is_scalar else None
+    return value if isinstance(value, Sum | Mean) else None
+
+
+def _multiply_sizes(op: tf.Operation, inputs: list[Value]) -> Result:
+    first, second = map(sizes_in, op.inputs, inputs)
+    if first is None or second is None or len(first) != len(second):
+        return None
+    sizes: list[Value] = []
+    for pair in zip(first, second, strict=True):
+        size, factor = pair if isinstance(pair[1], Same) else pair[::-1]
+        if not (isinstance(factor, Same) and isinstance(size, Same | Count)):
+            return None
+        sizes.append(scaled_count(size, factor.number, op) if isinstance(size, Count) else SAME)
+    return Shape(tuple(sizes))
+
+
+def _without_numbers(value: Value) -> Value:
+    return SAME if is_same(value) else value
+
+
+def _is_zero(tensor: tf.Tensor, value: Value) -> bool:
+    known = constant(tensor) if isinstance(value, Same) else None
+    return known is not None and not np.any(known)
+
+
+def as_batched(value: Value) -> Value:
+    """Returns positions as the plain values of their examples."""
+    return value.rows if isinstance(value, Positions) else value

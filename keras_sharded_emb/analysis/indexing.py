@@ -1,0 +1,253 @@
+"""Rules for ops that pick entries or scatter them, also of ragged and sparse tensors and lists."""
+
+from types import EllipsisType
+
+import tensorflow as tf
+
+from keras_sharded_emb.analysis import shapes
+from keras_sharded_emb.analysis.constants import axes_in, constant, numbers_of, sizes_in
+from keras_sharded_emb.analysis.elementwise import as_batched
+from keras_sharded_emb.analysis.values import (
+    SAME,
+    Batched,
+    Mean,
+    Positions,
+    Result,
+    Shape,
+    Slices,
+    Splits,
+    Sum,
+    Value,
+    all_same,
+    is_same,
+    mixed,
+    varying_count,
+)
+
+# What Python wrote between the brackets. NotImplemented stands for a bound that is not known.
+Index = list[slice | int | EllipsisType | None]
+WHOLE = (slice(None, None, 1), slice(0, None, 1))
+
+
+def strided_slice(op: tf.Operation, inputs: list[Value]) -> Result:
+    value, index = inputs[0], _index_of(op, inputs)
+    if index is None:
+        return SAME if all_same(inputs) else None
+    if isinstance(value, Shape) and "NotImplemented" not in repr(index):
+        return shapes.picked(value, tuple(index))
+    if isinstance(value, Splits) and value.part == "all":
+        for part, bounds in (("starts", slice(None, -1, 1)), ("ends", slice(1, None, 1))):
+            if index == [bounds]:
+                return Splits(value.rows, value.values, part)
+    rows, rank = as_batched(value), op.inputs[0].shape.rank
+    if not isinstance(rows, Batched) or rank is None:
+        return SAME if is_same(value) else None
+    index = _with_every_axis(index, rank)
+    # The place of each of the input's axes in the index.
+    places = [place for place, entry in enumerate(index) if entry is not None]
+    if index[places[rows.axis]] not in WHOLE:
+        return mixed(op)
+    before = index[: places[rows.axis]]
+    after = Batched(sum(entry is None or isinstance(entry, slice) for entry in before), rows.count)
+    if not isinstance(value, Positions):
+        return after
+    if not value.is_column or index[places[-1]] == 0:
+        return Positions(after, value.into)
+    last = index[places[-1]]
+    return after if isinstance(last, int) and last > 0 else None
+
+
+def gather(op: tf.Operation, inputs: list[Value]) -> Result:
+    """Follows `GatherV2`, and `ResourceGather`, which has no axis."""
+    params, indices = inputs[:2]
+    if isinstance(params, Shape) and not is_same(params):
+        return shapes.gathered_sizes(op, params)
+    index_rank, batch_dims = op.inputs[1].shape.rank, op.get_attr("batch_dims")
+    axes = [batch_dims]
+    if op.type == "GatherV2":
+        axes = axes_in(op.inputs[2], op.inputs[0].shape.rank) or []
+    if not axes or index_rank is None or batch_dims < 0:
+        return None
+    (axis,) = axes
+    if is_same(params):
+        if not isinstance(indices, Batched) or indices.axis < batch_dims:
+            return None
+        return Batched(axis + indices.axis - batch_dims, indices.count)
+    if not isinstance(params, Batched):
+        return None
+    if params.axis < batch_dims:
+        return params if isinstance(indices, Batched) and indices.axis == params.axis else None
+    if params.axis == axis:
+        if _points_into(indices, params) and not batch_dims:
+            assert isinstance(indices, Positions)
+            return (
+                None if indices.is_column else Batched(axis + indices.rows.axis, indices.rows.count)
+            )
+        return None if isinstance(indices, Positions) else mixed(op)
+    if not is_same(indices):
+        return mixed(op) if isinstance(indices, Batched) else None
+    shift = index_rank - batch_dims - 1 if params.axis > axis else 0
+    return Batched(params.axis + shift, params.count)
+
+
+def gather_nd(op: tf.Operation, inputs: list[Value]) -> Result:
+    params, indices = inputs
+    rank = op.inputs[1].shape.rank
+    if is_same(params):
+        return (
+            indices if isinstance(indices, Batched) and rank and indices.axis < rank - 1 else None
+        )
+    if not (isinstance(params, Batched) and params.axis == 0 and _points_into(indices, params)):
+        return None
+    assert isinstance(indices, Positions)
+    return indices.rows if _has_first_column(op.inputs[1], indices) else None
+
+
+def scatter_nd(op: tf.Operation, inputs: list[Value]) -> Result:
+    indices, updates, sizes = inputs
+    if not isinstance(updates, Batched) or updates.axis != 0:
+        return None
+    if is_same(sizes):
+        is_listed = isinstance(indices, Batched) and indices.axis == 0
+        return Sum(op) if is_listed and (op.inputs[0].shape.rank or 0) > 1 else None
+    return _scattered(op.inputs[0], indices, shapes.filled(op.inputs[2], sizes))
+
+
+def sparse_to_dense(op: tf.Operation, inputs: list[Value]) -> Result:
+    indices, sizes, values, default = inputs
+    if not (is_same(default) and (isinstance(values, Batched) or op.inputs[2].shape.rank == 0)):
+        return None
+    is_apart = isinstance(values, Batched) or is_same(values)
+    return _scattered(
+        op.inputs[0], indices, shapes.filled(op.inputs[1], sizes) if is_apart else None
+    )
+
+
+def sparse_product(op: tf.Operation, inputs: list[Value]) -> Result:
+    """Follows a sparse matrix times a dense one."""
+    indices, values, sizes, dense = inputs
+    if op.get_attr("adjoint_a") or not (isinstance(values, Batched) and is_same(dense)):
+        return None
+    return _scattered(op.inputs[0], indices, shapes.filled(op.inputs[2], sizes))
+
+
+def unsorted_segments(op: tf.Operation, inputs: list[Value]) -> Result:
+    data, ids, count = inputs
+    is_sum, rank = op.type == "UnsortedSegmentSum", op.inputs[1].shape.rank
+    if is_sum and isinstance(data, Slices) and isinstance(ids, Slices) and is_same(count):
+        return Mean(op)
+    if not isinstance(data, Batched) or rank is None:
+        return None
+    if is_same(ids) and is_same(count):
+        return Batched(data.axis - rank + 1, data.count) if data.axis >= rank else None
+    if isinstance(ids, Positions):
+        is_apart = not ids.is_column and ids.rows.axis == data.axis and count == ids.into
+        return Batched(0, ids.into) if is_apart else None
+    is_alike = isinstance(ids, Batched) and ids.axis == data.axis
+    return Sum(op) if is_sum and is_alike and is_same(count) else None
+
+
+def bincount(op: tf.Operation, inputs: list[Value]) -> Result:
+    """Follows `DenseBincount`, which counts each row of a matrix by itself."""
+    values, count, weights = inputs
+    is_matrix = isinstance(values, Batched) and values.axis == 0 and op.inputs[0].shape.rank == 2
+    has_own_weights = weights == values or op.inputs[2].shape.num_elements() == 0
+    return values if is_matrix and is_same(count) and has_own_weights else None
+
+
+def where(op: tf.Operation, inputs: list[Value]) -> Result:
+    (condition,) = inputs
+    if not isinstance(condition, Batched) or condition.axis != 0:
+        return None
+    return Positions(Batched(0, varying_count(op.outputs[0])), condition.count, True)
+
+
+def ragged_to_dense(op: tf.Operation, inputs: list[Value]) -> Result:
+    """Follows padding to fixed lengths. The longest row of a part is not that of the batch."""
+    _, values, default, *splits = inputs
+    sizes = constant(op.inputs[0])
+    is_by_splits = set(op.get_attr("row_partition_types")) == {b"ROW_SPLITS"}
+    if sizes is None or sizes.ndim != 1 or sizes[0] != -1 or not is_by_splits:
+        return None
+    if (sizes[1 : len(splits) + 1] < 0).any() or not all(isinstance(x, Splits) for x in splits):
+        return None
+    assert isinstance(splits[0], Splits)
+    is_apart = isinstance(values, Batched) and values.axis == 0 and is_same(default)
+    return Batched(0, splits[0].rows) if is_apart else None
+
+
+# A list of tensors, such as a recurrent layer's, has the value that its stacked items would have.
+
+
+def new_list(op: tf.Operation, inputs: list[Value]) -> Result:
+    return SAME if is_same(inputs[1]) else None
+
+
+def list_from_tensor(op: tf.Operation, inputs: list[Value]) -> Result:
+    value = inputs[0]
+    return value if is_same(value) or (isinstance(value, Batched) and value.axis > 0) else None
+
+
+def stack_list(op: tf.Operation, inputs: list[Value]) -> Result:
+    # A list without items would be zeros of the shape in the second input.
+    return inputs[0] if isinstance(inputs[0], Batched) else None
+
+
+def list_item(op: tf.Operation, inputs: list[Value]) -> Result:
+    items, place, _ = inputs
+    is_apart = isinstance(items, Batched) and is_same(place)
+    return Batched(items.axis - 1, items.count) if isinstance(items, Batched) and is_apart else None
+
+
+def set_list_item(op: tf.Operation, inputs: list[Value]) -> Result:
+    """Follows `TensorListSetItem` and `TensorListPushBack`."""
+    items, *place, item = inputs
+    if not (isinstance(item, Batched) and all_same(place)):
+        return None
+    stacked = Batched(item.axis + 1, item.count)
+    return stacked if is_same(items) or items == stacked else None
+
+
+def _index_of(op: tf.Operation, inputs: list[Value]) -> Index | None:
+    bounds = list(map(sizes_in, op.inputs[1:], inputs[1:]))
+    if not all_same(inputs[1:]) or any(each is None for each in bounds):
+        return None
+
+    def has(mask: str, place: int) -> bool:
+        return bool(op.get_attr(f"{mask}_mask") >> place & 1)
+
+    index: Index = []
+    for place, sizes in enumerate(zip(*filter(None, bounds), strict=True)):
+        start, stop, step = (NotImplemented if x is None else x for x in numbers_of(sizes))
+        if has("ellipsis", place):
+            index.append(...)
+        elif has("new_axis", place):
+            index.append(None)
+        elif has("shrink_axis", place):
+            index.append(start)
+        else:
+            first = None if has("begin", place) else start
+            index.append(slice(first, None if has("end", place) else stop, step))
+    return index
+
+
+def _with_every_axis(index: Index, rank: int) -> Index:
+    index = index if ... in index else [*index, ...]
+    place, named = index.index(...), sum(x is not None and x is not ... for x in index)
+    return [*index[:place], *[WHOLE[0]] * (rank - named), *index[place + 1 :]]
+
+
+def _points_into(indices: Value, rows: Batched) -> bool:
+    return isinstance(indices, Positions) and indices.into == rows.count
+
+
+def _has_first_column(tensor: tf.Tensor, indices: Positions) -> bool:
+    is_matrix = (tensor.shape.rank or 0) > indices.rows.axis + 1
+    return is_matrix and (indices.is_column or tensor.shape[-1] == 1)
+
+
+def _scattered(tensor: tf.Tensor, indices: Value, target: Batched | None) -> Result:
+    if target is None or target.axis != 0 or not _points_into(indices, target):
+        return None
+    assert isinstance(indices, Positions)
+    return target if indices.rows.axis == 0 and _has_first_column(tensor, indices) else None

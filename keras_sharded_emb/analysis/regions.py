@@ -1,0 +1,108 @@
+"""Parts of a trace that are ours, and declare what they do in place of being followed op by op."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from keras_sharded_emb.analysis.values import (
+    SAME,
+    Batched,
+    Coupled,
+    Positions,
+    Shape,
+    Splits,
+    Value,
+    all_same,
+    is_same,
+    unfollowed,
+)
+from keras_sharded_emb.internals.graphs import current_graph, notes_on, op_count
+
+Made = TypeVar("Made")
+# Takes the region's last op, and a value for each of its inputs.
+RegionRule = Callable[[tf.Operation, list[Value]], Value | list[Value]]
+
+
+@dataclass
+class Region:
+    """The ops of a graph from number `start` up to `end`, which is None until they are made.
+
+    Attributes:
+        rule: Gives one value for all outputs, or one for each.
+        acts: Whether it changes the model, so that a `Coupled` result matters even if unused.
+    """
+
+    start: int
+    rule: RegionRule
+    inputs: list[Any]
+    acts: bool
+    end: int | None = None
+    outputs: list[Any] = field(default_factory=list)
+
+
+def regions_in(graph: tf.Graph) -> list[Region]:
+    """Returns them in the order in which they began."""
+    return notes_on(graph, "regions")
+
+
+def declared(rule: RegionRule, inputs: Any, make: Callable[[], Made], acts: bool = False) -> Made:
+    """Returns `make()`, and tells the analysis how its results follow from `inputs`.
+
+    Both may be nested, and hold ragged or sparse tensors. Anything but a tensor counts as `Same`.
+    """
+    graph = current_graph()
+    if graph is None:
+        return make()
+    region = Region(op_count(graph), rule, tf.nest.flatten(inputs), acts)
+    regions_in(graph).append(region)
+    try:
+        made = make()
+        region.outputs = tf.nest.flatten(made)
+    finally:
+        # Its last op carries the caller's traceback, also if it made no other.
+        tf.no_op("declared")
+        region.end = op_count(graph)
+    return made
+
+
+def declare_coupling(tensor: tf.Tensor, reason: str) -> None:
+    """Tells the analysis that the trace couples examples through `tensor`."""
+    declared(lambda *_: Coupled(tensor.op, reason=reason), [], lambda: None, acts=True)
+
+
+def same_result(op: tf.Operation, inputs: list[Value]) -> Value:
+    """The rule for a result that the ranks have joined."""
+    return SAME
+
+
+def by_example(op: tf.Operation, inputs: list[Value]) -> Value:
+    """The rule for results that have each example at the place that it has in the inputs."""
+    if all_same(inputs):
+        return SAME
+    batched = [value for value in inputs if not is_same(value)]
+    is_apart = all(isinstance(value, Batched) and value.axis == 0 for value in batched)
+    return batched[0] if is_apart else unfollowed(op, inputs)
+
+
+def as_one_value(tensor: Any, value_of: Callable[[tf.Tensor], Value]) -> Value:
+    """Returns the value of a dense, ragged or sparse tensor as a whole."""
+    if isinstance(tensor, tf.RaggedTensor):
+        splits, values = value_of(tensor.row_splits), as_one_value(tensor.values, value_of)
+        if isinstance(splits, Splits) and isinstance(values, Batched) and values.axis == 0:
+            return Batched(0, splits.rows)
+        parts = [splits, values]
+    elif isinstance(tensor, tf.SparseTensor):
+        parts = list(map(value_of, (tensor.indices, tensor.values, tensor.dense_shape)))
+        indices, values, sizes = parts
+        is_listed = isinstance(indices, Positions) and isinstance(values, Batched)
+        if is_listed and isinstance(sizes, Shape) and isinstance(indices, Positions):
+            return Batched(0, indices.into)
+    elif isinstance(tensor, tf.IndexedSlices):
+        values = value_of(tensor.values)
+        return values if values == value_of(tensor.indices) else unfollowed(tensor.op, [values])
+    else:
+        return value_of(tensor) if tf.is_symbolic_tensor(tensor) else SAME
+    first = tf.nest.flatten(tensor, expand_composites=True)[0]
+    return SAME if all_same(parts) else unfollowed(first.op, parts)

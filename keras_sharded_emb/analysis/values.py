@@ -1,0 +1,199 @@
+"""What the analysis can know of a tensor.
+
+Think of a batch that is cut into parts, with the trace run on each part. Each class says how the
+parts' tensors give the tensor of the whole batch.
+"""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import tensorflow as tf
+
+
+@dataclass(frozen=True)
+class Same:
+    """Every part has the whole batch's value. `number` is that of an integer, if known."""
+
+    number: int | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Count:
+    """A scalar that grows with the batch, such as its size. The parts' counts add up.
+
+    Attributes:
+        per_example: How much each example adds, if that is a known whole number.
+        is_even: Whether each example adds as much as any other.
+        origin: Tells two counts apart where `per_example` cannot.
+    """
+
+    per_example: int | None = 1
+    is_even: bool = True
+    origin: str | None = None
+
+
+@dataclass(frozen=True)
+class Batched:
+    """The parts join along `axis`, whose length is `count`."""
+
+    axis: int = 0
+    count: Count = Count()
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The parts add up. `op` took the sum."""
+
+    op: tf.Operation = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Mean:
+    """The parts' mean, weighted by their numbers of examples, is the whole. `op` took the mean."""
+
+    op: tf.Operation = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Slices:
+    """A part of a sparse gradient, which may be scaled and given to the optimizer."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A short vector of integers, with what is known of each."""
+
+    sizes: tuple["Value", ...]
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Laid out as `rows`, but with numbers that point along a batch axis of length `into`.
+
+    Attributes:
+        is_column: Only the first column points there, as in the indices of a sparse tensor.
+    """
+
+    rows: Batched
+    into: Count
+    is_column: bool = False
+
+
+@dataclass(frozen=True)
+class Splits:
+    """A ragged tensor's row splits, or with `part` all of them but the last or the first."""
+
+    rows: Count
+    values: Count
+    part: str = "all"
+
+
+@dataclass(frozen=True)
+class SplitCount:
+    """The number of row splits, which is one more than `rows`."""
+
+    rows: Count
+
+
+class Evidence(enum.IntEnum):
+    """How much is known against a tensor. Of several inputs, the last in this order decides."""
+
+    # The analysis cannot follow the op.
+    UNKNOWN = 0
+    # It is made from one part's examples as a whole, as their maximum is.
+    SUMMARY = 1
+    # An example's value depends on other examples.
+    MIXED = 2
+
+
+@dataclass(frozen=True)
+class Coupled:
+    """The parts are not known to give the whole, because of `op`.
+
+    Attributes:
+        reason: Says what happened, where the op's type would not.
+    """
+
+    op: tf.Operation = field(compare=False)
+    evidence: Evidence = Evidence.UNKNOWN
+    reason: str | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Handle:
+    """A variable or a hash table. `key` is the `id` of its handle outside any trace."""
+
+    key: int
+
+
+@dataclass(frozen=True)
+class Accumulated:
+    """The value that a variable had on every rank, plus `change`."""
+
+    key: int
+    change: "Sum | Coupled | None" = None
+
+
+Value = (
+    Same
+    | Count
+    | Batched
+    | Sum
+    | Mean
+    | Slices
+    | Shape
+    | Positions
+    | Splits
+    | SplitCount
+    | Coupled
+    | Handle
+    | Accumulated
+)
+# What a rule gives: a value for all of the op's outputs, or None if it cannot follow the op.
+Result = Value | None
+
+SAME, EXAMPLES = Same(), Count()
+
+
+def is_same(value: Value) -> bool:
+    if isinstance(value, Shape):
+        return all(map(is_same, value.sizes))
+    return isinstance(value, Same | Handle)
+
+
+def all_same(values: list[Value]) -> bool:
+    return all(map(is_same, values))
+
+
+def varying_count(tensor: tf.Tensor) -> Count:
+    """Returns a new count to which each example adds a number of its own."""
+    return Count(None, False, f"{id(tensor.graph)}/{tensor.name}")
+
+
+def scaled_count(count: Count, factor: int | None, op: tf.Operation) -> Count:
+    """Returns `count` times a factor that is the same for all parts, and may be unknown."""
+    if factor == 1:
+        return count
+    if count.per_example is not None and factor is not None and factor > 0:
+        return Count(count.per_example * factor)
+    return Count(None, count.is_even, f"{id(op.graph)}/{op.name}")
+
+
+def mixed(op: tf.Operation) -> Coupled:
+    return Coupled(op, Evidence.MIXED)
+
+
+def unfollowed(op: tf.Operation, inputs: Sequence[Value]) -> Coupled:
+    """Returns the value of an op that no rule can follow, with the earliest cause."""
+    causes = [value for value in inputs if isinstance(value, Coupled)]
+    causes += [Coupled(x.op, Evidence.SUMMARY) for x in inputs if isinstance(x, Sum | Mean)]
+    for value in inputs:
+        if isinstance(value, Shape):
+            causes += [size for size in value.sizes if isinstance(size, Coupled)]
+    if not causes:
+        return Coupled(op)
+    cause = max(causes, key=lambda each: each.evidence)
+    if cause.evidence == Evidence.SUMMARY and any(isinstance(x, Batched) for x in inputs):
+        return Coupled(cause.op, Evidence.MIXED, cause.reason)
+    return cause

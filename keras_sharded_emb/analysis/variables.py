@@ -1,0 +1,134 @@
+"""What a trace does to its variables, which are equal on all ranks when it begins."""
+
+import tensorflow as tf
+
+from keras_sharded_emb.analysis.values import (
+    SAME,
+    Accumulated,
+    Count,
+    Coupled,
+    Evidence,
+    Handle,
+    Mean,
+    Sum,
+    Value,
+    all_same,
+    is_same,
+    unfollowed,
+)
+
+INCREMENTS = ("AssignAddVariableOp", "AssignSubVariableOp")
+WRITES = {"AssignVariableOp", *INCREMENTS, "ResourceScatterAdd", "ResourceScatterUpdate"}
+WRITES |= {"ResourceScatterNdAdd", "ResourceScatterNdUpdate", "ResourceStridedSliceAssign"}
+
+
+class Variables:
+    """Keeps what is known of each variable that the trace has written."""
+
+    def __init__(self) -> None:
+        self._states: dict[int, Value] = {}
+        # A value that was read before the ranks joined a variable is no base for a later sum.
+        self._joins = 0
+
+    def state_of(self, handle: tf.Tensor) -> Value | None:
+        """Returns the variable's present value, or None if the trace has not written it."""
+        return self._states.get(id(handle))
+
+    def assume(self, handle: tf.Tensor, value: Value) -> None:
+        """Records what a variable holds that is not equal on all ranks."""
+        self._states[id(handle)] = value
+
+    def note_joined(self, handles: list[tf.Tensor]) -> None:
+        """Records that the ranks have made these variables equal again."""
+        self._joins += 1
+        for handle in handles:
+            self._states.pop(id(handle), None)
+
+    def snapshot(self) -> dict[int, Value]:
+        return dict(self._states)
+
+    def go_back_to(self, snapshot: dict[int, Value]) -> None:
+        self._states = dict(snapshot)
+
+    def allow_also(self, op: tf.Operation, snapshot: dict[int, Value]) -> None:
+        """Keeps what holds whether the trace took the present way, or that to `snapshot`."""
+        for key in self._states.keys() | snapshot.keys():
+            both = [self._read(Handle(key)), snapshot.get(key) or self._unwritten(Handle(key))]
+            plain = [self.plain(state) for state in both]
+            if all(isinstance(state, Accumulated) for state in both):
+                self._states[key] = max(both, key=_doubt)
+            elif both[0] != both[1]:
+                self._states[key] = SAME if all_same(plain) else unfollowed(op, plain)
+
+    def unjoined(self) -> list[Coupled]:
+        """Returns the cause for each variable that now differs between the ranks."""
+        values = [self.plain(state) for state in self._states.values()]
+        return [unfollowed(x.op, [x]) for x in values if isinstance(x, Sum | Mean | Coupled)]
+
+    def plain(self, value: Value) -> Value:
+        """Returns `value` as ops see it that do not add to a variable."""
+        if isinstance(value, Handle) and value.key in self._states:
+            state = self.plain(self._states[value.key])
+            return value if is_same(state) else state
+        if not isinstance(value, Accumulated):
+            return value
+        if isinstance(value.change, Sum):
+            return Coupled(value.change.op, Evidence.SUMMARY)
+        return value.change or SAME
+
+    def follow(self, op: tf.Operation, inputs: list[Value]) -> Value | None:
+        """Returns the value of an op that reads a variable or adds to what was read."""
+        first = inputs[0] if inputs else None
+        if op.type == "ReadVariableOp":
+            return self._read(first) if isinstance(first, Handle) else unfollowed(op, inputs)
+        if isinstance(first, Accumulated | Handle) and op.type == "Identity":
+            return first
+        if op.type not in ("Add", "AddV2", "Sub"):
+            return None
+        if op.type != "Sub" and not isinstance(first, Accumulated):
+            inputs = inputs[::-1]
+        return self._added(op, *inputs) if isinstance(inputs[0], Accumulated) else None
+
+    def write(self, op: tf.Operation, inputs: list[Value]) -> Coupled | None:
+        """Records a write. Returns its cause if the variable is not known."""
+        handle, *arguments = inputs
+        if not isinstance(handle, Handle):
+            return Coupled(op)
+        before = self._read(handle)
+        if op.type == "AssignVariableOp":
+            after = arguments[0]
+            if not (isinstance(after, Accumulated) and after.key == self._key(handle)):
+                after = self.plain(after)
+        else:
+            is_added = op.type in INCREMENTS and isinstance(before, Accumulated)
+            added = self._added(op, before, arguments[0]) if is_added else None
+            values = [self.plain(value) for value in (before, *arguments)]
+            after = added or (SAME if all_same(values) else unfollowed(op, values))
+        if not isinstance(after, Accumulated | Mean):
+            after = SAME if is_same(after) else unfollowed(op, [after])
+        self._states[handle.key] = after
+        return None
+
+    def _key(self, handle: Handle) -> int:
+        return hash((handle.key, self._joins))
+
+    def _read(self, handle: Handle) -> Value:
+        return self._states.get(handle.key) or self._unwritten(handle)
+
+    def _unwritten(self, handle: Handle) -> Accumulated:
+        return Accumulated(self._key(handle))
+
+    def _added(self, op: tf.Operation, before: Value, term: Value) -> Accumulated | None:
+        assert isinstance(before, Accumulated)
+        term = self.plain(term)
+        if isinstance(term, Count):
+            term = Sum(op)
+        if not isinstance(term, Sum | Coupled):
+            return None
+        changes = [x for x in (before.change, term) if isinstance(x, Coupled)]
+        return Accumulated(before.key, unfollowed(op, list(changes)) if changes else term)
+
+
+def _doubt(state: Value) -> int:
+    change = getattr(state, "change", None)
+    return 0 if change is None else 1 if isinstance(change, Sum) else 2

@@ -1,0 +1,299 @@
+"""The analysis itself: one pass over a trace's ops, in the order in which they were made."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from keras_sharded_emb.analysis.elementwise import as_batched
+from keras_sharded_emb.analysis.regions import Region, as_one_value, regions_in
+from keras_sharded_emb.analysis.rules import RULES, TRACK_SIZES
+from keras_sharded_emb.analysis.shapes import shape_of
+from keras_sharded_emb.analysis.values import (
+    EXAMPLES,
+    SAME,
+    Batched,
+    Count,
+    Coupled,
+    Handle,
+    Mean,
+    Positions,
+    Same,
+    Shape,
+    Splits,
+    Value,
+    all_same,
+    is_same,
+    unfollowed,
+    varying_count,
+)
+from keras_sharded_emb.analysis.variables import WRITES, Variables
+from keras_sharded_emb.internals.graphs import called_graph, has_users_gradient, op_count
+
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
+LOOPS = ("While", "StatelessWhile")
+# TensorFlow calls these stateful, but they change nothing that a model depends on.
+HARMLESS = {"Assert", "CheckNumerics", "NoOp", "PrintV2", "VariableShape", "VarIsInitializedOp"}
+HARMLESS |= {"LookupTableFindV2", "LookupTableSizeV2", "ResourceGather", "ResourceGatherNd"}
+FIXED_SIZE = "needs a batch of one fixed size"
+OWN_GRADIENT = "has a gradient function of its own"
+
+
+class BatchAnalysis:
+    """Follows the batch axis through a graph. It may be asked while the graph is being made.
+
+    Attributes:
+        couplings: What reaches a variable, an optimizer or a table without keeping examples apart.
+        variables: What the graph has done to its variables so far.
+        knows_ranks: Whether the graph has used `kse.all_gather` or `kse.global_sum`. Its author
+            is then trusted to have shifted positions in the batch by those of earlier ranks.
+    """
+
+    def __init__(self, graph: tf.Graph, has_gradients: bool = True) -> None:
+        self.has_gradients = has_gradients
+        self.couplings: list[Coupled] = []
+        self.variables = Variables()
+        self.knows_ranks = False
+        self._walk = _Walk(self, graph, None)
+
+    def add_inputs(self, batch: Iterable[Any]) -> None:
+        """Takes dense, ragged and sparse tensors whose first axis is the batch."""
+        for tensor in batch:
+            self._walk.given.update(_components(tensor, EXAMPLES))
+
+    def value_of(self, tensor: Any) -> Value:
+        """Returns what is known of a dense, ragged or sparse tensor of the graph."""
+        self.advance()
+        return as_one_value(tensor, self._walk.plain_value)
+
+    def advance(self) -> None:
+        """Follows the ops that have been made since the last call."""
+        self._walk.advance()
+
+
+class _Walk:
+    """The pass over one graph: the trace, or a function, branch or loop body inside it.
+
+    Args:
+        condition: Set if the parts need not all run this graph, or not equally often.
+
+    Attributes:
+        given: The values of its inputs, by name.
+    """
+
+    def __init__(self, analysis: BatchAnalysis, graph: Any, condition: Coupled | None) -> None:
+        self._analysis, self._graph, self._condition = analysis, graph, condition
+        self.given: dict[str, Value] = {}
+        self._values: dict[str, Value] = {}
+        self._captures: dict[str, tf.Tensor] = {}
+        self._ops_done = self._regions_done = 0
+
+    def advance(self) -> None:
+        if self._ops_done == op_count(self._graph):
+            return
+        ops, regions = self._graph.get_operations(), regions_in(self._graph)
+        while self._ops_done < len(ops):
+            region = regions[self._regions_done] if self._regions_done < len(regions) else None
+            for op in ops[self._ops_done : region.start if region else None]:
+                self._set(op.outputs, self._follow(op))
+            if region is None or region.end is None:
+                self._ops_done = region.start if region else len(ops)
+                return
+            self._follow_regions(ops, regions, region.end)
+            self._ops_done = region.end
+
+    def value(self, tensor: tf.Tensor) -> Value:
+        found = self.given.get(tensor.name) or self._values.get(tensor.name)
+        return found or self._of_source(tensor)
+
+    def plain_value(self, tensor: tf.Tensor) -> Value:
+        if tensor.graph is not self._graph:
+            return Coupled(tensor.op)
+        return self._analysis.variables.plain(self.value(tensor))
+
+    def _of_source(self, tensor: tf.Tensor) -> Value:
+        """Returns the value of a constant or a capture, which may have been made in a region."""
+        if tensor.op.type == "Const":
+            return SAME
+        if tensor.op.type == "Placeholder" and tensor.name not in self._captures:
+            self._captures = {inner.name: outer for outer, inner in self._graph.captures}
+        outer = self._captures.get(tensor.name)
+        if outer is None or tf.is_symbolic_tensor(outer):
+            return Coupled(tensor.op)
+        return Handle(id(outer)) if outer.dtype == tf.resource else SAME
+
+    def _set(self, tensors: list[Any], values: Value | list[Value] | None) -> None:
+        if values is None:
+            return
+        each = values if isinstance(values, list) else [values] * len(tensors)
+        for tensor, value in zip(tensors, each, strict=False):
+            if isinstance(tensor, tf.IndexedSlices):
+                self._set([tensor.values, tensor.indices], value)
+            elif isinstance(tensor, tf.RaggedTensor | tf.SparseTensor):
+                if isinstance(value, Batched):
+                    self._values.update(_components(tensor, value.count))
+                else:
+                    self._set(tf.nest.flatten(tensor, expand_composites=True), value)
+            elif tf.is_symbolic_tensor(tensor):
+                self._values[tensor.name] = value
+
+    def _follow_regions(self, ops: list[tf.Operation], regions: list[Region], end: int) -> None:
+        """Follows the next region, and those inside it whose inputs are not hidden by it."""
+        outer, *others = regions[self._regions_done :]
+        inside = [region for region in others if region.start < end]
+        self._regions_done += 1 + len(inside)
+        hidden = set(ops[outer.start : end]) if any(x.inputs for x in inside) else set()
+        for region in [*inside, outer]:
+            tensors = tf.nest.flatten(region.inputs, expand_composites=True)
+            if not any(tf.is_symbolic_tensor(x) and x.op in hidden for x in tensors):
+                self._follow_region(ops[(region.end or end) - 1], region)
+
+    def _follow_region(self, op: tf.Operation, region: Region) -> None:
+        result = region.rule(op, [as_one_value(x, self.plain_value) for x in region.inputs])
+        self._set(region.outputs, result)
+        if region.acts:
+            self._report(self._condition)
+            for value in result if isinstance(result, list) else [result]:
+                self._report(value if isinstance(value, Coupled) else None)
+
+    def _report(self, coupling: Coupled | None) -> None:
+        if coupling is not None:
+            self._analysis.couplings.append(coupling)
+
+    def _follow(self, op: tf.Operation) -> Value | list[Value] | None:
+        kind, variables = op.type, self._analysis.variables
+        if kind in ("Const", "Placeholder"):
+            return None
+        inputs = [self.value(tensor) for tensor in op.inputs]
+        if kind in (*CALLS, *BRANCHES, *LOOPS):
+            return self._follow_functions(op, inputs)
+        if kind in WRITES:
+            self._report(variables.write(op, inputs) or self._condition)
+            return None
+        if (state := variables.follow(op, inputs)) is not None:
+            return state
+        inputs = [variables.plain(value) for value in inputs]
+        if kind == "IdentityN":
+            is_opaque = self._analysis.has_gradients and has_users_gradient(op)
+            return Coupled(op, reason=OWN_GRADIENT) if is_opaque else inputs
+        if op.op_def.is_stateful and kind not in HARMLESS:
+            # A draw changes nothing but its own generator.
+            if "seed" not in op.node_def.attr:
+                self._report(Coupled(op))
+            return Coupled(op)
+        return self._follow_rule(op, inputs)
+
+    def _follow_rule(self, op: tf.Operation, inputs: list[Value]) -> Value | list[Value]:
+        kind = op.type
+        if kind == "Rank" or (all_same(inputs) and kind not in TRACK_SIZES):
+            return SAME
+        if kind == "ShapeN":
+            return [
+                shape_of(x, y) or unfollowed(op, [y])
+                for x, y in zip(op.inputs, inputs, strict=True)
+            ]
+        if kind == "Unpack" and isinstance(inputs[0], Shape):
+            return list(inputs[0].sizes)
+        rule, result = RULES.get(kind), None
+        if rule is not None and not any(isinstance(value, Coupled) for value in inputs):
+            result = rule(op, inputs)
+            if result is None and self._analysis.knows_ranks:
+                result = rule(op, list(map(as_batched, inputs)))
+        if result is None:
+            return SAME if all_same(inputs) else unfollowed(op, inputs)
+        if isinstance(result, Batched) and any(_has_size(x, result.axis) for x in op.outputs):
+            return Coupled(op, reason=FIXED_SIZE)
+        return result
+
+    def _follow_functions(self, op: tf.Operation, inputs: list[Value]) -> list[Value]:
+        if op.type in CALLS:
+            return self._run(op, op.get_attr("f"), inputs, self._condition)
+        if op.type in LOOPS:
+            return self._follow_loop(op, inputs)
+        condition = self._condition_of(op, inputs[0])
+        if "If" in op.type:
+            branches = [op.get_attr("then_branch"), op.get_attr("else_branch")]
+        else:
+            branches = op.get_attr("branches")
+        variables = self._analysis.variables
+        before = variables.snapshot()
+        results = self._run(op, branches[0], inputs[1:], condition)
+        for branch in branches[1:]:
+            after = variables.snapshot()
+            variables.go_back_to(before)
+            results = self._either(op, results, self._run(op, branch, inputs[1:], condition))
+            variables.allow_also(op, after)
+        return results if condition is self._condition else [condition or SAME] * len(op.outputs)
+
+    def _follow_loop(self, op: tf.Operation, state: list[Value]) -> list[Value]:
+        """Runs the body until what is known of the loop's state no longer changes."""
+        condition, variables = self._condition, self._analysis.variables
+        while True:
+            before = variables.snapshot()
+            (goes_on,) = self._run(op, op.get_attr("cond"), state, condition)
+            condition = self._condition_of(op, goes_on)
+            after = self._either(op, state, self._run(op, op.get_attr("body"), state, condition))
+            variables.allow_also(op, before)
+            if after == state and variables.snapshot() == before:
+                return state if condition is self._condition else [condition or SAME] * len(state)
+            state = after
+
+    def _condition_of(self, op: tf.Operation, value: Value) -> Coupled | None:
+        value = self._analysis.variables.plain(value)
+        return self._condition if is_same(value) else unfollowed(op, [value])
+
+    def _run(
+        self, op: tf.Operation, function: Any, inputs: list[Value], condition: Coupled | None
+    ) -> list[Value]:
+        graph = called_graph(op, function.name)
+        walk = _Walk(self._analysis, graph, condition)
+        for tensor, value in zip(graph.inputs, inputs, strict=False):
+            # A number that is known at the start of a loop need not hold later.
+            walk.given[tensor.name] = _without_numbers(value) if op.type in LOOPS else value
+        walk.advance()
+        return [walk.value(tensor) for tensor in graph.outputs]
+
+    def _either(self, op: tf.Operation, firsts: list[Value], others: list[Value]) -> list[Value]:
+        """Returns what holds for tensors that may have either of two values."""
+        results: list[Value] = []
+        for tensor, first, other in zip(op.outputs, firsts, others, strict=False):
+            if first != other:
+                first, other = map(self._analysis.variables.plain, (first, other))
+            rest = [value for value in (first, other) if not is_same(value)]
+            is_list = tensor.dtype == tf.variant
+            if first == other or not rest:
+                results.append(_without_numbers(first) if first == other else SAME)
+            elif len(rest) == 1 and isinstance(rest[0], Batched if is_list else Mean):
+                results.append(rest[0])
+            else:
+                results.append(unfollowed(op, rest))
+        return results
+
+
+def _components(tensor: Any, count: Count) -> dict[str, Value]:
+    """Returns the values, by name, of the plain tensors in one that has `count` rows."""
+    if isinstance(tensor, tf.RaggedTensor):
+        values = varying_count(tensor.row_splits)
+        return {tensor.row_splits.name: Splits(count, values), **_components(tensor.values, values)}
+    if not isinstance(tensor, tf.SparseTensor):
+        return {tensor.name: Batched(0, count)}
+    entries = Batched(0, varying_count(tensor.indices))
+    # Each part has a width of its own, unless that is fixed.
+    unknown = Coupled(tensor.dense_shape.op)
+    widths = [unknown if size is None else Same(size) for size in tensor.shape[1:]]
+    return {
+        tensor.indices.name: Positions(entries, count, True),
+        tensor.values.name: entries,
+        tensor.dense_shape.name: Shape((count, *widths)),
+    }
+
+
+def _without_numbers(value: Value) -> Value:
+    if isinstance(value, Shape):
+        return Shape(tuple(map(_without_numbers, value.sizes)))
+    return SAME if isinstance(value, Same) else value
+
+
+def _has_size(tensor: tf.Tensor, axis: int) -> bool:
+    return bool(tensor.shape.rank) and tensor.shape[axis] is not None

@@ -1,0 +1,119 @@
+"""Cutting a batch by example, sending the parts to other ranks, and joining parts again."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import tensorflow as tf
+
+from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.training.inputs.batches import other_axes, tensors_of
+
+
+def even_bounds(count: int, parts: int) -> list[int]:
+    """Returns where each of so many parts of `count` examples begins, and where the last ends."""
+    return [-(-count * part // parts) for part in range(parts + 1)]
+
+
+def cut(batch: Any, start: int, stop: int) -> Any:
+    """Returns the examples from `start` up to `stop`."""
+    return tf.nest.map_structure(lambda leaf: cut_tensor(leaf, start, stop), batch)
+
+
+def cut_tensor(tensor: Any, start: int, stop: int) -> Any:
+    if not (tf.is_tensor(tensor) and tensor.shape.rank):
+        return tensor
+    if isinstance(tensor, tf.SparseTensor):
+        sizes = [stop - start, *tensor.shape[1:]]
+        return tf.sparse.slice(tensor, [start, *[0] * (tensor.shape.rank - 1)], sizes)
+    if isinstance(tensor, tf.RaggedTensor) or tensor.dtype == tf.string:
+        return tensor[start:stop]
+    # TensorFlow takes several times as long for a slice as NumPy and a copy do.
+    return tf.constant(np.asarray(tensor)[start:stop])
+
+
+def can_join(batches: Sequence[Any]) -> bool:
+    return all(other_axes(batch) == other_axes(batches[0]) for batch in batches)
+
+
+def join(batches: Sequence[Any]) -> Any:
+    """Returns one batch with the examples of all, in their order."""
+    if not can_join(batches):
+        shapes = list(dict.fromkeys(str(other_axes(batch)) for batch in batches))
+        raise ValueError(
+            f"The ranks' batches cannot be joined, since their other axes differ: {shapes[0]} and "
+            f"{shapes[1]}. Pad every batch to one length, or give ragged tensors."
+        )
+    return batches[0] if len(batches) == 1 else tf.nest.map_structure(_join_tensors, *batches)
+
+
+def exchange(job: Job, purpose: str, like: Any, parts: Mapping[int, Any]) -> dict[int, Any]:
+    """Sends each of `parts` to its rank. Returns what has come, nested as `like`, by sender."""
+
+    def write() -> tuple[None, list[memoryview]]:
+        others = {rank: part for rank, part in parts.items() if rank != job.rank}
+        encoded = {id(part): part for part in others.values()}
+        encoded = {key: _encode(part) for key, part in encoded.items()}
+        own = [encoded[id(others[x])] if x in others else b"" for x in range(job.size)]
+        return None, [memoryview(message) for message in own]
+
+    _, messages = job.all_gather_and_send(purpose, write)
+    arrived = {rank: _decode(message, like) for rank, message in enumerate(messages) if message}
+    if job.rank in parts:
+        arrived[job.rank] = parts[job.rank]
+    return dict(sorted(arrived.items()))
+
+
+def _join_tensors(*tensors: Any) -> Any:
+    first = tensors[0]
+    if not (tf.is_tensor(first) and first.shape.rank):
+        return first
+    if isinstance(first, tf.SparseTensor):
+        return tf.sparse.concat(0, list(tensors), expand_nonconcat_dims=True)
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        common = np.result_type(*(tensor.dtype.as_numpy_dtype for tensor in tensors))
+        tensors = tuple(tf.cast(tensor, common) for tensor in tensors)
+    return tf.concat(list(tensors), 0)
+
+
+def _encode(batch: Any) -> bytes:
+    leaves = []
+    for tensor in map(_as_tensor, tensors_of(batch)):
+        if isinstance(tensor, tf.RaggedTensor):
+            kind, components = "ragged", [tensor.flat_values, *tensor.nested_row_splits]
+        elif isinstance(tensor, tf.SparseTensor):
+            kind, components = "sparse", [tensor.indices, tensor.values, tensor.dense_shape]
+        else:
+            kind, components = "dense", [tensor]
+        leaves.append([kind, list(map(_encode_tensor, components))])
+    return msgspec.msgpack.encode(leaves)
+
+
+def _decode(message: memoryview, like: Any) -> Any:
+    tensors = []
+    for kind, encoded in msgspec.msgpack.decode(message):
+        first, *others = (_decode_tensor(*each) for each in encoded)
+        if kind == "ragged":
+            first = tf.RaggedTensor.from_nested_row_splits(first, others, validate=False)
+        tensors.append(tf.SparseTensor(first, *others) if kind == "sparse" else first)
+    remaining = iter(tensors)
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else next(remaining), like)
+
+
+def _as_tensor(leaf: Any) -> Any:
+    return leaf if tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
+
+
+def _encode_tensor(tensor: tf.Tensor) -> list[Any]:
+    if tensor.dtype == tf.string:
+        data = tf.io.serialize_tensor(tensor).numpy()
+    else:
+        data = np.asarray(tensor).tobytes()
+    return [tensor.dtype.name, tensor.shape.as_list(), data]
+
+
+def _decode_tensor(dtype: str, shape: list[int], data: bytes) -> tf.Tensor:
+    if dtype == "string":
+        return tf.io.parse_tensor(data, tf.string)
+    return tf.constant(np.frombuffer(data, tf.as_dtype(dtype).as_numpy_dtype).reshape(shape))

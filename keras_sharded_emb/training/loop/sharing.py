@@ -1,0 +1,70 @@
+"""Telling whether every rank was given the same data, which is then one data set."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from keras_sharded_emb.distributed.job import Job
+from keras_sharded_emb.training.inputs.batches import count_examples, to_tensors
+from keras_sharded_emb.training.inputs.sources import BatchSource
+from keras_sharded_emb.training.resume.bookmark import fingerprint
+
+# Arrays are compared by so many examples, and only if those are equal by all, so many at a time.
+FIRST_EXAMPLES, EXAMPLES_PER_BLOCK = 64, 1 << 16
+
+
+class Sharing:
+    """Arrays are compared whole, before the first step. Any other data is compared batch by batch.
+
+    It is shared for as long as every batch has been the same on all ranks.
+
+    Attributes:
+        is_shared: Whether each batch is divided among the ranks.
+    """
+
+    def __init__(self, is_shared: bool | None) -> None:
+        """`is_shared` is None if only the batches can tell."""
+        self.is_shared, self._is_settled = bool(is_shared), is_shared is not None
+
+    def mark(self, batch: Any) -> str | None:
+        """Returns what the ranks compare in the vote before the batch's step."""
+        return None if self._is_settled else _digest([batch])
+
+    def review(self, marks: Sequence[Sequence[str | None]]) -> bool:
+        """Takes each rank's mark for some steps. Returns whether `is_shared` has changed."""
+        marks = [by_rank for by_rank in marks if any(by_rank)]
+        if self._is_settled or not marks:
+            return False
+        was_shared = self.is_shared
+        self.is_shared = all(len(set(by_rank)) == 1 for by_rank in marks)
+        self._is_settled = not self.is_shared
+        return self.is_shared != was_shared
+
+
+def find_sharing(job: Job, purpose: str, source: BatchSource) -> Sharing:
+    """Compares the ranks' arrays, if all have arrays. It is collective."""
+    in_order = source.in_order
+    if job.size == 1:
+        return Sharing(False)
+
+    def beginning() -> Any:
+        if in_order is None:
+            return None
+        first = _digest(itertools.islice(in_order(FIRST_EXAMPLES), 1))
+        return f"{source.length} batches of {source.batch_size}: {first}"
+
+    beginnings = job.all_gather_result(purpose, beginning)
+    if in_order is None or None in beginnings:
+        return Sharing(None)
+    if len(set(beginnings)) > 1:
+        return Sharing(False)
+    wholes = job.all_gather_result(purpose, lambda: _digest(in_order(EXAMPLES_PER_BLOCK)))
+    return Sharing(len(set(wholes)) == 1)
+
+
+def _digest(batches: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for batch in map(to_tensors, batches):
+        digest.update(f"{count_examples(batch)} {fingerprint(batch)}".encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,57 @@
+"""Remembering the preprocessing layers that were adapted, and then applied to data by hand.
+
+Such a layer is no part of a model, but it decides what the model's ids and numbers mean.
+"""
+
+import weakref
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_sharded_emb.internals.callers import outermost_layer_call
+from keras_sharded_emb.internals.members import all_layers
+from keras_sharded_emb.internals.patches import wrap
+from keras_sharded_emb.training.replicas import layer_state
+
+stock = keras.layers
+ADAPTABLE = (
+    *layer_state.LOOKUPS,
+    stock.Discretization,
+    stock.Normalization,
+    stock.TextVectorization,
+)
+
+# The layers whose state has not been noted since their `adapt`.
+_adapted: "weakref.WeakSet[keras.Layer]" = weakref.WeakSet()
+# For each layer that has been applied, by its name, the fingerprints of what it had learnt by then.
+_applied: dict[str, list[dict[str, Any]]] = {}
+
+
+def watch_adapted_layers() -> None:
+    def adapt(method: Any, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        result = method(layer, *args, **kwargs)
+        _adapted.add(layer)
+        return result
+
+    def call(method: Any, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        if layer in _adapted and tf.executing_eagerly() and not _is_in_model():
+            _adapted.remove(layer)
+            _applied[layer.name] = list(map(layer_state.fingerprints, all_layers(layer)))
+        return method(layer, *args, **kwargs)
+
+    for kind in ADAPTABLE:
+        wrap(kind, "adapt", adapt)
+        wrap(kind, "call", call)
+
+
+def take_applied() -> list[tuple[str, dict[str, Any]]]:
+    """Returns the name and the fingerprints of each layer that was applied since the last call."""
+    applied = [(name, facts) for name, own in _applied.items() for facts in own if facts]
+    _applied.clear()
+    return applied
+
+
+def _is_in_model() -> bool:
+    call = outermost_layer_call()
+    return call is not None and isinstance(call[0], keras.Model)
