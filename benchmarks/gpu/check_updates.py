@@ -122,6 +122,19 @@ def spoiled_rows(trial: Trial) -> None:
     same("spoiled rows", sorted(_update(trial, tables, gradients).tolist()), expected)
 
 
+def many_spoiled(trial: Trial) -> None:
+    """Spoils half the rows of more tables than one launch takes. The list must be in order."""
+    count = trial.size // 40
+    tables, gradients = [], []
+    is_spoiled = trial.random.random((40, count)) < 0.5
+    for own in is_spoiled:
+        addresses = trial.random.permutation(count)
+        values = np.where(own[addresses, None], np.nan, np.ones((count, 8)))
+        tables.append(Trained(trial, Matrix(trial, np.ones((count, 8))), "adagrad"))
+        gradients.append([Gradient(Feature(trial, addresses), values)])
+    same("spoiled rows", _update(trial, tables, gradients), np.argwhere(is_spoiled))
+
+
 def _update(trial: Trial, tables: list[Trained], gradients: list[list[Gradient]]) -> np.ndarray:
     """Returns the table and the address of each spoiled row."""
     structs = [

@@ -13,13 +13,13 @@ from keras_sharded_emb.kernels.native.build import SOURCES
 
 DRIVER = Path(__file__).parent / "cuda" / "driver.cc"
 MEMORY, THREAD = "address,undefined", "thread"
-CHECKS = ("pool", "merge", "spread", "update", "fill", "route", "index", "bad input")
+CHECKS = ("pool", "merge", "spread", "update", "spoiled", "fill", "route", "index", "bad input")
 # ThreadSanitizer is too slow for the first, and would need shadow memory for all of the second.
 RUNS = [(x, check) for x in (MEMORY, THREAD) for check in CHECKS]
 RUNS += [(MEMORY, "long bag"), (MEMORY, "far rows")]
 # Each is a wrong index in one kernel: a check that must then fail, and what that must report.
 MISTAKES = {
-    "pool": ("pool.h", "job.sums + bag *", "job.sums + (bag + 1) *", "AddressSanitizer"),
+    "pool": ("pool.h", "bags.Begin(bag + 1);", "bags.Begin(bag + 2);", "AddressSanitizer"),
     "merge": (
         "merge.h",
         "return order[start + position];",

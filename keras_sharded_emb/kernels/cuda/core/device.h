@@ -1,7 +1,8 @@
 // All that the kernels take from CUDA. host.h has the same names for a machine without it.
 //
-// A *kernel* here is a struct whose `operator()(job, thread)` does one thread's work. Threads share
-// no memory and never wait for each other, so the host can run them in any order.
+// A *kernel* here is a struct whose `operator()(thread)` does one thread's work. Threads share no
+// memory and never wait for each other, so the host can run them in any order. A launch runs one or
+// more *jobs*, each a kernel of the same type, such as one for each table.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -17,33 +18,50 @@ namespace kse::cuda {
 
 constexpr int kBlockThreads = 128;
 // Enough to fill any card. Beyond that threads loop, which spares small jobs many idle blocks.
-constexpr int64_t kMostBlocks = 16384, kMostJobs = 65535;
+constexpr int64_t kMostBlocks = 16384;
+constexpr int kMostJobs = 32;
 
 inline void Check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
 }
 
-// Asking for a number of blocks at once sets the registers. Left to itself, ptxas spills a few.
-template <typename Kernel>
-__global__ void __launch_bounds__(kBlockThreads, 5)
-    RunKernel(const __grid_constant__ Kernel kernel, int first_job) {
-  const int job = first_job + blockIdx.y;
-  const int64_t threads = kernel.Threads(job), stride = int64_t{gridDim.x} * kBlockThreads;
-  for (int64_t i = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x; i < threads; i += stride) {
-    kernel(job, i);
+// Jobs travel as a launch's argument. That needs no copy beforehand, and threads read their fields
+// from constant memory instead of holding them in registers.
+template <typename Kernel, int kRoom>
+struct Launch {
+  uint32_t first_blocks[kRoom + 1];
+  Kernel jobs[kRoom];
+};
+
+template <typename Kernel, int kRoom>
+__global__ void __launch_bounds__(kBlockThreads, Kernel::kBlocksAtOnce)
+    RunKernel(const __grid_constant__ Launch<Kernel, kRoom> launch) {
+  int job = 0;
+  for (int step = kRoom / 2; step; step /= 2) {
+    if (launch.first_blocks[job + step] <= blockIdx.x) job += step;
   }
+  const Kernel& kernel = launch.jobs[job];
+  const uint32_t block = blockIdx.x - launch.first_blocks[job];
+  const uint32_t stride = (launch.first_blocks[job + 1] - launch.first_blocks[job]) * kBlockThreads;
+  const int64_t threads = kernel.Threads();
+  for (int64_t i = block * kBlockThreads + threadIdx.x; i < threads; i += stride) kernel(i);
 }
 
-// `most_threads` is that of the largest job.
-template <typename Kernel>
-void RunThreads(void* stream, const Kernel& kernel, int64_t jobs, int64_t most_threads) {
-  const int64_t most_blocks = std::max<int64_t>(kMostBlocks * 4 / (jobs + 3), 256);
-  const int64_t blocks = std::min((most_threads - 1) / kBlockThreads + 1, most_blocks);
-  for (int64_t first = 0; first < jobs; first += kMostJobs) {
-    const dim3 grid(blocks, std::min(jobs - first, kMostJobs));
-    RunKernel<<<grid, kBlockThreads, 0, cudaStream_t(stream)>>>(kernel, int(first));
-    Check(cudaGetLastError());
+// Runs up to `kRoom` jobs, which is a power of two, in one launch.
+template <int kRoom, typename Kernel>
+void RunThreads(void* stream, const Kernel* jobs, int count) {
+  const int64_t most_blocks = kMostBlocks * 4 / (count + 3);
+  Launch<Kernel, kRoom> launch{{}, {jobs[0]}};
+  uint32_t blocks = 0;
+  for (int i = 0; i < count; ++i) {
+    launch.jobs[i] = jobs[i];
+    launch.first_blocks[i] = blocks;
+    blocks += std::min((jobs[i].count + kBlockThreads - 1) / kBlockThreads, most_blocks);
   }
+  if (!blocks) return;
+  std::fill(launch.first_blocks + count, launch.first_blocks + kRoom + 1, blocks);
+  RunKernel<<<blocks, kBlockThreads, 0, cudaStream_t(stream)>>>(launch);
+  Check(cudaGetLastError());
 }
 
 // As in CUB, these set `bytes` and do nothing if `scratch` is null. The sort is stable.
@@ -73,10 +91,16 @@ inline void WaitFor(void* stream) { Check(cudaStreamSynchronize(cudaStream_t(str
 inline void Forbid(void*, int64_t) {}
 inline void Allow(void*, int64_t) {}
 
-KSE_DEVICE void Prefetch(const void* at) { asm volatile("prefetch.L2 [%0];" ::"l"(at)); }
-
-// Atomics are for integers whose final value no order can change.
+// Atomics are for integers, and no result depends on their order.
 KSE_DEVICE void Raise(int32_t* flag) { atomicOr(flag, 1); }
+
+// Adds one, and returns the number before. Threads of a warp that meet here share one atomic.
+KSE_DEVICE int32_t Increase(int32_t* number) {
+  const uint32_t peers = __match_any_sync(__activemask(), uintptr_t(number));
+  const int earlier = __popc(peers & ((1u << threadIdx.x % 32) - 1));
+  const int32_t first = earlier ? 0 : atomicAdd(number, __popc(peers));
+  return __shfl_sync(peers, first, __ffs(peers) - 1) + earlier;
+}
 
 KSE_DEVICE int64_t Exchange(int64_t* at, int64_t value) {
   return atomicExch(reinterpret_cast<unsigned long long*>(at), value);

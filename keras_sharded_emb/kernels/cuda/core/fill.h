@@ -10,28 +10,24 @@ struct FillRowsKernel : Each {
   kse_new_rows wanted;
   Shards rows;
   Columns columns;
-  char* const* shard_list;
 
-  KSE_DEVICE void operator()(int, int64_t thread) const {
+  KSE_DEVICE void operator()(int64_t thread) const {
     const int64_t i = columns.RowOf(thread);
     const int64_t id = wanted.ids ? wanted.ids[i] : wanted.first_id + i * wanted.id_step;
     const Uniform uniform{uint64_t(*wanted.seed), float(wanted.offset), float(wanted.scale)};
-    char* const row = rows.At(shard_list, wanted.first_address + i);
-    uniform.Fill(id, columns.width, Format(rows.format), row, columns.LaneOf(thread),
+    char* const row = rows.At(wanted.first_address + i);
+    uniform.Fill(id, columns.width, rows.format, row, columns.LaneOf(thread),
                  columns.Threads(1));
   }
 };
 
 inline void FillRows(Queue& queue, const kse_new_rows& wanted) {
-  ShardList list;
-  bool is_aligned = false;
-  const Shards rows = list.Add(wanted.rows, &is_aligned);
+  const Shards rows = UploadShards(queue, {wanted.rows})[0];
   Require(wanted.first_address >= 0 && wanted.count >= 0 &&
               wanted.count <= rows.limit - wanted.first_address,
           "The new rows lie beyond their table.");
-  const Columns columns = Columns::Of(wanted.rows.width, is_aligned);
-  queue.Run(FillRowsKernel{
-      {columns.Threads(wanted.count)}, wanted, rows, columns, queue.Upload(list.shards)});
+  const Columns columns = Columns::Of(wanted.rows.width, false);
+  queue.Run(FillRowsKernel{{columns.Threads(wanted.count)}, wanted, rows, columns});
 }
 
 }  // namespace kse::cuda

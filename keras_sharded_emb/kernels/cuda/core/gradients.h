@@ -5,39 +5,34 @@
 
 namespace kse::cuda {
 
-struct FlagHeads {
-  const Grouped* tables;
+struct FlagHeads : Each {
+  Grouped table;
   int32_t* flags;
 
-  KSE_DEVICE int64_t Threads(int job) const { return tables[job].count; }
-  KSE_DEVICE void operator()(int job, int64_t position) const {
-    flags[tables[job].start + position] = tables[job].IsHead(position);
+  KSE_DEVICE void operator()(int64_t position) const {
+    flags[table.start + position] = table.IsHead(position);
   }
 };
 
-struct ListSink {
+struct ListSink : Sink {
   kse_merged merged;
   const int32_t* numbers;
 
-  KSE_DEVICE bool IsWanted() const { return true; }
-  KSE_DEVICE void Expect(int64_t, int32_t) const {}
-
-  template <typename Sum>
-  KSE_DEVICE void operator()(const Grouped& table, int64_t head, int32_t column, Sum sum) const {
-    const int64_t row = numbers[table.start + head] - numbers[table.start];
-    if (!column) merged.addresses[row] = table.AddressAt(head);
-    sum.Store(merged.sums + row * merged.width, column);
+  template <typename FindSum>
+  KSE_DEVICE void operator()(const Grouped& table, const Run& run, int32_t column,
+                             FindSum find_sum) const {
+    const int64_t row = numbers[table.start + run.begin] - numbers[table.start];
+    if (!column) merged.addresses[row] = run.address;
+    find_sum().Store(table.columns.Row(merged.sums, row), column);
   }
 };
 
 struct CountRows : Each {
-  const Grouped* tables;
-  const ListSink* sinks;
+  const int32_t* numbers;
+  uint32_t begin, end;
+  int64_t* row_count;
 
-  KSE_DEVICE void operator()(int, int64_t table) const {
-    const int32_t* const numbers = sinks[table].numbers + tables[table].start;
-    *sinks[table].merged.count = numbers[tables[table].count] - numbers[0];
-  }
+  KSE_DEVICE void operator()(int64_t) const { *row_count = numbers[end] - numbers[begin]; }
 };
 
 inline void Merge(Queue& queue, const kse_gradient* gradients, int64_t count,
@@ -49,43 +44,51 @@ inline void Merge(Queue& queue, const kse_gradient* gradients, int64_t count,
   const Groups groups(queue, gradients, count, shapes);
   int32_t* const flags = queue.Take<int32_t>(groups.id_count + 1);
   queue.Zero(flags, (groups.id_count + 1) * sizeof(int32_t));
-  queue.Run(FlagHeads{groups.uploaded, flags}, table_count, groups.MostThreads(false));
+  std::vector<FlagHeads> heads;
+  for (const Grouped& table : groups.tables) heads.push_back({{table.count}, table, flags});
+  queue.RunAll(heads);
   const int32_t* const numbers = queue.Number(flags, groups.id_count + 1);
-  std::vector<ListSink> sinks;
-  for (int64_t i = 0; i < table_count; ++i) sinks.push_back({tables[i], numbers});
-  const ListSink* const uploaded = queue.Upload(sinks);
-  groups.SumInto(queue, uploaded);
-  queue.Run(CountRows{{table_count}, groups.uploaded, uploaded});
+  std::vector<SumRows<ListSink>> sums;
+  std::vector<CountRows> counts;
+  for (int64_t i = 0; i < table_count; ++i) {
+    const Grouped& table = groups.tables[i];
+    sums.push_back(SumInto(table, ListSink{{}, tables[i], numbers}));
+    counts.push_back({{1}, numbers, table.start, table.start + table.count, tables[i].count});
+  }
+  queue.RunAll(sums);
+  queue.RunAll(counts);
 }
 
-struct MatrixSink {
+struct MatrixSink : Sink {
   float* rows;
   const float* scale;
 
-  // A rank without examples has the scale 0, and its made-up gradients may be NaN.
-  KSE_DEVICE bool IsWanted() const { return *scale != 0; }
-  KSE_DEVICE void Expect(int64_t, int32_t) const {}
-
-  template <typename Sum>
-  KSE_DEVICE void operator()(const Grouped& table, int64_t head, int32_t column, Sum sum) const {
-    Sum scaled{};
-    scaled.Add(sum, *scale);
-    scaled.Store(rows + table.AddressAt(head) * table.columns.width, column);
+  template <typename FindSum>
+  KSE_DEVICE void operator()(const Grouped& table, const Run& run, int32_t column,
+                             FindSum find_sum) const {
+    // A rank without examples has the scale 0, and its made-up gradients may be NaN.
+    if (*scale == 0) return;
+    decltype(find_sum()) scaled{};
+    scaled.Add(find_sum(), *scale);
+    scaled.Store(table.columns.Row(rows, run.address), column);
   }
 };
 
 inline void Spread(Queue& queue, const kse_gradient* gradients, int64_t count,
                    const kse_rows* tables, int64_t table_count, const float* scale) {
   std::vector<Groups::Table> shapes;
-  std::vector<MatrixSink> sinks;
   for (const kse_rows* rows = tables; rows < tables + table_count; ++rows) {
     Require(rows->shard_count == 1 && rows->format == kFloat32, "Expected one float32 matrix.");
     shapes.push_back({rows->width, rows->limit, IsAligned(rows->shards[0])});
-    sinks.push_back({static_cast<float*>(rows->shards[0]), scale});
     queue.Zero(rows->shards[0], rows->limit * rows->width * sizeof(float));
   }
   const Groups groups(queue, gradients, count, shapes);
-  groups.SumInto(queue, queue.Upload(sinks));
+  std::vector<SumRows<MatrixSink>> sums;
+  for (int64_t i = 0; i < table_count; ++i) {
+    const MatrixSink sink{{}, static_cast<float*>(tables[i].shards[0]), scale};
+    sums.push_back(SumInto(groups.tables[i], sink));
+  }
+  queue.RunAll(sums);
 }
 
 }  // namespace kse::cuda

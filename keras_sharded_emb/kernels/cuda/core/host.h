@@ -15,15 +15,19 @@
 
 namespace kse::cuda {
 
+constexpr int kMostJobs = 32;
+
 // A GPU promises no order, so this one goes backwards. ThreadSanitizer gets real threads, of which
 // neighbours never share one.
-template <typename Kernel>
-void RunThreads(void*, const Kernel& kernel, int64_t jobs, int64_t most_threads) {
+template <int kRoom, typename Kernel>
+void RunThreads(void*, const Kernel* jobs, int count) {
+  if (count > kRoom) throw std::logic_error("A launch has too many jobs.");
   const auto work = [&](int64_t last, int64_t step) {
-    for (int job = jobs - 1; job >= 0; --job) {
-      const int64_t threads = kernel.Threads(job);
-      if (threads > most_threads) throw std::logic_error("A launch is smaller than its job.");
-      for (int64_t i = threads - 1 - (last + job) % step; i >= 0; i -= step) kernel(job, i);
+    for (int job = count - 1; job >= 0; --job) {
+      if (!jobs[job].count) continue;
+      const int64_t threads = jobs[job].Threads();
+      if (threads > jobs[job].count) throw std::logic_error("A launch is smaller than its job.");
+      for (int64_t i = threads - 1 - (last + job) % step; i >= 0; i -= step) jobs[job](i);
     }
   };
 #ifdef __SANITIZE_THREAD__
@@ -74,9 +78,9 @@ inline void Allow(void* start, int64_t bytes) {
   std::memset(start, 0xCD, bytes);
 }
 
-inline void Prefetch(const void*) {}
-
 inline void Raise(int32_t* flag) { __atomic_fetch_or(flag, 1, __ATOMIC_RELAXED); }
+
+inline int32_t Increase(int32_t* number) { return __atomic_fetch_add(number, 1, __ATOMIC_RELAXED); }
 
 inline int64_t Exchange(int64_t* at, int64_t value) {
   return __atomic_exchange_n(at, value, __ATOMIC_RELAXED);

@@ -56,12 +56,12 @@ struct KeyKernel : Each {
 
 struct FindSlots : KeyKernel {
   int64_t* places;
-  KSE_DEVICE void operator()(int, int64_t i) const { places[i] = index.Probe(keys[i]); }
+  KSE_DEVICE void operator()(int64_t i) const { places[i] = index.Probe(keys[i]); }
 };
 
 struct FindAddresses : KeyKernel {
   int64_t* addresses;
-  KSE_DEVICE void operator()(int, int64_t i) const {
+  KSE_DEVICE void operator()(int64_t i) const {
     const int64_t place = index.Probe(keys[i]);
     addresses[i] = place < 0 ? -1 : index.At(place).number - 1;
   }
@@ -74,14 +74,14 @@ inline KeyKernel KeysIn(const kse_index& index, const int64_t* keys, int64_t cou
 
 struct CountUp : Each {
   int32_t* numbers;
-  KSE_DEVICE void operator()(int, int64_t i) const { numbers[i] = i; }
+  KSE_DEVICE void operator()(int64_t i) const { numbers[i] = i; }
 };
 
 // `keys` are sorted, and `order` has the place of each. One thread more clears the last flag.
 struct FlagFirstMissing : KeyKernel {
   const int32_t* order;
   int32_t* flags;
-  KSE_DEVICE void operator()(int, int64_t i) const {
+  KSE_DEVICE void operator()(int64_t i) const {
     if (i == count - 1) return void(flags[i] = 0);
     flags[order[i]] = (!i || keys[i - 1] != keys[i]) && index.Probe(keys[i]) < 0;
   }
@@ -90,7 +90,7 @@ struct FlagFirstMissing : KeyKernel {
 struct ListFlagged : Each {
   const int32_t *flags, *numbers;
   int64_t *list, *total;
-  KSE_DEVICE void operator()(int, int64_t i) const {
+  KSE_DEVICE void operator()(int64_t i) const {
     if (flags[i]) list[numbers[i]] = i;
     if (i == count - 1) *total = numbers[i];
   }
@@ -110,7 +110,7 @@ inline void ListMissing(Queue& queue, const KeyKernel& given, int64_t* firsts, i
 
 struct Redirect : KeyKernel {
   const int64_t *places, *addresses;
-  KSE_DEVICE void operator()(int, int64_t i) const {
+  KSE_DEVICE void operator()(int64_t i) const {
     if (places[i] >= 0) index.At(places[i]).number = addresses[i] + 1;
   }
 };
@@ -118,7 +118,7 @@ struct Redirect : KeyKernel {
 struct AddKeys : KeyKernel {
   const int64_t *places, *addresses;
   int32_t* fault;
-  KSE_DEVICE void operator()(int, int64_t i) const {
+  KSE_DEVICE void operator()(int64_t i) const {
     if (places[i] < 0) index.AddAbsent({keys[i], addresses[i] + 1}, fault);
   }
 };
@@ -133,7 +133,7 @@ inline void Put(Queue& queue, const KeyKernel& given, const int64_t* addresses) 
 // Of a key's repeats, one keeps its place.
 struct MarkErased : KeyKernel {
   int64_t* places;
-  KSE_DEVICE void operator()(int, int64_t i) const {
+  KSE_DEVICE void operator()(int64_t i) const {
     if (places[i] >= 0 && Exchange(&index.At(places[i]).number, kErased) == kErased) places[i] = -1;
   }
 };
@@ -142,7 +142,7 @@ struct MarkErased : KeyKernel {
 // that no marks pile up and no step has to rebuild the index.
 struct KeepFirstOfCluster : KeyKernel {
   int64_t* places;
-  KSE_DEVICE void operator()(int, int64_t i) const {
+  KSE_DEVICE void operator()(int64_t i) const {
     for (uint64_t back = 1; places[i] >= 0 && back < index.capacity; ++back) {
       const int64_t number = index.At(places[i] - back).number;
       if (!number) return;
@@ -153,7 +153,7 @@ struct KeepFirstOfCluster : KeyKernel {
 
 struct CloseGaps : KeyKernel {
   const int64_t* places;
-  KSE_DEVICE void operator()(int, int64_t i) const {
+  KSE_DEVICE void operator()(int64_t i) const {
     for (uint64_t ahead = 0; places[i] >= 0 && ahead < index.capacity; ++ahead) {
       const Slot slot = index.At(places[i] + ahead);
       if (!slot.number) return;
@@ -178,7 +178,7 @@ inline void Erase(Queue& queue, const KeyKernel& given) {
 struct MoveSlots : Each {
   Index from, to;
   int32_t* fault;
-  KSE_DEVICE void operator()(int, int64_t i) const {
+  KSE_DEVICE void operator()(int64_t i) const {
     if (from.slots[i].number) to.AddAbsent(from.slots[i], fault);
   }
 };

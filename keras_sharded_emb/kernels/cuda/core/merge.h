@@ -23,99 +23,140 @@ struct SortKeys {
   }
 };
 
+// The sorted positions that have one address. The first is its *head*.
+struct alignas(16) Run {
+  int64_t address;
+  uint32_t begin, end;
+};
+
 // One table's ids in sorted order. Its sort keys are `base` plus an address, or plus `limit` for a
-// gap. A row's *head* is the first position with its address.
+// gap. These are `Terms` for sums.h.
 struct Grouped {
-  int64_t start, count;  // Its part of the call's ids.
+  using Value = float;
+  static constexpr Format format = kFloat32;
+
+  uint32_t start, count;  // Its part of the call's ids.
   uint64_t base, limit;
   Columns columns;
-  float* block_sums;
+  BlockSums blocks;
+  Term* terms;  // By sorted position.
+  // These come in an order that depends on timing, which decides only which threads sum each.
+  Run* runs;
+  int32_t* run_count;
   SortKeys keys;
-  const int32_t* order;  // For each sorted position, the id's place in the call.
-  const Term* terms;     // By that place.
+  const int32_t* order;
 
-  KSE_DEVICE uint64_t AddressAt(int64_t position) const { return keys[start + position] - base; }
+  int64_t MostRuns() const { return Least<uint64_t>(count, limit); }
 
-  KSE_DEVICE bool IsHead(int64_t position) const {
+  KSE_DEVICE uint64_t AddressAt(uint32_t position) const { return keys[start + position] - base; }
+  // The id's place in the call.
+  KSE_DEVICE int32_t PlaceAt(uint32_t position) const { return order[start + position]; }
+
+  KSE_DEVICE bool IsHead(uint32_t position) const {
     const uint64_t address = AddressAt(position);
     return address != limit && (!position || AddressAt(position - 1) != address);
   }
 
   // Most rows have few terms, so it looks nearby first.
-  KSE_DEVICE int64_t EndOf(int64_t head) const {
+  KSE_DEVICE Run RunFrom(uint32_t head) const {
     const uint64_t address = AddressAt(head);
-    const auto is_same = [&](int64_t position) { return AddressAt(position) == address; };
-    int64_t reach = 1;
+    const auto is_same = [&](uint32_t position) { return AddressAt(position) == address; };
+    uint32_t reach = 1;
     while (head + reach < count && is_same(head + reach)) reach *= 2;
-    return Bisect(head + reach / 2 + 1, Least(head + reach, count), is_same);
+    const uint32_t end = Bisect(head + reach / 2 + 1, Least(head + reach, count), is_same);
+    return {int64_t(address), head, end};
   }
 
-  // The update needs the registers that more would take.
-  static constexpr int kTogether = 2;
+  KSE_DEVICE Term NameAt(uint32_t position) const { return terms[position]; }
+  KSE_DEVICE Term Find(Term term) const { return term; }
 
-  KSE_DEVICE int64_t NameAt(int64_t position) const { return order[start + position]; }
-  KSE_DEVICE Term Find(int64_t place, int64_t) const { return terms[place]; }
-
-  template <int kSize>
-  KSE_DEVICE Pack<kSize> Load(Term term, int32_t column) const {
-    return Pack<kSize>::Load(term.values, column);
-  }
-
-  KSE_DEVICE bool InOneRun(int64_t first, int64_t last) const {
+  KSE_DEVICE bool InOneRun(uint32_t first, uint32_t last) const {
     return AddressAt(first) == AddressAt(last) && AddressAt(first) != limit;
   }
 };
 
-struct Contribution {
+// Two counters for each of a call's ids; see `Spoiled` in update.h.
+struct alignas(8) Mark {
+  int32_t own, total;
+};
+
+// A call's ids before they are sorted. Each array is by an id's place in the call.
+struct Unsorted {
+  SortKeys keys;
+  int32_t* places;
+  Term* terms;
+  int64_t* row_ids;
+  Mark* marks;
+};
+
+// Lists one gradient's ids. It also clears the counters of later launches, which saves one.
+struct ListTerms : Each {
   Bags bags;
   const float* gradient;
   const int64_t* row_ids;
   int64_t start, width;
   uint64_t base, limit;
-};
-
-struct ListTerms {
-  const Contribution* contributions;
-  SortKeys keys;
-  int32_t* places;
-  Term* terms;
-  int64_t* row_ids;
+  int32_t* run_count;  // Null unless its table's ids begin with these.
   int32_t* fault;
+  Unsorted all;
 
-  KSE_DEVICE int64_t Threads(int job) const { return contributions[job].bags.id_count; }
-
-  KSE_DEVICE void operator()(int job, int64_t i) const {
-    const Contribution own = contributions[job];
-    const int64_t address = own.bags.ids[i], place = own.start + i;
-    keys.Set(place, own.base + (IsRow(address, own.limit, fault) ? address : own.limit));
-    places[place] = place;
-    terms[place] = {own.gradient + own.bags.BagOf(i) * own.width, own.bags.Weight(i)};
-    if (own.row_ids) row_ids[place] = own.row_ids[i];
+  KSE_DEVICE void operator()(int64_t i) const {
+    const int64_t address = bags.ids[i], place = start + i;
+    const Term term{gradient + bags.BagOf(i) * width, bags.Weight(i)};
+    all.keys.Set(place, base + (IsRow(address, limit, fault) ? address : limit));
+    all.places[place] = place;
+    all.terms[place] = term;
+    if (row_ids) all.row_ids[place] = row_ids[i];
+    if (all.marks) all.marks[place] = {};
+    if (run_count && !i) *run_count = 0;
   }
 };
 
-// Calls the job's `Sink` with (table, head, column, summed pack) for each row.
-template <typename Sink>
-struct SumRows {
-  const Grouped* tables;
-  const Sink* sinks;
+// Puts a table's terms in sorted order and lists its runs. That takes a thread for each id, and
+// spares the many threads of the sums these dependent reads.
+struct ListRuns : Each {
+  Grouped table;
+  const Term* unsorted_terms;
 
-  KSE_DEVICE int64_t Threads(int job) const {
-    return sinks[job].IsWanted() ? tables[job].columns.Threads(tables[job].count) : 0;
+  KSE_DEVICE void operator()(int64_t position) const {
+    table.terms[position] = unsorted_terms[table.PlaceAt(position)];
+    if (!table.IsHead(position)) return;
+    const int32_t number = Increase(table.run_count);
+    table.runs[number] = table.RunFrom(position);
   }
+};
 
-  KSE_DEVICE void operator()(int job, int64_t thread) const {
-    const Grouped& table = tables[job];
-    const int64_t head = table.columns.RowOf(thread);
-    if (!table.IsHead(head)) return;
-    sinks[job].Expect(table.AddressAt(head), table.columns.FirstColumn(thread));
-    const int64_t end = table.EndOf(head);
-    table.columns.ForEachPack(thread, [&](auto sum, int32_t column) {
-      AddRun(table, head, end, column, sum);
-      sinks[job](table, head, column, sum);
+// The base of what takes the rows' sums. It is called with (table, run, column, find_sum) for each
+// pack, and may start reads of its own before it calls `find_sum`.
+struct Sink {
+  static constexpr int kBlocksAtOnce = Each::kBlocksAtOnce;
+};
+
+template <typename OwnSink>
+struct SumRows : Each {
+  static constexpr int kTogether = 4;
+  static constexpr int kBlocksAtOnce = OwnSink::kBlocksAtOnce;
+  Grouped table;
+  OwnSink sink;
+
+  KSE_DEVICE int64_t Threads() const { return table.columns.Threads(*table.run_count); }
+
+  KSE_DEVICE void operator()(int64_t thread) const {
+    const Run run = table.runs[table.columns.RowOf(thread)];
+    table.columns.ForEachPack(thread, [&](auto zeros, int32_t column) {
+      const auto find_sum = [&] {
+        return AddRun<kTogether>(table, run.begin, run.end, column, zeros);
+      };
+      sink(table, run, column, find_sum);
     });
   }
 };
+
+// Returns the job that gives each of a table's summed rows to the sink.
+template <typename OwnSink>
+SumRows<OwnSink> SumInto(const Grouped& table, const OwnSink& sink) {
+  return {{table.columns.Threads(table.MostRuns())}, table, sink};
+}
 
 // A call's gradients, grouped by table and address.
 class Groups {
@@ -126,78 +167,80 @@ class Groups {
     bool is_aligned;
   };
 
-  Groups(Queue& queue, const kse_gradient* gradients, int64_t count, std::vector<Table> shapes) {
-    std::vector<Contribution> contributions;
-    int64_t next = 0, most_ids = 0;
-    uint64_t base = 0;
-    bool has_row_ids = false;
+  Groups(Queue& queue, const kse_gradient* gradients, int64_t count,
+         const std::vector<Table>& shapes, bool wants_marks = false) {
+    const kse_gradient* const end = gradients + count;
+    const kse_gradient* next = gradients;
     for (size_t number = 0; number < shapes.size(); ++number) {
-      Table& shape = shapes[number];
-      const uint64_t limit = shape.limit;
-      Require(shape.limit >= 0 && limit < INT64_MAX - base, "The tables have 2^63 rows or more.");
-      const int64_t start = id_count;
-      for (; next < count && gradients[next].table == int64_t(number); ++next) {
-        const kse_gradient& own = gradients[next];
-        contributions.push_back(
-            {Bags::Checked(own.bags), own.values, own.row_ids, id_count, shape.width, base, limit});
-        shape.is_aligned &= IsAligned(own.values);
-        has_row_ids |= own.row_ids != nullptr;
-        id_count += own.bags.id_count;
-        most_ids = std::max(most_ids, own.bags.id_count);
-      }
-      const Columns columns = Columns::Of(shape.width, shape.is_aligned);
-      float* const block_sums = queue.Take<float>(AllBlocks(id_count - start) * shape.width);
-      tables.push_back({start, id_count - start, base, limit, columns, block_sums, {}, {}, {}});
-      base += limit + 1;
+      const kse_gradient* const first = next;
+      while (next < end && next->table == int64_t(number)) ++next;
+      AddTable(queue, shapes[number], first, next);
     }
-    Require(next == count, "The gradients are not in the order of their tables.");
-    Require(id_count <= kMostIds, "There are 2^31 ids or more. Use smaller batches.");
-    row_ids = queue.Take<int64_t>(has_row_ids * id_count);
-    const auto sort = base >> 32 ? &Groups::Sort<uint64_t> : &Groups::Sort<uint32_t>;
-    (this->*sort)(queue, contributions, most_ids, BitsFor(base));
-    uploaded = queue.Upload(tables);
-    std::vector<std::pair<int64_t, Columns>> sizes;
-    for (const Grouped& table : tables) sizes.emplace_back(table.count, table.columns);
-    SumLongRuns(queue, uploaded, sizes);
-  }
-
-  // The threads of a launch that has one for each id of a table, or one for each of its lanes.
-  int64_t MostThreads(bool by_lane) const {
-    int64_t most = 0;
-    for (const Grouped& x : tables) {
-      most = std::max(most, by_lane ? x.columns.Threads(x.count) : x.count);
+    Require(next == end, "The gradients are not in the order of their tables.");
+    if (std::any_of(gradients, end, [](const kse_gradient& own) { return own.row_ids; })) {
+      row_ids = queue.Take<int64_t>(id_count);
     }
-    return most;
-  }
-
-  template <typename Sink>
-  void SumInto(Queue& queue, const Sink* sinks) const {
-    queue.Run(SumRows<Sink>{uploaded, sinks}, tables.size(), MostThreads(true));
+    if (wants_marks) marks = queue.Take<Mark>(id_count);
+    if (key_count_ >> 32) {
+      Sort<uint64_t>(queue);
+    } else {
+      Sort<uint32_t>(queue);
+    }
+    SumLongRuns(queue, tables);
   }
 
   std::vector<Grouped> tables;
-  const Grouped* uploaded;
   int64_t id_count = 0;
-  int64_t* row_ids;  // By an id's place in the call.
+  int64_t* row_ids = nullptr;  // By an id's place in the call.
+  Mark* marks = nullptr;       // Cleared.
 
  private:
-  template <typename Key>
-  void Sort(Queue& queue, const std::vector<Contribution>& contributions, int64_t most, int bits) {
-    Key *const keys = queue.Take<Key>(id_count), *const sorted = queue.Take<Key>(id_count);
-    int32_t* const places = queue.Take<int32_t>(id_count);
-    int32_t* const order = queue.Take<int32_t>(id_count);
-    Term* const terms = queue.Take<Term>(id_count);
-    const SortKeys unsorted{keys, sizeof(Key) == 8};
-    queue.Run(
-        ListTerms{queue.Upload(contributions), unsorted, places, terms, row_ids, queue.fault()},
-        contributions.size(), most);
-    queue.Sort(keys, sorted, places, order, id_count, bits);
-    for (Grouped& table : tables) {
-      table.keys = {sorted, unsorted.is_wide};
-      table.order = order;
-      table.terms = terms;
+  void AddTable(Queue& queue, Table shape, const kse_gradient* first, const kse_gradient* end) {
+    Require(shape.limit >= 0 && uint64_t(shape.limit) < INT64_MAX - key_count_,
+            "The tables have 2^63 rows or more.");
+    Grouped& table = tables.emplace_back();
+    table.start = id_count;
+    table.base = key_count_;
+    table.limit = shape.limit;
+    table.run_count = queue.Take<int32_t>(1);
+    for (const kse_gradient* own = first; own < end; ++own) {
+      const Bags bags = Bags::Checked(own->bags);
+      int32_t* const run_count = id_count == table.start ? table.run_count : nullptr;
+      lists_.push_back({{bags.id_count}, bags, own->values, own->row_ids, id_count, shape.width,
+                        table.base, table.limit, run_count, queue.fault(), {}});
+      shape.is_aligned &= IsAligned(own->values);
+      id_count += bags.id_count;
     }
+    Require(id_count <= kMostIds, "There are 2^31 ids or more. Use smaller batches.");
+    table.count = id_count - table.start;
+    table.columns = Columns::Of(shape.width, shape.is_aligned);
+    table.blocks = BlockSums::Of(queue, table.count, shape.width);
+    table.terms = queue.Take<Term>(table.count);
+    table.runs = queue.Take<Run>(table.MostRuns());
+    key_count_ += table.limit + 1;
   }
+
+  template <typename Key>
+  void Sort(Queue& queue) {
+    Key* const keys = queue.Take<Key>(id_count);
+    Key* const sorted = queue.Take<Key>(id_count);
+    int32_t* const order = queue.Take<int32_t>(id_count);
+    const Unsorted all{{keys, sizeof(Key) == 8}, queue.Take<int32_t>(id_count),
+                       queue.Take<Term>(id_count), row_ids, marks};
+    for (ListTerms& list : lists_) list.all = all;
+    queue.RunAll(lists_);
+    queue.Sort(keys, sorted, all.places, order, id_count, BitsFor(key_count_));
+    std::vector<ListRuns> runs;
+    for (Grouped& table : tables) {
+      table.keys = {sorted, all.keys.is_wide};
+      table.order = order;
+      runs.push_back({{table.count}, table, all.terms});
+    }
+    queue.RunAll(runs);
+  }
+
+  std::vector<ListTerms> lists_;
+  uint64_t key_count_ = 0;
 };
 
 }  // namespace kse::cuda

@@ -1,77 +1,112 @@
-// Pooled lookup. All features share each launch.
+// Pooled lookup. Features share each launch.
 #pragma once
 
 #include "sums.h"
 
 namespace kse::cuda {
 
-struct PoolJob {
+// The rows that a feature's ids name, as `Terms` for sums.h. Each is held as `HeldAs` values.
+template <typename HeldAs>
+struct NamedRows {
+  using Value = HeldAs;
+  struct Name {
+    int64_t address;
+    float weight;
+  };
+
   Shards rows;
+  Format format;
   Bags bags;
   Columns columns;
-  int64_t count;  // 0 without splits, since no run is long then.
-  float *block_sums, *sums;
-  char* const* shard_list;
+  BlockSums blocks;
   int32_t* fault;
 
-  static constexpr int kTogether = 4;
-
-  KSE_DEVICE int64_t NameAt(int64_t position) const { return bags.ids[position]; }
-
-  KSE_DEVICE Term Find(int64_t address, int64_t position) const {
-    if (!IsRow(address, rows.limit, fault)) return {nullptr, 0};
-    return {rows.At(shard_list, address), bags.Weight(position)};
+  KSE_DEVICE Name NameAt(uint32_t position) const {
+    return {bags.ids[position], bags.Weight(position)};
   }
 
-  template <int kSize>
-  KSE_DEVICE Pack<kSize> Load(Term term, int32_t column) const {
-    return term.values ? LoadRow<kSize>(term.values, column, Format(rows.format)) : Pack<kSize>{};
+  KSE_DEVICE Term Find(Name name) const {
+    if (!IsRow(name.address, rows.limit, fault)) return {nullptr, 0};
+    return {rows.At(name.address), name.weight};
   }
 
-  KSE_DEVICE bool InOneRun(int64_t first, int64_t last) const {
+  KSE_DEVICE bool InOneRun(uint32_t first, uint32_t last) const {
     return last < bags.Begin(bags.BagOf(first) + 1);
   }
 };
 
-struct PoolBags {
-  const PoolJob* jobs;
+template <typename Value>
+struct PoolBags : Each {
+  static constexpr int kTogether = 8;
+  static constexpr int kBlocksAtOnce = 5;
+  NamedRows<Value> terms;
+  float* sums;
 
-  KSE_DEVICE int64_t Threads(int job) const {
-    return jobs[job].columns.Threads(jobs[job].bags.bag_count);
-  }
-
-  KSE_DEVICE void operator()(int number, int64_t thread) const {
-    const PoolJob job = jobs[number];
-    const int64_t bag = job.columns.RowOf(thread);
-    const int64_t begin = job.bags.Begin(bag), end = job.bags.Begin(bag + 1);
-    job.columns.ForEachPack(thread, [&](auto sum, int32_t column) {
-      AddRun(job, begin, end, column, sum);
-      sum.Store(job.sums + bag * job.columns.width, column);
+  KSE_DEVICE void operator()(int64_t thread) const {
+    const int64_t bag = terms.columns.RowOf(thread);
+    const uint32_t begin = terms.bags.Begin(bag), end = terms.bags.Begin(bag + 1);
+    terms.columns.ForEachPack(thread, [&](auto zeros, int32_t column) {
+      const auto sum = AddRun<kTogether>(terms, begin, end, column, zeros);
+      sum.Store(terms.columns.Row(sums, bag), column);
     });
   }
 };
 
-inline void Pool(Queue& queue, const kse_lookup* lookups, int64_t count) {
-  ShardList list;
-  std::vector<PoolJob> jobs;
-  std::vector<std::pair<int64_t, Columns>> sizes;
-  int64_t most_threads = 0;
-  for (const kse_lookup* lookup = lookups; lookup < lookups + count; ++lookup) {
-    bool is_aligned = IsAligned(lookup->sums);
-    const Shards rows = list.Add(lookup->rows, &is_aligned);
-    const Bags bags = Bags::Checked(lookup->bags);
-    const Columns columns = Columns::Of(lookup->rows.width, is_aligned);
-    const int64_t terms = bags.splits ? bags.id_count : 0;
-    float* const block_sums = queue.Take<float>(AllBlocks(terms) * columns.width);
-    jobs.push_back({rows, bags, columns, terms, block_sums, lookup->sums, nullptr, queue.fault()});
-    sizes.emplace_back(terms, columns);
-    most_threads = std::max(most_threads, columns.Threads(bags.bag_count));
+// Pools bags of one id each. A thread takes several, to have as many reads on their way.
+template <typename Value>
+struct PoolSingles : Each {
+  static constexpr int kTogether = 4;
+  NamedRows<Value> terms;
+  float* sums;
+
+  KSE_DEVICE void operator()(int64_t thread) const {
+    const uint32_t first = terms.columns.RowOf(thread) * kTogether;
+    terms.columns.ForEachPack(thread, [&](auto zeros, int32_t column) {
+      using Sum = decltype(zeros);
+      const auto store = [&](uint32_t bag, Sum values, float weight) {
+        Sum sum{};
+        sum.Add(values, weight);
+        sum.Store(terms.columns.Row(sums, bag), column);
+      };
+      ReadTogether<kTogether, Sum::kCount>(terms, first, terms.bags.bag_count, column, store);
+    });
   }
-  char* const* const shard_list = queue.Upload(list.shards);
-  for (PoolJob& job : jobs) job.shard_list = shard_list;
-  const PoolJob* const uploaded = queue.Upload(jobs);
-  SumLongRuns(queue, uploaded, sizes);
-  queue.Run(PoolBags{uploaded}, count, most_threads);
+};
+
+// Pools those of the lookups whose rows are held as `Value`s.
+template <typename Value>
+void PoolHeldAs(Queue& queue, const kse_lookup* lookups, const std::vector<Shards>& shards) {
+  std::vector<NamedRows<Value>> all_terms;
+  std::vector<PoolBags<Value>> pools;
+  std::vector<PoolSingles<Value>> singles;
+  for (size_t i = 0; i < shards.size(); ++i) {
+    if (ValueBytes(shards[i].format) != sizeof(Value)) continue;
+    const kse_lookup& lookup = lookups[i];
+    const Bags bags = Bags::Checked(lookup.bags);
+    const Columns columns =
+        Columns::Of(lookup.rows.width, IsAligned(lookup.rows) && IsAligned(lookup.sums));
+    NamedRows<Value> terms{shards[i], shards[i].format, bags, columns, {}, queue.fault()};
+    if (bags.splits) {
+      terms.blocks = BlockSums::Of(queue, bags.id_count, columns.width);
+      all_terms.push_back(terms);
+      pools.push_back({{columns.Threads(bags.bag_count)}, terms, lookup.sums});
+    } else {
+      constexpr int kTogether = PoolSingles<Value>::kTogether;
+      const int64_t groups = (bags.bag_count + kTogether - 1) / kTogether;
+      singles.push_back({{columns.Threads(groups)}, terms, lookup.sums});
+    }
+  }
+  SumLongRuns(queue, all_terms);
+  queue.RunAll(pools);
+  queue.RunAll(singles);
+}
+
+inline void Pool(Queue& queue, const kse_lookup* lookups, int64_t count) {
+  std::vector<kse_rows> tables;
+  for (int64_t i = 0; i < count; ++i) tables.push_back(lookups[i].rows);
+  const std::vector<Shards> shards = UploadShards(queue, tables);
+  PoolHeldAs<float>(queue, lookups, shards);
+  PoolHeldAs<uint16_t>(queue, lookups, shards);
 }
 
 }  // namespace kse::cuda

@@ -25,9 +25,9 @@ inline int BitsFor(uint64_t highest) { return 64 - __builtin_clzll(highest | 1);
 
 // The first place from `low` to `high` for which `is_before` is false. It is true of all before.
 template <typename IsBefore>
-KSE_DEVICE int64_t Bisect(int64_t low, int64_t high, IsBefore is_before) {
+KSE_DEVICE uint32_t Bisect(uint32_t low, uint32_t high, IsBefore is_before) {
   while (low < high) {
-    const int64_t middle = low + (high - low) / 2;
+    const uint32_t middle = low + (high - low) / 2;
     if (is_before(middle)) {
       low = middle + 1;
     } else {
@@ -37,10 +37,14 @@ KSE_DEVICE int64_t Bisect(int64_t low, int64_t high, IsBefore is_before) {
   return low;
 }
 
-// The base of a kernel with one job.
+// The base of every kernel.
 struct Each {
+  // The blocks of threads that share a multiprocessor, which sets how many registers each may take.
+  static constexpr int kBlocksAtOnce = 8;
+
   int64_t count;
-  KSE_DEVICE int64_t Threads(int) const { return count; }
+  // A kernel that learns on the device that it needs fewer threads has its own.
+  KSE_DEVICE int64_t Threads() const { return count; }
 };
 
 // A kernel's arguments are copied at its launch. A copy from ordinary memory may wait instead.
@@ -48,7 +52,7 @@ struct UploadWords : Each {
   static constexpr int64_t kMost = 480;
   uint64_t* target;
   uint64_t words[kMost];
-  KSE_DEVICE void operator()(int, int64_t i) const { target[i] = words[i]; }
+  KSE_DEVICE void operator()(int64_t i) const { target[i] = words[i]; }
 };
 
 // A call runs twice: first with a queue that only measures the scratch, and then in earnest.
@@ -75,7 +79,7 @@ class Queue {
   }
 
   template <typename Element>
-  const Element* Upload(const std::vector<Element>& values) {
+  Element* Upload(const std::vector<Element>& values) {
     static_assert(sizeof(Element) % 8 == 0);
     const int64_t count = values.size() * sizeof(Element) / 8;
     uint64_t* const target = Take<uint64_t>(count);
@@ -85,17 +89,20 @@ class Queue {
              8 * upload.count);
       Run(upload);
     }
-    return reinterpret_cast<const Element*>(target);
+    return reinterpret_cast<Element*>(target);
   }
 
   template <typename Kernel>
   void Run(const Kernel& kernel) {
-    Run(kernel, 1, kernel.count);
+    if (!is_measuring_) RunThreads<1>(stream_, &kernel, 1);
   }
 
+  // Runs jobs that do not depend on each other, in as few launches as hold them.
   template <typename Kernel>
-  void Run(const Kernel& kernel, int64_t jobs, int64_t most_threads) {
-    if (!is_measuring_ && jobs && most_threads) RunThreads(stream_, kernel, jobs, most_threads);
+  void RunAll(const std::vector<Kernel>& jobs) {
+    for (size_t done = 0; done < jobs.size() && !is_measuring_; done += kMostJobs) {
+      RunThreads<kMostJobs>(stream_, &jobs[done], Least<size_t>(jobs.size() - done, kMostJobs));
+    }
   }
 
   // Sorts by the low `bits` of the keys. Equal ones keep their order.

@@ -18,7 +18,7 @@ struct LocateIds : Each {
 
   KSE_DEVICE Sharding::Home operator[](uint64_t shard) const { return sharding.HomeOf(shard); }
 
-  KSE_DEVICE void operator()(int, int64_t i) const {
+  KSE_DEVICE void operator()(int64_t i) const {
     owners[i] = sharding.Locate(bags.ids[i], keys + i, *this);
     bag_numbers[i] = bags.BagOf(i);
     places[i] = i;
@@ -37,7 +37,7 @@ struct GatherOwners : Each {
   const uint32_t* owners;
   const int32_t* order;
   uint32_t* gathered;
-  KSE_DEVICE void operator()(int, int64_t i) const { gathered[i] = owners[order[i]]; }
+  KSE_DEVICE void operator()(int64_t i) const { gathered[i] = owners[order[i]]; }
 };
 
 template <typename Label>
@@ -45,7 +45,7 @@ struct FlagStarts : Each {
   Way way;
   const Label* labels;
   int32_t* starts;
-  KSE_DEVICE void operator()(int, int64_t i) const {
+  KSE_DEVICE void operator()(int64_t i) const {
     starts[i] = i < count - 1 && (!i || way.owners[i - 1] != way.owners[i] ||
                                   labels[way.order[i - 1]] != labels[way.order[i]]);
   }
@@ -71,7 +71,7 @@ struct LabelParts : Each {
   const uint32_t* bag_numbers;
   uint32_t bag_count;
   uint32_t* labels;
-  KSE_DEVICE void operator()(int, int64_t i) const {
+  KSE_DEVICE void operator()(int64_t i) const {
     labels[i] = parts.starts[i] ? bag_numbers[parts.order[i]] : bag_count;
   }
 };
@@ -87,7 +87,7 @@ struct WriteRoute : Each {
   const int32_t* part_requests;
   kse_routed out;
 
-  KSE_DEVICE void operator()(int, int64_t i) const {
+  KSE_DEVICE void operator()(int64_t i) const {
     const int64_t ids = bags.id_count;
     const bool by_rows = has_rows && (!has_parts || rows.numbers[ids] <= parts.numbers[ids]);
     const Way way = by_rows ? rows : parts;

@@ -9,6 +9,7 @@ namespace kse::cuda {
 // Neighbouring values of a row. Four are one load or store.
 template <int kSize, typename Value = float>
 struct alignas(kSize * sizeof(Value)) Pack {
+  static constexpr int kCount = kSize;
   Value values[kSize];
 
   KSE_DEVICE Value& operator[](int i) { return values[i]; }
@@ -38,6 +39,11 @@ KSE_DEVICE Pack<kSize> Widened(Pack<kSize, uint16_t> bits, Format format) {
 }
 
 template <int kSize>
+KSE_DEVICE Pack<kSize> Widened(Pack<kSize> floats, Format) {
+  return floats;
+}
+
+template <int kSize>
 KSE_DEVICE Pack<kSize> LoadRow(const void* row, int64_t column, Format format) {
   if (format == kFloat32) return Pack<kSize>::Load(row, column);
   return Widened(Pack<kSize, uint16_t>::Load(row, column), format);
@@ -60,15 +66,20 @@ KSE_DEVICE Pack<kSize> StoreRow(void* row, int64_t column, Format format, Pack<k
 
 inline bool IsAligned(const void* start) { return uintptr_t(start) % 16 == 0; }
 
+inline bool IsAligned(const kse_rows& rows) {
+  return std::all_of(rows.shards, rows.shards + rows.shard_count,
+                     [](const void* shard) { return IsAligned(shard); });
+}
+
 // The threads that share a row are its *lanes*: a power of two, and at most a warp. They take its
 // packs in turn, so that a warp reads neighbouring memory.
 struct Columns {
-  int64_t width;
-  int32_t pack, lane_bits;
+  int32_t width;
+  int16_t pack, lane_bits;
 
   static Columns Of(int64_t width, bool is_aligned) {
     Require(width > 0 && width < (1 << 30), "A row's width must be from 1 to 2^30.");
-    Columns columns{width, is_aligned && width % 4 == 0 ? 4 : 1, 0};
+    Columns columns{int32_t(width), int16_t(is_aligned && width % 4 == 0 ? 4 : 1), 0};
     while (columns.lane_bits < 5 && columns.pack << columns.lane_bits < width) ++columns.lane_bits;
     return columns;
   }
@@ -76,8 +87,10 @@ struct Columns {
   KSE_SHARED int64_t Threads(int64_t rows) const { return rows << lane_bits; }
   KSE_DEVICE int64_t RowOf(int64_t thread) const { return thread >> lane_bits; }
   KSE_DEVICE int32_t LaneOf(int64_t thread) const { return thread & ((1 << lane_bits) - 1); }
-  KSE_DEVICE int32_t FirstColumn(int64_t thread) const {
-    return Least<int32_t>(LaneOf(thread) * pack, width - 1);
+
+  template <typename Value>
+  KSE_DEVICE Value* Row(Value* matrix, int64_t row) const {
+    return matrix + row * width;
   }
 
   // Calls visit(zeros, column) for the thread's packs. The type of `zeros` has their size.
@@ -92,35 +105,43 @@ struct Columns {
   }
 };
 
+// A table's rows, or one of its slots.
 struct Shards {
-  char* only;
-  int64_t first, count;  // Otherwise, their places in a call's list of shards.
-  int64_t row_bytes, limit;
-  int64_t format;
+  void* start;  // The only shard, or else a list of them.
+  int64_t limit;
+  uint32_t row_bytes, count;
+  Format format;
 
-  KSE_DEVICE char* At(char* const* list, int64_t address) const {
-    if (count == 1) return only + address * row_bytes;
-    const int64_t row = address >> 32 ? address / count : uint32_t(address) / uint32_t(count);
-    return list[first + address - row * count] + row * row_bytes;
+  KSE_DEVICE char* At(int64_t address) const {
+    if (count == 1) return static_cast<char*>(start) + address * row_bytes;
+    const int64_t row = address >> 32 ? address / count : uint32_t(address) / count;
+    return static_cast<char**>(start)[address - row * count] + row * row_bytes;
   }
 };
 
-// Collects the shards of a call's tables, for one upload.
-struct ShardList {
-  std::vector<char*> shards;
-
-  Shards Add(const kse_rows& rows, bool* is_aligned) {
-    Require(rows.shard_count > 0 && rows.limit >= 0, "A table has no shard, or a negative size.");
+// Checks some tables' rows, and uploads the lists of those that have several shards.
+inline std::vector<Shards> UploadShards(Queue& queue, const std::vector<kse_rows>& tables) {
+  std::vector<void*> lists;
+  for (const kse_rows& rows : tables) {
+    Require(rows.shard_count > 0 && rows.shard_count <= INT32_MAX && rows.limit >= 0,
+            "A table's number of shards or its size is out of range.");
     Require(rows.format >= 0 && rows.format < kFormatCount, "A table's format is unknown.");
-    const int64_t first = shards.size();
-    for (int64_t i = 0; i < rows.shard_count; ++i) {
-      *is_aligned &= IsAligned(rows.shards[i]);
-      if (rows.shard_count > 1) shards.push_back(static_cast<char*>(rows.shards[i]));
-    }
-    return {static_cast<char*>(rows.shards[0]), first, rows.shard_count,
-            rows.width * ValueBytes(Format(rows.format)), rows.limit, rows.format};
+    if (rows.shard_count == 1) continue;
+    lists.insert(lists.end(), rows.shards, rows.shards + rows.shard_count);
   }
-};
+  void** next_list = queue.Upload(lists);
+  std::vector<Shards> all;
+  for (const kse_rows& rows : tables) {
+    const Format format = Format(rows.format);
+    const uint32_t row_bytes = rows.width * ValueBytes(format);
+    all.push_back({rows.shards[0], rows.limit, row_bytes, uint32_t(rows.shard_count), format});
+    // A queue that only measures has no lists.
+    if (rows.shard_count == 1 || !next_list) continue;
+    all.back().start = next_list;
+    next_list += rows.shard_count;
+  }
+  return all;
+}
 
 struct Bags : kse_bags {
   static Bags Checked(const kse_bags& bags) {
@@ -132,12 +153,12 @@ struct Bags : kse_bags {
   }
 
   // Splits that are out of range give wrong sums, but reach no other memory.
-  KSE_DEVICE int64_t Begin(int64_t bag) const {
+  KSE_DEVICE uint32_t Begin(int64_t bag) const {
     return splits ? Least<uint64_t>(splits[bag], id_count) : bag;
   }
-  KSE_DEVICE int64_t BagOf(int64_t position) const {
+  KSE_DEVICE uint32_t BagOf(uint32_t position) const {
     if (!splits) return position;
-    return Bisect(1, bag_count, [&](int64_t bag) { return splits[bag] <= position; }) - 1;
+    return Bisect(1, bag_count, [&](uint32_t bag) { return splits[bag] <= position; }) - 1;
   }
   KSE_DEVICE float Weight(int64_t position) const { return weights ? weights[position] : 1.0f; }
 };

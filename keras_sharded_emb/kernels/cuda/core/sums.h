@@ -2,9 +2,10 @@
 //
 // One thread must not add up a run of a million terms. So the terms are cut into aligned blocks of
 // 32, 32^2 and so on, and each block that lies within one run is summed beforehand, from the blocks
-// of the level below. A run then takes at most 62 terms or blocks from each level.
+// of the level below. A run then takes at most 256 blocks from the top level, and 62 terms or
+// blocks from each other.
 //
-// `Terms` has `count`, `columns`, `block_sums`, `InOneRun(first, last)`, and what AddTerms calls.
+// `Terms` has `columns`, `blocks`, `InOneRun(first, last)`, and what ReadTogether uses.
 #pragma once
 
 #include "rows.h"
@@ -12,15 +13,9 @@
 namespace kse::cuda {
 
 constexpr int kBlockBits = 5;
-constexpr int64_t kBlockTerms = 1 << kBlockBits;
-
-KSE_SHARED int64_t BlocksBelow(int64_t terms, int level) {
-  int64_t blocks = 0;
-  for (int lower = 1; lower < level; ++lower) blocks += terms >> kBlockBits * lower;
-  return blocks;
-}
-
-KSE_SHARED int64_t AllBlocks(int64_t terms) { return BlocksBelow(terms, 32 / kBlockBits + 1); }
+constexpr uint32_t kBlockTerms = 1 << kBlockBits;
+// Each level takes a launch, which costs about as much as adding this many blocks.
+constexpr uint32_t kMostTopBlocks = 256;
 
 // A row or a gradient to add. A gap has neither.
 struct alignas(16) Term {
@@ -28,94 +23,139 @@ struct alignas(16) Term {
   float weight;
 };
 
-// Adds some terms in order. Each takes two dependent reads, so several go through them together.
-template <typename Terms, int kSize>
-KSE_DEVICE void AddTerms(const Terms& terms, int64_t begin, int64_t end, int32_t column,
-                         Pack<kSize>& sum) {
-  constexpr int kTogether = Terms::kTogether;
-  for (; begin + kTogether <= end; begin += kTogether) {
-    int64_t names[kTogether];
-    Term found[kTogether];
-    Pack<kSize> packs[kTogether];
-    for (int i = 0; i < kTogether; ++i) names[i] = terms.NameAt(begin + i);
-    for (int i = 0; i < kTogether; ++i) found[i] = terms.Find(names[i], begin + i);
-    for (int i = 0; i < kTogether; ++i) packs[i] = terms.template Load<kSize>(found[i], column);
-    for (int i = 0; i < kTogether; ++i) sum.Add(packs[i], found[i].weight);
+// Calls visit(position, values, weight) in order for up to `kTogether` terms from `begin` on.
+//
+// A term takes two dependent reads, of its name and of its values. Several go through each read
+// together, since waiting for memory is most of the work.
+template <int kTogether, int kSize, typename Terms, typename Visit>
+KSE_DEVICE void ReadTogether(const Terms& terms, uint32_t begin, uint32_t end, int32_t column,
+                             Visit visit) {
+  using Held = Pack<kSize, typename Terms::Value>;
+  decltype(terms.NameAt(0)) names[kTogether];
+  Held packs[kTogether];
+  float weights[kTogether];
+  for (int i = 0; i < kTogether; ++i) names[i] = terms.NameAt(Least(begin + i, end - 1));
+  for (int i = 0; i < kTogether; ++i) {
+    const Term term = terms.Find(names[i]);
+    packs[i] = begin + i < end && term.values ? Held::Load(term.values, column) : Held{};
+    weights[i] = term.weight;
   }
-  for (; begin < end; ++begin) {
-    const Term term = terms.Find(terms.NameAt(begin), begin);
-    sum.Add(terms.template Load<kSize>(term, column), term.weight);
+  for (int i = 0; i < kTogether; ++i) {
+    if (begin + i < end) visit(begin + i, Widened(packs[i], terms.format), weights[i]);
   }
+}
+
+// Returns `sum` plus the terms from `begin` to `end - 1`, added in order.
+template <int kTogether, typename Terms, int kSize>
+KSE_DEVICE Pack<kSize> AddTerms(const Terms& terms, uint32_t begin, uint32_t end, int32_t column,
+                                Pack<kSize> sum) {
+  const auto add = [&](uint32_t, Pack<kSize> values, float weight) { sum.Add(values, weight); };
+  for (; begin < end; begin += kTogether) {
+    ReadTogether<kTogether, kSize>(terms, begin, end, column, add);
+  }
+  return sum;
+}
+
+// The sums of one level's blocks, as terms.
+struct Level {
+  using Value = float;
+  static constexpr Format format = kFloat32;
+
+  float* sums;
+  Columns columns;
+
+  KSE_DEVICE float* NameAt(uint32_t block) const { return columns.Row(sums, block); }
+  KSE_DEVICE Term Find(const float* sum) const { return {sum, 1}; }
+};
+
+// The sums of the blocks of all levels. Level 0 is the terms themselves.
+struct BlockSums {
+  float* sums;
+  uint32_t term_count;
+  int32_t top_level;
+
+  static BlockSums Of(Queue& queue, uint32_t term_count, int64_t width) {
+    BlockSums blocks{nullptr, term_count, term_count >= kBlockTerms};
+    while (blocks.CountAt(blocks.top_level) > kMostTopBlocks) ++blocks.top_level;
+    blocks.sums = queue.Take<float>(blocks.CountBelow(blocks.top_level + 1) * width);
+    return blocks;
+  }
+
+  KSE_SHARED uint32_t CountAt(int level) const { return term_count >> kBlockBits * level; }
+
+  KSE_SHARED int64_t CountBelow(int level) const {
+    int64_t count = 0;
+    for (int lower = 1; lower < level; ++lower) count += CountAt(lower);
+    return count;
+  }
+
+  KSE_DEVICE Level At(int level, Columns columns) const {
+    return {columns.Row(sums, CountBelow(level)), columns};
+  }
+};
+
+// Returns `sum` plus the terms or blocks of one level, from number `begin` to `end - 1`.
+template <int kTogether, typename Terms, typename Sum>
+KSE_DEVICE Sum AddFromLevel(const Terms& terms, int level, uint32_t begin, uint32_t end,
+                            int32_t column, Sum sum) {
+  if (!level) return AddTerms<kTogether>(terms, begin, end, column, sum);
+  return AddTerms<kTogether>(terms.blocks.At(level, terms.columns), begin, end, column, sum);
 }
 
 template <typename Terms>
-KSE_DEVICE float* BlockSum(const Terms& terms, int level, int64_t block) {
-  return terms.block_sums + (BlocksBelow(terms.count, level) + block) * terms.columns.width;
-}
-
-// `Jobs` gives the Terms of each job.
-template <typename Jobs>
-struct SumBlocks {
-  Jobs jobs;
+struct SumBlocks : Each {
+  static constexpr int kTogether = 8;
+  static constexpr int kBlocksAtOnce = 6;
+  Terms terms;
   int level;
 
-  KSE_DEVICE int64_t Threads(int job) const {
-    const auto terms = jobs[job];
-    return terms.columns.Threads(terms.count >> kBlockBits * level);
-  }
-
-  KSE_DEVICE void operator()(int job, int64_t thread) const {
-    const auto terms = jobs[job];
-    const int64_t block = terms.columns.RowOf(thread), size = int64_t{1} << kBlockBits * level;
+  KSE_DEVICE void operator()(int64_t thread) const {
+    const uint32_t block = terms.columns.RowOf(thread), size = 1 << kBlockBits * level;
     if (!terms.InOneRun(block * size, block * size + size - 1)) return;
+    const uint32_t first = block * kBlockTerms;
     terms.columns.ForEachPack(thread, [&](auto sum, int32_t column) {
-      const int64_t first = block * kBlockTerms;
-      if (level == 1) {
-        AddTerms(terms, first, first + kBlockTerms, column, sum);
-      } else {
-        const float* const parts = BlockSum(terms, level - 1, first);
-        for (int i = 0; i < kBlockTerms; ++i) {
-          sum.Add(sum.Load(parts + i * terms.columns.width, column), 1);
-        }
-      }
-      sum.Store(BlockSum(terms, level, block), column);
+      sum = AddFromLevel<kTogether>(terms, level - 1, first, first + kBlockTerms, column, sum);
+      sum.Store(terms.blocks.At(level, terms.columns).NameAt(block), column);
     });
   }
 };
 
-// `sizes` has each job's number of terms and its columns.
-template <typename Jobs>
-void SumLongRuns(Queue& queue, const Jobs& jobs,
-                 const std::vector<std::pair<int64_t, Columns>>& sizes) {
+// Sums the blocks that AddRun will need.
+template <typename Terms>
+void SumLongRuns(Queue& queue, const std::vector<Terms>& all) {
   for (int level = 1;; ++level) {
-    int64_t most = 0;
-    for (const auto& [count, columns] : sizes) {
-      most = std::max(most, columns.Threads(count >> kBlockBits * level));
+    std::vector<SumBlocks<Terms>> jobs;
+    for (const Terms& terms : all) {
+      if (level > terms.blocks.top_level) continue;
+      jobs.push_back({{terms.columns.Threads(terms.blocks.CountAt(level))}, terms, level});
     }
-    if (!most) return;
-    queue.Run(SumBlocks<Jobs>{jobs, level}, sizes.size(), most);
+    if (jobs.empty()) return;
+    queue.RunAll(jobs);
   }
 }
 
-// Adds the terms from `begin` to `end - 1`, which are one whole run.
-template <typename Terms, typename Sum>
-KSE_DEVICE void AddRun(const Terms& terms, int64_t begin, int64_t end, int32_t column, Sum& sum) {
-  const int64_t first_block = (begin + kBlockTerms - 1) & -kBlockTerms;
-  const int64_t last_block = end & -kBlockTerms;
-  int64_t at = begin;
-  if (first_block < last_block) {
-    AddTerms(terms, begin, first_block, column, sum);
-    for (at = first_block; at < last_block;) {
-      int level = 1;
-      for (int64_t size = kBlockTerms << kBlockBits; !(at & (size - 1)) && at + size <= end;) {
-        size <<= kBlockBits;
-        ++level;
+// Returns `sum` plus the terms from `begin` to `end - 1`, which are one whole run.
+template <int kTogether, typename Terms, typename Sum>
+KSE_DEVICE Sum AddRun(const Terms& terms, uint32_t begin, uint32_t end, int32_t column, Sum sum) {
+  for (uint32_t at = begin; at < end;) {
+    // Climbs while a block of the next level starts here. It stops short at one that starts later.
+    int level = 0;
+    uint32_t first = at, last = end;
+    while (level < terms.blocks.top_level) {
+      const uint32_t first_above = (first + kBlockTerms - 1) >> kBlockBits;
+      if (first_above >= last >> kBlockBits) break;
+      if (first % kBlockTerms) {
+        last = first_above << kBlockBits;
+        break;
       }
-      sum.Add(sum.Load(BlockSum(terms, level, at >> kBlockBits * level), column), 1);
-      at += int64_t{1} << kBlockBits * level;
+      first >>= kBlockBits;
+      last >>= kBlockBits;
+      ++level;
     }
+    sum = AddFromLevel<kTogether>(terms, level, first, last, column, sum);
+    at = last << kBlockBits * level;
   }
-  AddTerms(terms, at, end, column, sum);
+  return sum;
 }
 
 }  // namespace kse::cuda

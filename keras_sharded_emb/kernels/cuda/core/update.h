@@ -8,111 +8,116 @@
 
 namespace kse::cuda {
 
-struct TableJob {
-  int64_t rule;
+// The sorted positions whose rows an update has spoiled. They are counted in a Fenwick tree as they
+// are marked, so that listing them in order takes no scan over all the ids.
+struct Spoiled {
+  Mark* marks;  // Null if the caller wants no list.
+  uint32_t count;
+
+  KSE_DEVICE void Add(uint32_t position) const {
+    if (!marks || Increase(&marks[position].own)) return;
+    for (uint32_t node = position + 1; node <= count; node += node & -node) {
+      Increase(&marks[node - 1].total);
+    }
+  }
+
+  KSE_DEVICE bool Has(uint32_t position) const { return marks[position].own; }
+
+  KSE_DEVICE int64_t CountBefore(uint32_t position) const {
+    int64_t before = 0;
+    for (uint32_t node = position; node; node -= node & -node) before += marks[node - 1].total;
+    return before;
+  }
+};
+
+// A table's rows, with all that its rule needs.
+struct Trained {
   const Settings* settings;
   Shards rows, slots[2];
   const int64_t *seed, *step;
-  int64_t* changed;
-  char* const* shard_list;
   const int64_t* row_ids;
-  int32_t* spoiled;     // A flag for each of the call's sorted positions, or null.
-  float *sums, *rates;  // For row-wise Adagrad, by head.
+  Spoiled spoiled;
 
-  template <Rule kRule, int kSize>
-  KSE_DEVICE void Apply(const Settings s, const Grouped& table, int64_t head, int32_t column,
-                        Pack<kSize> gradient) const {
-    using Floats = Pack<kSize>;
-    const int64_t address = table.AddressAt(head);
-    const Format format = Format(rows.format);
-    char* const row = rows.At(shard_list, address);
-    char* const first = SlotCount(kRule) > 0 ? slots[0].At(shard_list, address) : nullptr;
-    char* const second = SlotCount(kRule) > 1 ? slots[1].At(shard_list, address) : nullptr;
-    const Floats old_row = LoadRow<kSize>(row, column, format);
-    const Floats old_first = first ? Floats::Load(first, column) : Floats{};
-    const Floats old_second = second ? Floats::Load(second, column) : Floats{};
+  // Updates one pack of a row. Its values are on their way while `find_gradient` works.
+  template <Rule kRule, typename FindGradient>
+  KSE_DEVICE void Apply(const Grouped& table, const Run& run, int32_t column,
+                        FindGradient find_gradient, const float* own_rate = nullptr) const {
+    using Floats = decltype(find_gradient());
+    constexpr bool kHasFirst = SlotCount(kRule) > 0, kHasSecond = SlotCount(kRule) > 1;
+    char* const row = rows.At(run.address);
+    char* const first = kHasFirst ? slots[0].At(run.address) : nullptr;
+    char* const second = kHasSecond ? slots[1].At(run.address) : nullptr;
+    const Floats old_row = LoadRow<Floats::kCount>(row, column, rows.format);
+    const Floats old_first = kHasFirst ? Floats::Load(first, column) : Floats{};
+    const Floats old_second = kHasSecond ? Floats::Load(second, column) : Floats{};
+    const Floats gradient = find_gradient();
+    Settings s = *settings;
+    if (own_rate) s.rate = *own_rate;
     Floats new_row = old_row, new_first = old_first, new_second = old_second;
-    for (int i = 0; i < kSize; ++i) {
+    for (int i = 0; i < Floats::kCount; ++i) {
       ApplyRule<kRule>(s, gradient[i], new_row[i], new_first[i], new_second[i]);
     }
     Noise noise{};
-    if (format != kFloat32) {
-      noise = RoundingNoise(*seed, *step).Of(row_ids[table.order[table.start + head]]);
+    if (rows.format != kFloat32) {
+      noise = RoundingNoise(*seed, *step).Of(row_ids[table.PlaceAt(run.begin)]);
     }
-    const Floats held = StoreRow(row, column, format, new_row, noise);
-    if (first) new_first.Store(first, column);
-    if (second) new_second.Store(second, column);
+    const Floats held = StoreRow(row, column, rows.format, new_row, noise);
+    if (kHasFirst) new_first.Store(first, column);
+    if (kHasSecond) new_second.Store(second, column);
     int32_t spoilage = 0;
-    for (int i = 0; i < kSize; ++i) {
+    for (int i = 0; i < Floats::kCount; ++i) {
       spoilage |= Spoilage<int32_t>(old_row[i], held[i]) |
                   Spoilage<int32_t>(old_first[i], new_first[i]) |
                   Spoilage<int32_t>(old_second[i], new_second[i]);
     }
-    if (spoilage < 0 && spoiled) Raise(spoiled + table.start + head);
+    if (spoilage < 0) spoiled.Add(table.start + run.begin);
   }
 };
 
 // Each rule has a kernel of its own, since one for all would take the registers of the largest.
 template <Rule kRule>
-struct RuleSink : TableJob {
-  KSE_DEVICE bool IsWanted() const { return rule == kRule; }
+struct RuleSink : Sink {
+  static constexpr int kBlocksAtOnce = Sink::kBlocksAtOnce - SlotCount(kRule);
+  Trained trained;
 
-  // The row is then on its way while its gradient is summed.
-  KSE_DEVICE void Expect(int64_t address, int32_t column) const {
-    if (kRule == kRowWiseAdagrad) return;
-    Prefetch(rows.At(shard_list, address) + column * ValueBytes(Format(rows.format)));
-    for (int i = 0; i < SlotCount(kRule); ++i) {
-      Prefetch(slots[i].At(shard_list, address) + column * sizeof(float));
-    }
-  }
-
-  template <typename Sum>
-  KSE_DEVICE void operator()(const Grouped& table, int64_t head, int32_t column, Sum sum) const {
-    if constexpr (kRule == kRowWiseAdagrad) {
-      sum.Store(sums + head * table.columns.width, column);
-    } else {
-      Apply<kRule>(*settings, table, head, column, sum);
-    }
+  template <typename FindSum>
+  KSE_DEVICE void operator()(const Grouped& table, const Run& run, int32_t column,
+                             FindSum find_sum) const {
+    trained.Apply<kRule>(table, run, column, find_sum);
   }
 };
 
-template <int kRule = 0>
-void ApplyRules(Queue& queue, const Groups& groups, const std::vector<TableJob>& jobs) {
-  if constexpr (kRule < kRuleCount) {
-    std::vector<RuleSink<Rule(kRule)>> sinks;
-    bool is_used = false;
-    for (const TableJob& job : jobs) {
-      sinks.push_back({job});
-      is_used |= job.rule == kRule;
-    }
-    if (is_used) groups.SumInto(queue, queue.Upload(sinks));
-    ApplyRules<kRule + 1>(queue, groups, jobs);
-  }
-}
-
-struct UpdateKernel {
-  const Grouped* tables;
-  const TableJob* sinks;
+// Row-wise Adagrad's merged gradients and rates, each at the first position of its run.
+struct RowWise {
+  float *sums, *rates;
 };
 
-struct FindRowWiseRates : UpdateKernel {
-  KSE_DEVICE int64_t Threads(int job) const {
-    return sinks[job].rule == kRowWiseAdagrad ? tables[job].count : 0;
-  }
+struct RowWiseSink : Sink {
+  float* sums;
 
-  KSE_DEVICE void operator()(int job, int64_t head) const {
-    const Grouped& table = tables[job];
-    if (!table.IsHead(head)) return;
-    const TableJob& sink = sinks[job];
-    const int64_t width = table.columns.width;
-    const float squares = SumOfSquares(sink.sums + head * width, width, table.columns.pack == 4);
-    char* const slot = sink.slots[0].At(sink.shard_list, table.AddressAt(head));
-    float& total = *reinterpret_cast<float*>(slot);
+  template <typename FindSum>
+  KSE_DEVICE void operator()(const Grouped& table, const Run& run, int32_t column,
+                             FindSum find_sum) const {
+    find_sum().Store(table.columns.Row(sums, run.begin), column);
+  }
+};
+
+struct FindRowWiseRates : Each {
+  Grouped table;
+  Trained trained;
+  RowWise merged;
+
+  KSE_DEVICE int64_t Threads() const { return *table.run_count; }
+
+  KSE_DEVICE void operator()(int64_t number) const {
+    const Run run = table.runs[number];
+    const Columns columns = table.columns;
+    const float squares =
+        SumOfSquares(columns.Row(merged.sums, run.begin), columns.width, columns.pack == 4);
+    float& total = *reinterpret_cast<float*>(trained.slots[0].At(run.address));
     const float before = total;
-    sink.rates[head] = RowWiseRate(*sink.settings, squares, width, total);
-    if (Spoilage<int32_t>(before, total) < 0 && sink.spoiled) {
-      Raise(sink.spoiled + table.start + head);
-    }
+    merged.rates[run.begin] = RowWiseRate(*trained.settings, squares, columns.width, total);
+    if (Spoilage<int32_t>(before, total) < 0) trained.spoiled.Add(table.start + run.begin);
   }
 
   // In the order of the processor's eight lanes; see native/core/rules.h.
@@ -135,112 +140,133 @@ struct FindRowWiseRates : UpdateKernel {
   }
 };
 
-struct ApplyRowWiseRates : UpdateKernel {
-  KSE_DEVICE int64_t Threads(int job) const {
-    return sinks[job].rule == kRowWiseAdagrad ? tables[job].columns.Threads(tables[job].count) : 0;
-  }
+struct ApplyRowWiseRates : Each {
+  Grouped table;
+  Trained trained;
+  RowWise merged;
 
-  KSE_DEVICE void operator()(int job, int64_t thread) const {
-    const Grouped table = tables[job];
-    const int64_t head = table.columns.RowOf(thread);
-    if (!table.IsHead(head)) return;
-    const TableJob& sink = sinks[job];
-    Settings s = *sink.settings;
-    s.rate = sink.rates[head];
+  KSE_DEVICE int64_t Threads() const { return table.columns.Threads(*table.run_count); }
+
+  KSE_DEVICE void operator()(int64_t thread) const {
+    const Run run = table.runs[table.columns.RowOf(thread)];
+    const float* const sum = table.columns.Row(merged.sums, run.begin);
     table.columns.ForEachPack(thread, [&](auto zeros, int32_t column) {
-      const auto sum = zeros.Load(sink.sums + head * table.columns.width, column);
-      sink.Apply<kSgd>(s, table, head, column, sum);
+      const auto load_sum = [&] { return zeros.Load(sum, column); };
+      trained.Apply<kSgd>(table, run, column, load_sum, merged.rates + run.begin);
     });
   }
 };
 
-struct ListRows : UpdateKernel {
-  const int32_t* numbers;
-  int64_t* spoiled;
+// The tables that have one rule.
+using SameRule = std::vector<std::pair<Grouped, Trained>>;
 
-  KSE_DEVICE int64_t Threads(int job) const { return tables[job].count; }
+template <Rule kRule>
+void UpdateTables(Queue& queue, const SameRule& tables) {
+  std::vector<SumRows<RuleSink<kRule>>> jobs;
+  for (const auto& [table, trained] : tables) {
+    jobs.push_back(SumInto(table, RuleSink<kRule>{{}, trained}));
+  }
+  queue.RunAll(jobs);
+}
 
-  KSE_DEVICE void operator()(int job, int64_t position) const {
-    const Grouped& table = tables[job];
-    const int64_t address = table.AddressAt(position), place = table.start + position;
-    if (sinks[job].changed) sinks[job].changed[position] = table.IsHead(position) ? address : -1;
-    if (spoiled && sinks[job].spoiled[place]) {
-      spoiled[2 * int64_t{numbers[place]}] = job;
-      spoiled[2 * int64_t{numbers[place]} + 1] = address;
-    }
+template <>
+inline void UpdateTables<kRowWiseAdagrad>(Queue& queue, const SameRule& tables) {
+  std::vector<SumRows<RowWiseSink>> sums;
+  std::vector<FindRowWiseRates> rates;
+  std::vector<ApplyRowWiseRates> updates;
+  for (const auto& [table, trained] : tables) {
+    const RowWise merged{queue.Take<float>(int64_t{table.count} * table.columns.width),
+                         queue.Take<float>(table.count)};
+    sums.push_back(SumInto(table, RowWiseSink{{}, merged.sums}));
+    rates.push_back({{table.MostRuns()}, table, trained, merged});
+    updates.push_back({{table.columns.Threads(table.MostRuns())}, table, trained, merged});
+  }
+  queue.RunAll(sums);
+  queue.RunAll(rates);
+  queue.RunAll(updates);
+}
+
+template <int kRule = 0>
+void UpdateByRule(Queue& queue, const SameRule (&tables)[kRuleCount]) {
+  UpdateTables<Rule(kRule)>(queue, tables[kRule]);
+  if constexpr (kRule + 1 < kRuleCount) UpdateByRule<kRule + 1>(queue, tables);
+}
+
+// Writes a table's changed addresses, and its part of the list of spoiled rows.
+struct ListRows : Each {
+  Grouped table;
+  int64_t number;
+  int64_t* changed;
+  Spoiled spoiled;
+  int64_t *pairs, *pair_count;
+
+  KSE_DEVICE void operator()(int64_t position) const {
+    const int64_t address = table.AddressAt(position);
+    if (changed) changed[position] = table.IsHead(position) ? address : -1;
+    if (!spoiled.marks) return;
+    const uint32_t in_call = table.start + position;
+    if (!in_call) *pair_count = spoiled.CountBefore(spoiled.count);
+    if (!pairs || !spoiled.Has(in_call)) return;
+    int64_t* const pair = pairs + 2 * spoiled.CountBefore(in_call);
+    pair[0] = number;
+    pair[1] = address;
   }
 };
 
-struct CopyNumber : Each {
-  const int32_t* numbers;
-  int64_t place;
-  int64_t* target;
-
-  KSE_DEVICE void operator()(int, int64_t) const { *target = numbers[place]; }
-};
-
-inline TableJob JobOf(const kse_table& table, ShardList* list, Groups::Table* shape) {
+// Checks a table, and returns its rows and then its slots.
+inline std::vector<kse_rows> MatricesOf(const kse_table& table) {
   Require(table.rule >= 0 && table.rule < kRuleCount && table.settings, "A table has no rule.");
   Require(table.rows.format == kFloat32 || (table.seed && table.step), "Rounding needs a seed.");
-  *shape = {table.rows.width, table.rows.limit, true};
-  TableJob sink{};
-  sink.rule = table.rule;
-  sink.settings = reinterpret_cast<const Settings*>(table.settings);
-  sink.rows = list->Add(table.rows, &shape->is_aligned);
-  sink.seed = table.seed, sink.step = table.step, sink.changed = table.changed;
+  std::vector<kse_rows> matrices{table.rows};
   for (int i = 0; i < SlotCount(Rule(table.rule)); ++i) {
     const kse_rows& slot = table.slots[i];
     const int64_t width = table.rule == kRowWiseAdagrad ? 1 : table.rows.width;
     Require(slot.width == width && slot.format == kFloat32, "A slot does not match its rows.");
-    sink.slots[i] = list->Add(slot, &shape->is_aligned);
-    shape->limit = Least(shape->limit, slot.limit);
+    matrices.push_back(slot);
   }
-  return sink;
+  return matrices;
 }
 
 inline void Update(Queue& queue, const kse_gradient* gradients, int64_t count,
-                   const kse_table* tables, int64_t table_count, int64_t* spoiled,
-                   int64_t* spoiled_count) {
-  ShardList list;
-  std::vector<TableJob> sinks;
-  std::vector<Groups::Table> shapes(table_count);
-  for (int64_t i = 0; i < table_count; ++i) sinks.push_back(JobOf(tables[i], &list, &shapes[i]));
-  const Groups groups(queue, gradients, count, shapes);
+                   const kse_table* tables, int64_t table_count, int64_t* pairs,
+                   int64_t* pair_count) {
+  std::vector<kse_rows> matrices;
+  std::vector<Groups::Table> shapes;
+  for (const kse_table* table = tables; table < tables + table_count; ++table) {
+    Groups::Table shape{table->rows.width, table->rows.limit, true};
+    for (const kse_rows& matrix : MatricesOf(*table)) {
+      shape.limit = Least(shape.limit, matrix.limit);
+      shape.is_aligned &= IsAligned(matrix);
+      matrices.push_back(matrix);
+    }
+    shapes.push_back(shape);
+  }
+  const std::vector<Shards> shards = UploadShards(queue, matrices);
+  const Groups groups(queue, gradients, count, shapes, pair_count != nullptr);
   for (const kse_gradient* own = gradients; own < gradients + count; ++own) {
     Require(tables[own->table].rows.format == kFloat32 || own->row_ids || !own->bags.id_count,
             "Rounding needs the rows' ids.");
   }
-  const int64_t flag_count = spoiled_count ? groups.id_count + 1 : 0;
-  int32_t* const flags = queue.Take<int32_t>(flag_count);
-  queue.Zero(flags, flag_count * sizeof(int32_t));
-  char* const* const shard_list = queue.Upload(list.shards);
-  bool has_row_wise = false, has_lists = spoiled_count;
+  const Spoiled spoiled{groups.marks, uint32_t(groups.id_count)};
+  SameRule by_rule[kRuleCount];
+  std::vector<ListRows> lists;
+  auto next_shards = shards.begin();
   for (int64_t i = 0; i < table_count; ++i) {
-    TableJob& sink = sinks[i];
-    sink.shard_list = shard_list, sink.row_ids = groups.row_ids;
-    sink.spoiled = spoiled_count ? flags : nullptr;
-    has_lists |= sink.changed != nullptr;
-    if (sink.rule != kRowWiseAdagrad) continue;
-    has_row_wise = true;
-    sink.sums = queue.Take<float>(groups.tables[i].count * shapes[i].width);
-    sink.rates = queue.Take<float>(groups.tables[i].count);
+    const kse_table& table = tables[i];
+    const Grouped& grouped = groups.tables[i];
+    const auto* const settings = reinterpret_cast<const Settings*>(table.settings);
+    Trained trained{settings, *next_shards++, {}, table.seed, table.step, groups.row_ids, spoiled};
+    for (int slot = 0; slot < SlotCount(Rule(table.rule)); ++slot) {
+      trained.slots[slot] = *next_shards++;
+    }
+    by_rule[table.rule].emplace_back(grouped, trained);
+    if (table.changed || pair_count) {
+      lists.push_back({{grouped.count}, grouped, i, table.changed, spoiled, pairs, pair_count});
+    }
   }
-  ApplyRules(queue, groups, sinks);
-  if (!has_row_wise && !has_lists) return;
-  const UpdateKernel kernel{groups.uploaded, queue.Upload(sinks)};
-  if (has_row_wise) {
-    queue.Run(FindRowWiseRates{kernel}, table_count, groups.MostThreads(false));
-    queue.Run(ApplyRowWiseRates{kernel}, table_count, groups.MostThreads(true));
-  }
-  const int32_t* numbers = nullptr;
-  if (spoiled_count) {
-    numbers = queue.Number(flags, flag_count);
-    queue.Run(CopyNumber{{1}, numbers, groups.id_count, spoiled_count});
-  }
-  if (has_lists) {
-    const ListRows lists{kernel, numbers, spoiled_count ? spoiled : nullptr};
-    queue.Run(lists, table_count, groups.MostThreads(false));
-  }
+  UpdateByRule(queue, by_rule);
+  queue.RunAll(lists);
+  if (pair_count && !groups.id_count) queue.Zero(pair_count, sizeof(int64_t));
 }
 
 }  // namespace kse::cuda

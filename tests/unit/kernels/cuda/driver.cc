@@ -9,7 +9,7 @@ int main(int count, char** arguments) {
       {"pool", CheckPool},     {"long bag", CheckLongBag},   {"merge", CheckMerge},
       {"spread", CheckSpread}, {"update", CheckUpdate},      {"fill", CheckFill},
       {"route", CheckRoute},   {"index", CheckIndex},        {"far rows", CheckFarRows},
-      {"bad input", CheckBadInput}};
+      {"spoiled", CheckSpoiled}, {"bad input", CheckBadInput}};
   CHECK(count == 2 && checks.count(arguments[1]));
   checks.at(arguments[1])();
   std::printf("%s passed\n", arguments[1]);

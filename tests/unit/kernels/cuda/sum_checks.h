@@ -19,8 +19,8 @@ inline void CheckPool() {
     std::vector<Floats> found, expected;
     std::vector<kse_lookup> lookups;
     std::vector<kse::PoolJob> jobs;
-    // The first has more descriptions than one upload takes.
-    for (int64_t left = round ? 1 + Below(3) : 40; left > 0; --left) {
+    // The first has more features than one launch takes, and more shards than one upload.
+    for (int64_t left = round ? 1 + Below(3) : 300; left > 0; --left) {
       const int64_t rows = 1 + Below(40), width = is_long ? OneOf<int64_t>({1, 4, 6}) : AnyWidth();
       Column& table = tables.emplace_back(rows, width, 1 + Below(3), kse::Format(Below(3)),
                                           Values(rows * width, is_long));
@@ -76,8 +76,9 @@ struct Step {
 
 inline void CheckMerge() {
   for (int round = 0; round < 16; ++round) {
-    // Some have addresses beyond 32 bits.
-    const Step step(1 + Below(3), round % 4 == 3, true, round % 2 ? 60 : int64_t{1} << 45);
+    // Some have addresses beyond 32 bits, and the first more tables than one launch takes.
+    const int64_t table_count = round ? 1 + Below(3) : 40;
+    const Step step(table_count, round % 4 == 3, true, round % 2 ? 60 : int64_t{1} << 45);
     const int64_t count = step.rows.size();
     std::vector<Ids> addresses(count);
     std::vector<Floats> sums(count);
@@ -190,6 +191,30 @@ inline void CheckFill() {
       for (int64_t i = 0; i < 7; ++i) uniform.Fill(ids[i], width, held.At<decltype(x)>(first + i));
     });
     CHECK(found.bytes == expected.bytes);
+  }
+}
+
+// The list ascends however many rows are spoiled, and is empty after a step without ids.
+inline void CheckSpoiled() {
+  for (const int64_t rows : {0, 1, 64, 777}) {
+    Column table(rows + 1, 8, 1, kse::kFloat32, Floats(8 * (rows + 1)));
+    Ids ids, expected;
+    Floats values;
+    for (int64_t row = 0; row < rows; ++row) {
+      const bool is_spoiled = Below(3);
+      ids.push_back(row);
+      values.insert(values.end(), 8, is_spoiled ? NAN : 1);
+      if (is_spoiled) expected.insert(expected.end(), {0, row});
+    }
+    const Floats settings = {1, 0, 0, 0, 0, 0};
+    const kse_gradient gradient{{ids.data(), nullptr, nullptr, rows, rows}, values.data(), 0, nullptr};
+    const kse_table update{kse::kSgd, settings.data(), table.cuda(), {}, nullptr, nullptr, nullptr};
+    Ids spoiled(2 * rows);
+    int64_t count = -1;
+    Run(kse_update, &gradient, 1, &update, 1, spoiled.data(), &count);
+    CHECK(2 * count == int64_t(expected.size()));
+    spoiled.resize(2 * count);
+    CHECK(spoiled == expected);
   }
 }
 
