@@ -187,7 +187,9 @@ def mixed(op: tf.Operation) -> Coupled:
 def unfollowed(op: tf.Operation, inputs: Sequence[Value]) -> Coupled:
     """Returns the value of an op that no rule can follow, with the earliest cause."""
     causes = [value for value in inputs if isinstance(value, Coupled)]
-    causes += [Coupled(x.op, Evidence.SUMMARY) for x in inputs if isinstance(x, Sum | Mean)]
+    # Where a sum meets a mean, as in a total loss, it is the sum that the user can change.
+    for kind in (Sum, Mean):
+        causes += [Coupled(x.op, Evidence.SUMMARY) for x in inputs if isinstance(x, kind)]
     for value in inputs:
         if isinstance(value, Shape):
             causes += [size for size in value.sizes if isinstance(size, Coupled)]

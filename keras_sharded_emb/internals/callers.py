@@ -1,6 +1,7 @@
 """Who is calling, where the arguments of a call do not tell."""
 
 import inspect
+import itertools
 import os
 import sys
 import sysconfig
@@ -27,6 +28,14 @@ def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
 
 def is_called_from(package: str) -> bool:
     return any(str(frame.f_globals.get("__name__")).startswith(package) for frame in frames())
+
+
+def is_called_by_user() -> bool:
+    """In a hook on TensorFlow, whether the code that has called TensorFlow or Keras is not ours."""
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames())
+    ours = __name__.partition(".")[0]
+    beyond_hook = itertools.dropwhile(lambda name: name != "tensorflow", packages)
+    return next((x for x in beyond_hook if x not in ("tensorflow", "keras")), ours) != ours
 
 
 def in_input_pipeline() -> bool:

@@ -7,8 +7,10 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 
 from keras_sharded_emb.internals.callers import is_called_from
+from keras_sharded_emb.internals.patches import wrapped
 
 # Every method by which a `tf.Variable` is changed. The private ones are behind `x[0].assign(y)` and
 # `tf.train.Checkpoint`.
@@ -75,6 +77,17 @@ def watch_writes(
 
     for name in WRITES:
         setattr(variable, name, watched(getattr(type(variable), name)))
+
+
+def after_reads(hook: Callable[[tf.Variable, tf.Tensor], None]) -> AbstractContextManager[None]:
+    """Calls `hook` with each variable that this thread reads whole, and the value."""
+
+    def read(method: Callable[..., Any], variable: tf.Variable, *args: Any, **kwargs: Any) -> Any:
+        value = method(variable, *args, **kwargs)
+        hook(variable, value)
+        return value
+
+    return wrapped(BaseResourceVariable, "_read_variable_op", read)
 
 
 class UnwatchedView:

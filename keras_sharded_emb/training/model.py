@@ -24,7 +24,7 @@ from keras_sharded_emb.training.loop.callbacks import callback_list, check_callb
 from keras_sharded_emb.training.loop.epochs import Training
 from keras_sharded_emb.training.loop.feed import Feed
 from keras_sharded_emb.training.loop.runner import plain, runner_of
-from keras_sharded_emb.training.loop.sharing import Sharing
+from keras_sharded_emb.training.loop.sharing import Sharing, refuse_other_orders
 from keras_sharded_emb.training.loop.steps import StepLoop
 from keras_sharded_emb.training.loop.votes import Wishes
 from keras_sharded_emb.training.optimizers.wrapper import DistributedOptimizer
@@ -104,13 +104,16 @@ class CollectiveModel(keras.Model):
         with runner.job.fail_on_all_ranks("model.fit"):
             _require_compiled(self, "fit")
             match = ColumnMatcher(self)
+            data = given = match(data)
             if validation_split and validation_data is None:
-                data, validation_data = split_off(match(data), validation_split)
+                data, validation_data = split_off(data, validation_split)
             own_seed = int(np.random.randint(2**31)) if shuffle else 0
             seed = (lambda: runner.shuffle_seed) if shuffle else None
             source = open_batches(data, batch_size, steps, match, seed)
             source.rewind()
             shared_callbacks = check_callbacks(self, callbacks)
+        if runner.job.size > 1 and runner.dispatcher.coupling != "local":
+            refuse_other_orders(runner.job, "model.fit", given)
         # Ranks that were given the same data must put it in the same order.
         runner.shuffle_seed = runner.job.all_gather_object("model.fit", own_seed)[0]
         arguments = {

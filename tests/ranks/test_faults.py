@@ -50,7 +50,7 @@ REFUSALS = {
     "stock_optimizer": r"Horovod's own DistributedOptimizer .* call kse.distribute\(model\)",
     "stock_optimizer_in_plain_fit": f"Horovod optimizer.* {DISTRIBUTE}",
     "broadcast_callback": "BroadcastGlobalVariablesCallback would overwrite.* Remove it",
-    "broadcast_callback_in_plain_fit": BROADCAST,
+    "broadcast_callback_in_plain_fit": "BroadcastGlobalVariablesCallback would overwrite",
     "broadcast_of_shards": BROADCAST,
     "broadcast_of_shard_values": BROADCAST,
     "custom_loop_without_broadcast": r"dense weights differ.* kse.broadcast_variables\(model\)",

@@ -59,6 +59,11 @@ def count_examples(batch: Any) -> int:
     return int(first.shape[0])
 
 
+def is_aligned(batch: Any) -> bool:
+    """Whether all its tensors have as many rows, so that each row can be an example's."""
+    return len({leaf.shape[0] for leaf in tensors_of(batch) if leaf.shape.rank}) < 2
+
+
 def tensors_of(batch: Any) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(batch) if leaf is not None]
 

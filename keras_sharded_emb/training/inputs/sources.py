@@ -74,7 +74,7 @@ def open_batches(
             return np.arange(count)
         return np.random.default_rng([seed(), epoch]).permutation(count)
 
-    if _is_arrays(x):
+    if is_arrays(x):
         return _from_arrays(data, batch_size, steps, order)
     if data[1] is not None or data[2] is not None:
         raise ValueError(
@@ -96,7 +96,7 @@ def open_batches(
 
 def split_off(data: tuple[Any, Any, Any], fraction: float) -> tuple[Any, Any]:
     """Keeps the last `fraction` of this rank's examples for validation."""
-    if not (_is_arrays(data[0]) and 0 < fraction < 1):
+    if not (is_arrays(data[0]) and 0 < fraction < 1):
         raise ValueError(
             "validation_split needs arrays and a fraction between 0 and 1. Use validation_data."
         )
@@ -105,7 +105,7 @@ def split_off(data: tuple[Any, Any, Any], fraction: float) -> tuple[Any, Any]:
     return take(np.arange(kept)), take(np.arange(kept, count))
 
 
-def _is_arrays(x: Any) -> bool:
+def is_arrays(x: Any) -> bool:
     def is_array(value: Any) -> bool:
         return tf.is_tensor(value) or (hasattr(value, "shape") and len(value.shape) > 0)
 

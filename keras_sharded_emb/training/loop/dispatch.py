@@ -22,6 +22,8 @@ KEEP_SPLIT = (
     "examples with kse.all_gather. To let each rank couple its own examples instead, which trains "
     'another model, use kse.distribute(model, coupling="local").'
 )
+UNALIGNED = "the tensors of a batch have different numbers of rows"
+ALIGN = "To keep it split, give every tensor one row for each example."
 STATEFUL = (
     "The model has a stateful RNN, whose state is for one rank's batch, but {}. Give every rank "
     "the same whole data, so that the state is for the joined batch."
@@ -48,6 +50,9 @@ class Dispatcher:
         """Returns the logs of the joined batch, or the predictions for this rank's own data."""
         step.body.output_losses.set_for(sum(turn.counts))
         shares = [Share(rank, 0, count) for rank, count in enumerate(turn.counts)]
+        if not turn.is_aligned and not self._may_stay_unaligned(kind, turn):
+            self._announce(kind, UNALIGNED, ALIGN)
+            return self._run_joined(kind, step, turn, self._gather(kind, turn))
         if step.is_current(turn.ready):
             return self._run_split(kind, step, turn, shares, turn.batch, turn.ready)
         is_stateful = self._job.size > 1 and has_stateful_rnn(self._model)
@@ -74,6 +79,10 @@ class Dispatcher:
                 lambda: ballot._replace(offers=[Offer(0, step.make_ready(batch))]),
             ).ready
         return self._run_split(kind, step, turn, shares, batch, ready)
+
+    def _may_stay_unaligned(self, kind: str, turn: Turn) -> bool:
+        """Such a batch cannot be cut, and no batch fraction is right for all of its tensors."""
+        return 0 not in turn.counts and (kind == "predict" or self.coupling == "local")
 
     def _run_split(
         self,
@@ -107,7 +116,7 @@ class Dispatcher:
     def _run_joined(self, kind: str, step: Step, turn: Turn, batches: list[Any]) -> Any:
         job = self._job
         if step.cause:
-            self._announce(kind, step.cause)
+            self._announce(kind, step.cause, KEEP_SPLIT)
             if turn.whole is None and has_stateful_rnn(self._model):
                 raise ValueError(STATEFUL.format(f"the step must be joined, since {step.cause}"))
         batch = parts.join(batches)
@@ -144,19 +153,19 @@ class Dispatcher:
         }
         return parts.exchange(job, PURPOSES[kind], turn.batch, sent)[shares[job.rank].source]
 
-    def _announce(self, kind: str, cause: str) -> None:
+    def _announce(self, kind: str, cause: str, cure: str) -> None:
         """Says once why steps are joined, or refuses them."""
         subject, size = f"A step of {PURPOSES[kind]}", self._job.size
         if self.coupling == "refuse":
             raise ValueError(
                 f'{subject} would be joined, since {cause}, and coupling="refuse" forbids that. '
-                f"{KEEP_SPLIT}"
+                f"{cure}"
             )
         if cause not in self._announced and self._job.rank == 0:
             warnings.warn(
                 f"{subject} is joined, since {cause}. The result is that of one process, but "
                 f"every rank does the dense work for the examples of all {size}, in {size} times "
-                f"the time and memory. {KEEP_SPLIT}",
+                f"the time and memory. {cure}",
                 stacklevel=1,
             )
         self._announced.add(cause)

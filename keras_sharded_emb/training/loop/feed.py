@@ -27,12 +27,14 @@ class Turn(NamedTuple):
         counts: How many each rank has.
         ready: See `Tally.ready`.
         whole: The joined batch, if every rank was given all of it.
+        is_aligned: Whether the tensors of each rank's batch have as many rows as each other.
     """
 
     batch: Any
     counts: tuple[int, ...]
     ready: Ready | None
-    whole: Any = None
+    whole: Any
+    is_aligned: bool
 
 
 class Round(NamedTuple):
@@ -116,18 +118,19 @@ class Feed:
         self, steps: int, wishes: Wishes, make_ready: Callable[[Any], Ready | None]
     ) -> Round:
         """Votes with the other ranks. Batches that are not used, because they stop, are kept."""
-
         tally, own = self._vote(steps, wishes, make_ready)
         if self.sharing.review(tally.marks):
             tally, own = self._vote(steps, wishes, make_ready)
         turns = []
-        for examples, ready, batch in zip(tally.examples, tally.ready, own, strict=True):
+        by_step = zip(tally.examples, tally.ready, tally.are_aligned, own, strict=True)
+        for examples, ready, is_aligned, batch in by_step:
             if tally.wishes.stop or tally.wishes.waiting or set(examples) == {None}:
                 break
             given = self._held.popleft() if self._held else None
             counts = tuple(count or 0 for count in examples)
             whole = given if self.sharing.is_shared else None
-            turns.append(Turn(self.empty if batch is None else batch, counts, ready, whole))
+            batch = self.empty if batch is None else batch
+            turns.append(Turn(batch, counts, ready, whole, is_aligned))
         self.taken += len(turns)
         return Round(tally.wishes, turns)
 
@@ -142,12 +145,13 @@ class Feed:
             if not self._read(steps):
                 return Ballot(wishes._replace(waiting=1), offers)
             for place, batch in enumerate(itertools.islice(self._held, steps)):
-                own[place] = self._own_part(batch)
+                is_aligned = job.size == 1 or batches.is_aligned(batch)
+                own[place] = self._own_part(batch, is_aligned)
                 count = batches.count_examples(own[place])
                 # A rank without examples first gets some from another.
                 is_final = (count or job.size == 1) and not wishes.stop
                 ready = make_ready(own[place]) if is_final else None
-                offers[place] = Offer(count, ready, self.sharing.mark(batch))
+                offers[place] = Offer(count, ready, self.sharing.mark(batch), is_aligned)
             is_first = self.empty is None and self._held
             return Ballot(wishes, offers, batches.describe(self._held[0]) if is_first else None)
 
@@ -160,9 +164,11 @@ class Feed:
             tally.marks.clear()
         return tally, own
 
-    def _own_part(self, batch: Any) -> Any:
+    def _own_part(self, batch: Any, is_aligned: bool) -> Any:
         if not self.sharing.is_shared:
             return batch
+        if not is_aligned:
+            return batch if self._job.rank == 0 else parts.cut(batch, 0, 0)
         bounds = parts.even_bounds(batches.count_examples(batch), self._job.size)
         return parts.cut(batch, bounds[self._job.rank], bounds[self._job.rank + 1])
 

@@ -1,16 +1,21 @@
 """Telling whether every rank was given the same data, which is then one data set."""
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
 from keras_sharded_emb.distributed.job import Job
-from keras_sharded_emb.training.inputs.batches import count_examples, to_tensors
-from keras_sharded_emb.training.inputs.sources import BatchSource
+from keras_sharded_emb.training.inputs.batches import count_examples, tensors_of, to_tensors
+from keras_sharded_emb.training.inputs.sources import BatchSource, is_arrays, open_batches
 from keras_sharded_emb.training.resume.bookmark import fingerprint
 
 # Arrays are compared by so many examples, and only if those are equal by all, so many at a time.
+# Fewer examples may also be another rank's, in another order, by chance.
 FIRST_EXAMPLES, EXAMPLES_PER_BLOCK = 64, 1 << 16
 
 
@@ -61,6 +66,43 @@ def find_sharing(job: Job, purpose: str, source: BatchSource) -> Sharing:
         return Sharing(False)
     wholes = job.all_gather_result(purpose, lambda: _digest(in_order(EXAMPLES_PER_BLOCK)))
     return Sharing(len(set(wholes)) == 1)
+
+
+def refuse_other_orders(job: Job, purpose: str, data: tuple[Any, Any, Any]) -> None:
+    """Refuses arrays that hold the same examples on every rank, in other orders. It is collective.
+
+    Taken for each rank's own, they would count several times, and leak into `validation_split`.
+    """
+    # The targets are quick to compare, and tell most data apart.
+    for arrays in (data if data[1] is None else data[1], data):
+        found = job.all_gather_result(purpose, functools.partial(_contents, arrays))
+        if None in found or len({content for content, _ in found}) > 1:
+            return
+    if len({order for _, order in found}) > 1:
+        raise ValueError(
+            "Every rank has the same examples, but in another order, as after a shuffle without a "
+            "seed. Call keras.utils.set_random_seed before you shuffle or split the data, or give "
+            "each rank its own part."
+        )
+
+
+def _contents(arrays: Any) -> tuple[str, str] | None:
+    """Returns a digest of the examples in any order, and one of their order."""
+    if not is_arrays(arrays):
+        return None
+    in_order = open_batches((arrays, None, None), None, None, lambda data: data).in_order
+    assert in_order is not None
+    hashes = [np.zeros(0, np.uint64)]
+    for block in map(to_tensors, in_order(EXAMPLES_PER_BLOCK)):
+        dense = [leaf for leaf in tensors_of(block) if isinstance(leaf, tf.Tensor)]
+        if len(dense) < len(tensors_of(block)):
+            return None
+        by_example = tf.fingerprint(tf.concat([tf.fingerprint(leaf) for leaf in dense], 1))
+        hashes.append(by_example.numpy().view(np.uint64)[:, 0])
+    joined = np.concatenate(hashes)
+    if len(joined) < FIRST_EXAMPLES:
+        return None
+    return f"{len(joined)} {joined.sum()}", hashlib.sha256(joined).hexdigest()
 
 
 def _digest(batches: Iterable[Any]) -> str:

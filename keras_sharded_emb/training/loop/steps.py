@@ -119,7 +119,10 @@ class StepLoop:
         if self._done == self._first:
             turns = runner.begin(kind, turns)
         # Any other step talks to the ranks as the next vote would, and so cannot run beside it.
-        is_plain = all(x.ready and not (kind == "predict" and x.whole is not None) for x in turns)
+        is_plain = all(
+            turn.ready and turn.is_aligned and not (kind == "predict" and turn.whole is not None)
+            for turn in turns
+        )
         may_overlap = wishes.may_overlap and not wishes.needs_attention and self._feed.is_open
         with contextlib.ExitStack() as stack:
             if may_overlap and is_plain:

@@ -32,11 +32,13 @@ class Offer(NamedTuple):
     Attributes:
         examples: None once it has run out.
         mark: See `Sharing.mark`.
+        is_aligned: See `batches.is_aligned`.
     """
 
     examples: int | None
     ready: Ready | None
     mark: str | None = None
+    is_aligned: bool = True
 
 
 class Ballot(NamedTuple):
@@ -55,6 +57,7 @@ class Tally(NamedTuple):
         marks: For each step, each rank's.
         ready: For each step, this rank's, with the opening that has arrived. None unless every
             rank has a trace for its batch, with the same collectives.
+        are_aligned: For each step, whether every rank's batch is.
         descriptions: Each rank's.
     """
 
@@ -62,6 +65,7 @@ class Tally(NamedTuple):
     examples: list[tuple[int | None, ...]]
     marks: list[tuple[str | None, ...]]
     ready: list[Ready | None]
+    are_aligned: list[bool]
     descriptions: tuple[Any, ...]
 
 
@@ -82,12 +86,14 @@ def take_vote(job: Job, purpose: str, fill_in: Callable[[], Ballot]) -> Tally:
     wishes, steps, descriptions = zip(*told, strict=True)
     stop, has_news, may_overlap, waiting = zip(*wishes, strict=True)
     decision = Wishes(any(stop), any(has_news), all(may_overlap), sum(waiting))
-    tally = Tally(decision, [], [], [], descriptions)
+    tally = Tally(decision, [], [], [], [], descriptions)
     by_rank = [_parts(message, len(own)) for message in messages]
     for place, ready in enumerate(own):
-        examples, marks, traces, numbers, axes = zip(*(each[place] for each in steps), strict=True)
+        offers = [each[place] for each in steps]
+        examples, marks, are_aligned, traces, numbers, axes = zip(*offers, strict=True)
         tally.examples.append(examples)
         tally.marks.append(marks)
+        tally.are_aligned.append(all(are_aligned))
         if ready is None or len(set(traces)) > 1:
             tally.ready.append(None)
             continue
@@ -98,10 +104,10 @@ def take_vote(job: Job, purpose: str, fill_in: Callable[[], Ballot]) -> Tally:
 
 
 def _told_of(offer: Offer) -> list[Any]:
-    examples, ready, mark = offer
+    told, ready = [offer.examples, offer.mark, offer.is_aligned], offer.ready
     if ready is None:
-        return [examples, mark, None, None, None]
-    return [examples, mark, ready.trace.collectives, ready.opened.numbers, ready.other_axes]
+        return [*told, None, None, None]
+    return [*told, ready.trace.collectives, ready.opened.numbers, ready.other_axes]
 
 
 def _joined_numbers(

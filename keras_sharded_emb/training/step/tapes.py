@@ -1,7 +1,10 @@
-"""A step's gradients: what the analysis may assume of them, and what cannot be done to them."""
+"""A step's gradients: what the analysis may assume of them, and what cannot be done to them.
+
+A rank has only its own rows of a table, and their gradients, so no step may reduce either.
+"""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -10,13 +13,22 @@ import tensorflow as tf
 from keras_sharded_emb.analysis.constants import axes_in
 from keras_sharded_emb.analysis.regions import declared
 from keras_sharded_emb.analysis.values import Coupled, Mean, Slices, Value, is_same, unfollowed
-from keras_sharded_emb.internals.callers import is_called_from
+from keras_sharded_emb.internals.callers import is_called_by_user, is_called_from
 from keras_sharded_emb.internals.patches import wrapped
+from keras_sharded_emb.internals.variables import after_reads
 from keras_sharded_emb.layers.variables import store_of
-from keras_sharded_emb.tables.store import Store
 
 REDUCTIONS = ("All", "Any", "EuclideanNorm", "L2Loss", "Max", "Mean", "Min", "Prod", "Sum")
 SHAPES = ("Rank", "Shape", "ShapeN", "Size")
+GRADIENT_REDUCED = (
+    "The step takes a norm, or another reduction, over the gradient of {}. Each rank has only that "
+    "of its own rows. Give the optimizer clipnorm, global_clipnorm or clipvalue instead, or leave "
+    "the table's gradient out."
+)
+ROWS_REDUCED = (
+    "The step takes a norm, or another reduction, over the weights of {}. Each rank has only its "
+    "own rows. Leave the table's weights out, and for a penalty give it an embeddings_regularizer."
+)
 OF_TENSOR = "takes the gradient for a tensor that is no weight"
 
 
@@ -24,31 +36,35 @@ class Tapes:
     """Watches the gradients that one run of a step's Python code takes."""
 
     def __init__(self) -> None:
-        # What comes from a shard's gradient, by `id`. Holding a tensor keeps its id from reuse.
-        self._of_shards: dict[int, tuple[Any, Store]] = {}
+        # What comes from a shard or its gradient, by `id`, with the refusal of a reduction.
+        # Holding a tensor keeps its id from reuse.
+        self._of_shards: dict[int, tuple[Any, str]] = {}
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        return wrapped(tf.GradientTape, "gradient", self._gradient)
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with wrapped(tf.GradientTape, "gradient", self._gradient), after_reads(self._note_read):
+            yield
 
     def check_op(self, kind: str, inputs: Sequence[Any], outputs: Sequence[tf.Tensor]) -> None:
-        """Refuses an op that reduces a shard's gradient over its rows."""
+        """Refuses an op that reduces a shard, or its gradient, over its rows."""
         found = [self._of_shards[id(x)] for x in inputs if id(x) in self._of_shards]
         if not found or kind in SHAPES:
             return
-        tensor, store = found[0]
+        tensor, refusal = found[0]
         axes = (
             axes_in(tf.convert_to_tensor(inputs[-1]), tensor.shape.rank)
             if kind in REDUCTIONS and kind != "L2Loss"
             else None
         )
         if kind not in REDUCTIONS or (axes is not None and 0 not in axes):
-            self._of_shards.update({id(output): (output, store) for output in outputs})
+            self._of_shards.update({id(output): (output, refusal) for output in outputs})
         elif not is_called_from("keras_sharded_emb.training.optimizers."):
-            raise ValueError(
-                f"The step takes a norm, or another reduction, over the gradient of {store.label}. "
-                "Each rank has only that of its own rows. Give the optimizer clipnorm, "
-                "global_clipnorm or clipvalue instead, or leave the table's gradient out."
-            )
+            raise ValueError(refusal)
+
+    def _note_read(self, variable: tf.Variable, value: tf.Tensor) -> None:
+        store = store_of(variable)
+        if store is not None and store.is_remote and is_called_by_user():
+            self._of_shards[id(value)] = value, ROWS_REDUCED.format(store.label)
 
     def _gradient(
         self, method: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
@@ -75,7 +91,8 @@ class Tapes:
         for source, gradient in zip(leaves, gradients, strict=True):
             store = store_of(source)
             if store is not None and store.is_remote and isinstance(gradient, tf.IndexedSlices):
-                self._of_shards[id(gradient.values)] = gradient.values, store
+                refusal = GRADIENT_REDUCED.format(store.label)
+                self._of_shards[id(gradient.values)] = gradient.values, refusal
         return found
 
 

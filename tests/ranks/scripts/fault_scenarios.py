@@ -151,7 +151,7 @@ def _with_a_bad_record(folder, inside_the_step=True):
     def parse(text):
         ids = tf.strings.to_number(text, tf.int64)
         # Ids that depend on chance are not worked out before the step.
-        return tf.random.shuffle(ids) if inside_the_step else ids
+        return ids + tf.random.uniform(tf.shape(ids), 0, 1, tf.int64) if inside_the_step else ids
 
     def batches():
         for step in range(FAULTY_STEP + 2):
@@ -206,7 +206,7 @@ def failure_behind_a_collective(folder):
             late = tf.numpy_function(lambda x: time.sleep(0.5) or x, [values], values.dtype)
             return total(values, "second") + tf.debugging.check_numerics(late / 0, "A late error")
 
-    model = kse.distribute(Stuck([keras.Input((1,)), keras.layers.Identity()]))
+    model = kse.distribute(Stuck([keras.Input((1,)), keras.layers.Identity()]), coupling="local")
     note_fault(folder)
     model.predict(LABELS, verbose=0)
 

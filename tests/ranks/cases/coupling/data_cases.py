@@ -10,6 +10,7 @@ from support.against_stock import (
     assert_same_weights,
     assert_trains_alike,
     examples,
+    joined_notices,
     own_part,
     ranker,
     twins,
@@ -80,6 +81,56 @@ def case_data_that_differs_anywhere_is_each_ranks_own():
     # Only a pipeline's first batch is unlike the other ranks'.
     pipeline = tf.data.Dataset.from_tensor_slices((ids[::-1], y[::-1])).batch(10)
     assert model.evaluate(pipeline, verbose=0)[1] == 100 * kse.size()
+
+
+def case_the_same_examples_in_other_orders_are_refused():
+    ids, y = examples(100)
+    order = np.random.default_rng(kse.rank()).permutation(100)
+    _, model = twins(counting_ranker)
+    with pytest.raises(ValueError, match="another order.*set_random_seed"):
+        model.fit(ids[order], y[order], validation_split=0.2, verbose=0)
+    assert int(model.optimizer.iterations) == 0
+    # The same targets for other ids are other examples.
+    assert model.fit(ids[order], y, verbose=0).history["seen"] == [100 * kse.size()]
+
+
+class WithSpareIds(keras.Model):
+    def __init__(self, table):
+        super().__init__()
+        self.table, self.dense = table, layers.Dense(1)
+        self.dense.build((None, 3))
+        self.compile(SGD(0.05), "mse")
+
+    def call(self, inputs):
+        self.add_loss(ops.mean(self.table(inputs["spare"]) ** 2))
+        return self.dense(self.table(inputs["ids"])[:, 0])
+
+
+def case_a_tensor_that_is_not_as_long_as_the_batch():
+    (ids, y), spare = examples(4 * kse.size()), examples(11)[0]
+    own_ids, own_y = own_part((ids, y), [4] * kse.size())
+    for given, whole_spare in [
+        (({"ids": ids, "spare": spare}, y), spare),
+        (({"ids": ids, "spare": spare[:1]}, y), spare[:1]),
+        (({"ids": own_ids, "spare": own_part(spare, [2, 9])}, own_y), spare),
+    ]:
+        stock, ours = twins(WithSpareIds)
+        with joined_notices() as notices:
+            history = ours.fit(iter([given] * 3), verbose=0).history
+        joined = (({"ids": ids, "spare": whole_spare}, y) for _ in range(3))
+        close(history["loss"], stock.fit(joined, verbose=0).history["loss"])
+        assert_same_weights(ours, stock)
+        assert ["different numbers of rows" in x for x in notices] == [True] * (kse.rank() == 0)
+
+
+def case_one_user_is_scored_against_many_items():
+    user, items = keras.Input((), dtype="int64"), keras.Input((), dtype="int64")
+    table = tens(None)
+    model = kse.distribute(keras.Model([user, items], table(user) * table(items)))
+    for own in (1, kse.rank() + 1):
+        with joined_notices():
+            found = model.predict_on_batch([np.array([own]), np.arange(4)])
+        close(found, TENS[own] * TENS[:4])
 
 
 def case_a_resumed_run_on_shared_data_has_the_bits_of_a_whole_one(folder):

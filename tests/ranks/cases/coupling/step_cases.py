@@ -116,6 +116,16 @@ def case_the_notice_names_the_line_the_cost_and_the_cure():
         assert f"{kse.size()} times the time" in notice and "kse.global_sum" in notice
 
 
+def case_the_notice_names_a_sum_that_is_added_to_a_mean():
+    class Penalty(keras.Layer):
+        def call(self, x):
+            self.add_loss(0.05 * tf.nn.l2_loss(x))
+            return x
+
+    _, notices = assert_trains_alike(lambda table: compiled(ranker(table, Penalty())), True)
+    assert all("tf.nn.l2_loss(x)" in notice for notice in notices), notices
+
+
 def case_coupling_may_be_refused_or_local():
     ids, y = own_part(examples(12), [4] * kse.size())
     _, model = twins(centred_ranker, "refuse")
@@ -172,8 +182,13 @@ def case_what_no_step_can_do_is_refused():
     def gathered(losses, mask):
         return ops.mean(hvd.allgather(losses))
 
+    class Decaying(keras.Model):
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            return ops.mean((y_pred - y) ** 2) + sum(ops.sum(ops.square(x)) for x in self.weights)
+
     data = own_part(examples(12), [4] * kse.size())
     for build, cause in [
+        (lambda table: compiled(ranker(table, kind=Decaying)), "over the weights.*regularizer"),
         (with_train_step(change=lambda x: tf.clip_by_global_norm(x, 1.0)[0]), "norm.*clipnorm"),
         (with_compute_loss(gathered), "Horovod's own allgather"),
     ]:
@@ -388,3 +403,27 @@ def case_batch_normalization_adds_two_collectives():
         counts.append(sent_by(lambda: model.train_on_batch(*data))["collectives"])
         same_on_all_ranks(model.layers[2].get_weights())
     assert counts == [4, 6, 4]
+
+
+def case_each_form_has_the_collectives_of_the_manual():
+    def collectives(build, counts=(4, 4)):
+        _, model = twins(build)
+        data = examples(8) if counts is None else own_part(examples(sum(counts)), counts)
+        with joined_notices():
+            model.train_on_batch(*data)
+            return sent_by(lambda: model.train_on_batch(*data))["collectives"]
+
+    def with_loss(loss):
+        return lambda table: compiled(ranker(table), loss)
+
+    joined = with_compute_loss(lambda losses, mask: ops.sum(losses))
+    assert collectives(with_loss("mse")) == 4
+    assert collectives(with_loss("mse"), counts=None) == 4 + 1
+    assert collectives(with_loss("mse"), counts=(8, 0)) == 4 + 2
+    assert collectives(with_loss(lambda y, z: ops.sum((y - z) ** 2))) == 4
+    assert collectives(with_loss(lambda y, z: ops.std(y - z))) == 4 + 5
+    assert collectives(with_train_step()) == 4 + 1
+    assert collectives(with_compute_loss(lambda x, _: kse.global_sum(ops.sum(x)))) == 4 + 2
+    assert collectives(with_compute_loss(lambda x, _: ops.std(kse.all_gather(x)))) == 4 + 3
+    assert collectives(joined) == 4 + 4
+    assert collectives(joined, counts=None) == 4 + 3 + 1

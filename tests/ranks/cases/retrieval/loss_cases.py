@@ -28,7 +28,7 @@ def stepped(layer, queries, ids, weights=1.0, **arguments):
     with tf.GradientTape() as tape:
         tape.watch(queries)
         losses = layer(queries, tensor(ids), training=True, **arguments)
-        loss = tf.reduce_sum(losses * weights)
+        loss = kse.global_sum(tf.reduce_sum(losses * weights)) / kse.size()
     of_queries, *gradients = tape.gradient(loss, [queries, *(x.value for x in variables)])
     kse.DistributedOptimizer(keras.optimizers.SGD(float(kse.size()))).apply(gradients, variables)
     return losses.numpy(), of_queries.numpy()
