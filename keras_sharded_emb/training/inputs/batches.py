@@ -11,7 +11,8 @@ from keras_sharded_emb.specs.texts import as_bytes
 
 def to_array(value: Any) -> Any:
     """One input as Keras takes it: pandas as NumPy, SciPy's sparse as TensorFlow's."""
-    if value is None or tf.is_tensor(value):
+    # For anything but a tensor, `tf.is_tensor` takes as long as converting a small array does.
+    if value is None or (not isinstance(value, np.ndarray) and tf.is_tensor(value)):
         return value
     if hasattr(value, "tocoo"):
         entries = value.tocsr().tocoo()
@@ -61,7 +62,8 @@ def count_examples(batch: Any) -> int:
 
 def is_aligned(batch: Any) -> bool:
     """Whether all its tensors have as many rows, so that each row can be an example's."""
-    return len({leaf.shape[0] for leaf in tensors_of(batch) if leaf.shape.rank}) < 2
+    shapes = [leaf.shape.as_list() for leaf in tensors_of(batch)]
+    return len({sizes[0] for sizes in shapes if sizes}) < 2
 
 
 def tensors_of(batch: Any) -> list[Any]:

@@ -102,7 +102,7 @@ def _contents(arrays: Any) -> tuple[str, str] | None:
     joined = np.concatenate(hashes)
     if len(joined) < FIRST_EXAMPLES:
         return None
-    return f"{len(joined)} {joined.sum()}", hashlib.sha256(joined).hexdigest()
+    return f"{len(joined)} {joined.sum()}", hashlib.sha256(joined.data).hexdigest()
 
 
 def _digest(batches: Iterable[Any]) -> str:

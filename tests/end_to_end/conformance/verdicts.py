@@ -21,6 +21,13 @@ class Verdict(NamedTuple):
 
 VERDICTS = [
     Verdict(
+        EQUAL,
+        DIFFERS,
+        "Its random numbers differ. With the open batch axis of a split step, Keras draws one "
+        "field for all examples",
+        "layers.RandomElasticTransform",
+    ),
+    Verdict(
         DIFFERS,
         DIFFERS,
         "On a table, a row that is not in the batch does not move or decay. Equal on the others",

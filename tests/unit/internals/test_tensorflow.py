@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.internals import buffers, callers, calls, graphs, members, ops, tracing
 from keras_sharded_emb.internals.slices import pure_slice
-from keras_sharded_emb.internals.variables import UnwatchedView
+from keras_sharded_emb.internals.variables import UnwatchedView, after_reads
 
 VECTOR = tf.TensorSpec([None])
 
@@ -202,3 +202,24 @@ def test_a_direct_call_takes_components_and_further_inputs():
     bags = tf.nest.flatten(tf.ragged.constant([[1.0, 2.0], [4.0]]), expand_composites=True)
     shift, further = tf.constant([100.0]), [tf.constant([3.0]), tf.constant([1.0, 2.0])]
     assert call(bags, further)["sums"].numpy().tolist() == [132, 141]
+
+
+def test_a_read_of_a_variable_is_seen_with_who_asked_for_it():
+    variable, seen = keras.Variable([1.0, 2.0]), []
+
+    def read(_):
+        with after_reads(lambda found, _: seen.append((found, callers.is_called_by_user()))):
+            keras.ops.sum(variable)
+
+    in_a_trace(read)
+    assert {(id(found), is_users) for found, is_users in seen} == {(id(variable.value), True)}
+
+
+def test_converted_code_branches_on_tensors_and_keeps_its_lines():
+    def branch(x):
+        if x[0] > 0:
+            x = -x
+        return tf.exp(x)
+
+    op = in_a_trace(lambda x: tracing.with_autograph(branch)(x).op)
+    assert any(frame.filename == __file__ and frame.name == "branch" for frame in op.traceback)
