@@ -67,7 +67,8 @@ def build(traces: list[None]) -> tuple[Any, Any]:
     }
     joined = keras.layers.Concatenate()(list(collection(inputs).values()))
     hidden = keras.layers.Dense(16, activation="relu")(keras.layers.BatchNormalization()(joined))
-    model = kse.distribute(Counting(inputs, keras.layers.Dense(1, activation="sigmoid")(hidden)))
+    score = keras.layers.Dense(1, activation="sigmoid")(hidden)
+    model = kse.distribute(Counting(inputs, score), coupling="refuse")
     model.compile(keras.optimizers.Adam(), "binary_crossentropy", metrics=["auc"])
     return model, collection
 

@@ -27,14 +27,15 @@ WIDTH, QUERIES, BATCH = 64, 256, 512
 
 def search_of(layer: kse.ShardedEmbedding, k: int) -> Callable[[np.ndarray], Any]:
     queries = keras.Input((WIDTH,))
-    return kse.distribute(keras.Model(queries, kse.TopK(layer, k)(queries))).predict_on_batch
+    model = keras.Model(queries, kse.TopK(layer, k)(queries))
+    return kse.distribute(model, coupling="refuse").predict_on_batch
 
 
 def our_step(rows: int) -> Callable[[np.ndarray], Any]:
     """A tied table: the query is a dense layer's output for one row."""
     table, ids = kse.ShardedEmbedding(rows, WIDTH), keras.Input((2,), dtype="int64")
     losses = kse.SoftmaxLoss(table)(keras.layers.Dense(WIDTH)(table(ids[:, 0])), ids[:, 1])
-    model = kse.distribute(keras.Model(ids, losses))
+    model = kse.distribute(keras.Model(ids, losses), coupling="refuse")
     model.compile(keras.optimizers.Adagrad(0.05), kse.PrecomputedLoss())
     return model.train_on_batch
 
