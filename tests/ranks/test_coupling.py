@@ -11,6 +11,7 @@ NAMES = {
     3: [
         "case_a_model_that_contracts_the_batch_axis",
         "case_dropout_draws_the_numbers_of_one_process",
+        "case_lent_examples_keep_their_order_in_a_gathered_loss",
         "case_no_layer_gets_an_empty_batch",
         "case_ranks_with_lengths_of_their_own_go_on_when_one_runs_out",
         "case_shuffled_shared_data_counts_each_example_once",

@@ -172,16 +172,18 @@ class Dispatcher:
 
 
 def lend(counts: Sequence[int]) -> list[Share]:
-    """Returns each rank's share once those without examples have borrowed from the busiest."""
-    users = {rank: [rank] for rank, count in enumerate(counts) if count}
-    for rank in (rank for rank, count in enumerate(counts) if not count):
-        lender = max(users, key=lambda each: counts[each] / (len(users[each]) + 1))
-        users[lender].append(rank)
-    shares = {}
-    for lender, ranks in users.items():
-        bounds = itertools.pairwise(parts.even_bounds(counts[lender], len(ranks)))
-        shares.update({x: Share(lender, *own) for x, own in zip(ranks, bounds, strict=True)})
-    return [shares[rank] for rank in range(len(counts))]
+    """Returns a share for each rank, by cutting the largest batches for ranks without examples.
+
+    The shares are in the order of the joined batch, since a step may gather them again.
+    """
+    pieces = {rank: 1 for rank, count in enumerate(counts) if count}
+    for _ in range(len(counts) - len(pieces)):
+        pieces[max(pieces, key=lambda rank: counts[rank] / (pieces[rank] + 1))] += 1
+    return [
+        Share(source, *bounds)
+        for source, number in pieces.items()
+        for bounds in itertools.pairwise(parts.even_bounds(counts[source], number))
+    ]
 
 
 @contextlib.contextmanager

@@ -42,13 +42,13 @@ def test_dense_batches_of_other_lengths_cannot_be_joined():
         parts.join([tf.zeros((1, 2)), tf.zeros((1, 3))])
 
 
-def test_every_rank_gets_examples_and_each_example_one_rank():
+def test_every_rank_gets_examples_and_each_example_one_rank_in_order():
     for counts in itertools.product((0, 1, 2, 7), repeat=4):
         if sum(counts) >= 4:
             shares = lend(counts)
-            taken = sorted((x.source, n) for x in shares for n in range(x.start, x.stop))
+            taken = [(x.source, n) for x in shares for n in range(x.start, x.stop)]
             assert taken == [(rank, n) for rank in range(4) for n in range(counts[rank])]
-            assert all(share.stop > share.start for share in shares)
+            assert [share.stop > share.start for share in shares] == [True] * 4
 
 
 def test_a_stream_is_shared_only_until_a_batch_differs():

@@ -169,6 +169,19 @@ def case_no_layer_gets_an_empty_batch():
         close(model.predict(own_part(ids, counts), verbose=0), expected)
 
 
+def case_lent_examples_keep_their_order_in_a_gathered_loss():
+    def build(table):
+        model = ranker(table)
+        model.compile(SGD(0.05), lambda y, z: ops.mean(ops.cumsum(y - z, 0) ** 2))
+        return model
+
+    for counts in ((0, 5), (0, 2, 5)[: kse.size()], (5, 2, 0)[: kse.size()]):
+        model, _ = assert_trains_alike(build, is_joined=False, counts=counts)
+        ids = examples(sum(counts))[0]
+        expected = own_part(model.predict_on_batch(ids), counts)
+        close(model.predict(own_part(ids, counts), verbose=0), expected)
+
+
 def case_ranks_with_lengths_of_their_own_go_on_when_one_runs_out():
     """Such batches cannot be joined. The mean is over all ids, as if they were ragged."""
     for count in (4, 1):
