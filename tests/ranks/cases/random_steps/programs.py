@@ -124,6 +124,9 @@ def draw(seed, ranks):
     elif chance < 0.52:
         for _ in range(rng.choices([1, 2], [9, 1])[0]):
             _couple(program, rng)
+    if program.table == "masked" and program.parts.get("metric form") == "a function of the batch":
+        # Stock Keras cannot apply a mask to one number.
+        program.parts["metric form"] = "Mean of a maximum"
     if program.has("predict_step"):
         program.calls = ("fit", "predict")
     return program
