@@ -74,7 +74,7 @@ def refuse_other_orders(job: Job, purpose: str, data: tuple[Any, Any, Any]) -> N
     Taken for each rank's own, they would count several times, and leak into `validation_split`.
     """
     # The targets are quick to compare, and tell most data apart.
-    for arrays in (data if data[1] is None else data[1], data):
+    for arrays in [data] if data[1] is None else [data[1], data]:
         found = job.all_gather_result(purpose, functools.partial(_contents, arrays))
         if None in found or len({content for content, _ in found}) > 1:
             return
