@@ -2,28 +2,26 @@
 
 Each method takes all the features or tables of a step at once. A *bag* is the ids of one example,
 whose rows are summed. An *address* is a row's position in a local table's variables. The *owner* of
-an id is the rank that holds its row.
+an id is the rank that holds its row. `keys.py` has the part that only dynamic tables need.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import tensorflow as tf
 
 from keras_sharded_emb.format.specs.layout import Column
 from keras_sharded_emb.format.specs.partition import Partition
+from keras_sharded_emb.kernels.keys import KeyedRows as KeyedRows
+from keras_sharded_emb.kernels.keys import KeyIndex as KeyIndex
+from keras_sharded_emb.kernels.keys import KeyKernels
+from keras_sharded_emb.kernels.keys import KeyQuery as KeyQuery
 from keras_sharded_emb.kernels.lag import Lag, LagLink
-from keras_sharded_emb.kernels.portable.ranking import MinimumTree
 from keras_sharded_emb.kernels.rules import Rule
+from keras_sharded_emb.kernels.shards import Shards, Uniform
 
-# One column of a rank's rows. Address `a` is row `a // len(shards)` of shard `a % len(shards)`.
-# For a table on disk, which only the native set has, it is one `DiskColumn`.
-Shards = list[tf.Variable]
 # For each table of a lookup, its link, or None if its rows never lag. With no entries, none lag.
 Links = Sequence[LagLink | None]
-# The value that a column's new rows hold.
-Fill = float | bytes
 # A float32 matrix, or what `Kernels.unpack` returns in its place. Only the kernel set that made
 # the latter knows its type.
 GradientValues: TypeAlias = Any
@@ -198,91 +196,6 @@ class Update(NamedTuple):
     lag: Lag | None = None
 
 
-class Uniform(NamedTuple):
-    """A uniform distribution of initial values, from `offset` to `offset + scale`."""
-
-    offset: float
-    scale: float
-
-
-class HashTable(Protocol):
-    """A hash table from int64 keys to addresses, in which a missing key gives -1."""
-
-    def lookup(self, keys: tf.Tensor) -> tf.Tensor: ...
-
-    def insert(self, keys: tf.Tensor, addresses: tf.Tensor) -> None: ...
-
-    def remove(self, keys: tf.Tensor) -> None: ...
-
-
-# The native set keeps these two as C++ objects, each inside a variable.
-KeyIndex: TypeAlias = HashTable | tf.Variable
-EvictionTree: TypeAlias = MinimumTree | tf.Variable
-
-
-@dataclass
-class KeyedRows:
-    """The variables of a dynamic table on one rank. Its addresses run from 0 to `size - 1`.
-
-    `size` and the columns of integers or strings are on the host, even if the rows are on a GPU.
-
-    Attributes:
-        index: The map from key to address, from `Kernels.new_index`.
-        keys: int64 `(rows, 1)`, the key at each address.
-        rows: None for a table that only counts keys, or is on disk.
-        other_columns: Each with its fill. A key is added only if all have room for it.
-        strings: string `(rows, 1)`, for a table with string keys. `keys` then has their ids.
-    """
-
-    index: KeyIndex
-    size: tf.Variable
-    seed: tf.Variable
-    keys: Shards
-    rows: Shards | None
-    initial: Uniform
-    other_columns: list[tuple[Shards, float]]
-    strings: Shards | None = None
-
-
-class KeyQuery(NamedTuple):
-    """Keys to find in a dynamic table. With `strings`, a new row is also given its string key."""
-
-    keys: tf.Tensor
-    strings: tf.Tensor | None = None
-
-    def select(self, pick: Callable[[tf.Tensor], tf.Tensor]) -> "KeyQuery":
-        """Returns the query that results from applying `pick` to the keys and to any strings."""
-        return KeyQuery(pick(self.keys), None if self.strings is None else pick(self.strings))
-
-    def where(self, mask: tf.Tensor) -> "KeyQuery":
-        """Returns the keys at which `mask` is true."""
-        return self.select(lambda values: tf.boolean_mask(values, mask))
-
-    def unique_with_counts(self) -> tuple["KeyQuery", tf.Tensor, tf.Tensor]:
-        """Returns the distinct keys, each key's position among them, and how often each occurs."""
-        keys, positions, counts = tf.unique_with_counts(self.keys, tf.int64)
-        if self.strings is None:
-            return KeyQuery(keys), positions, counts
-        first_occurrences = tf.math.unsorted_segment_min(
-            tf.range(tf.size(positions)), positions, tf.size(keys)
-        )
-        return KeyQuery(keys, tf.gather(self.strings, first_occurrences)), positions, counts
-
-
-class EvictionRanking(NamedTuple):
-    """The variables that order a dynamic table's rows for eviction, the lowest score first.
-
-    Attributes:
-        tree: Finds the lowest rows without a scan. It comes from `Kernels.new_tree`.
-        size: The number of rows.
-        scores: Three int64 columns, compared in turn. The last is the keys.
-    """
-
-    tree: EvictionTree
-    size: tf.Variable
-    scores: list[Shards]
-
-
 class BestRows(NamedTuple):
     """Each query's top scores and their ids, `(queries, k)`. An empty entry scores `-inf`."""
 
@@ -316,12 +229,10 @@ class ExpSums(NamedTuple):
     rows: tf.Tensor
 
 
-class Kernels(Protocol):
+class Kernels(KeyKernels, Protocol):
     """The arithmetic on a table's rows. The native, portable and CUDA sets implement it."""
 
     name: str
-    # The number of variables, or *stripes*, to which a dynamic table's column is dealt in turn.
-    stripes: int
 
     def find_bad_id(self, ids: list[tf.Tensor], limits: list[int]) -> tf.Tensor:
         """Returns the first feature that has an id out of range and that id, or `[-1, -1]`.
@@ -448,45 +359,3 @@ class Kernels(Protocol):
         self, ids: range, column: Column, seed: int, initial: Uniform, trainable: bool = True
     ) -> tf.Variable:
         """Returns a variable with the initial rows of `ids`, made without a second copy."""
-
-    def reserve(self, shards: Shards, size: tf.Tensor, fill: Fill) -> None:
-        """Grows a dynamic table's column to at least `size` addresses."""
-
-    def new_index(self) -> KeyIndex:
-        """Returns an empty map from a dynamic table's keys to the addresses of their rows."""
-
-    def find_string_ids(
-        self, table: KeyedRows, strings: tf.Tensor, key_hashes: tf.Tensor, create: bool
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the int64 ids of string keys, without changing the table.
-
-        A string's id is its key hash, or the number after it if another string has taken that. An
-        unknown string gets -1 or, with `create`, an id that no other key has. The second result is
-        empty, or has one string for which both ids are taken.
-        """
-
-    def find_rows(
-        self, tables: list[KeyedRows], wanted: list[KeyQuery], create: bool
-    ) -> list[tf.Tensor]:
-        """Returns the keys' addresses. An unknown key gets -1 or, with `create`, a new row."""
-
-    def reindex(self, table: KeyedRows, removed: tf.Tensor, moved: tf.Tensor) -> None:
-        """Drops the `removed` keys from the index, and indexes those now at addresses `moved`."""
-
-    def empty_index(self, table: KeyedRows) -> None:
-        """Drops every key from the index of a table whose size has become 0."""
-
-    def new_tree(self) -> EvictionTree:
-        """Returns an empty tree, which finds a dynamic table's next rows to evict."""
-
-    def rerank(self, ranking: EvictionRanking, addresses: tf.Tensor) -> None:
-        """Updates the eviction tree after the rows at `addresses` have changed, come or gone.
-
-        For a table without rows, `addresses` may be empty.
-        """
-
-    def lowest(self, ranking: EvictionRanking, count: tf.Tensor) -> tf.Tensor:
-        """Returns at most `count` rows to evict, the lowest score first.
-
-        The result is int64 `(n, 4)`: each row's three scores, then its address.
-        """

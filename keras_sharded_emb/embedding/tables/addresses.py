@@ -10,7 +10,8 @@ from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.embedding.tables.dynamic import DynamicTable
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
 from keras_sharded_emb.format.specs.string_keys import collision_message
-from keras_sharded_emb.kernels.interface import Bags, KeyQuery
+from keras_sharded_emb.kernels.interface import Bags
+from keras_sharded_emb.kernels.keys import KeyQuery
 from keras_sharded_emb.kernels.portable.string_keys import key_hashes_of
 
 

@@ -21,13 +21,8 @@ from keras_sharded_emb.embedding.tables.saving.snapshot import setting_aside
 from keras_sharded_emb.embedding.tables.spec import LocalTableSpec, table_device
 from keras_sharded_emb.format.specs.layout import Column, row_chunks
 from keras_sharded_emb.format.specs.string_keys import STRING, STRING_KEY_COLUMN
-from keras_sharded_emb.kernels.interface import (
-    EvictionRanking,
-    Kernels,
-    KeyedRows,
-    KeyQuery,
-    Shards,
-)
+from keras_sharded_emb.kernels.interface import Kernels, Shards
+from keras_sharded_emb.kernels.keys import EvictionRanking, KeyedRows, KeyQuery
 from keras_sharded_emb.kernels.native.disk import on_disk
 from keras_sharded_emb.kernels.portable.rows import (
     gather_or_fill,

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from keras_sharded_emb.compat.gpus import HOST
 from keras_sharded_emb.embedding.tables.columns import INTEGER_COLUMN, growing_column
-from keras_sharded_emb.kernels.interface import Kernels, KeyedRows, KeyQuery, Shards, Uniform
+from keras_sharded_emb.kernels.interface import Kernels, Shards, Uniform
+from keras_sharded_emb.kernels.keys import KeyedRows, KeyQuery
 from keras_sharded_emb.kernels.portable.rows import gather_rows, replace_shard
 
 

@@ -3,7 +3,6 @@
 import contextlib
 from typing import NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.format.specs.layout import Column
@@ -11,15 +10,9 @@ from keras_sharded_emb.format.specs.partition import Partition
 from keras_sharded_emb.kernels.interface import (
     Bags,
     BestRows,
-    EvictionRanking,
-    EvictionTree,
     ExpSums,
-    Fill,
     Gradient,
     GradientValues,
-    KeyedRows,
-    KeyIndex,
-    KeyQuery,
     Links,
     Messages,
     PackedLayout,
@@ -36,6 +29,7 @@ from keras_sharded_emb.kernels.interface import (
 from keras_sharded_emb.kernels.lag import Lag, LagLink, after_earlier_steps
 from keras_sharded_emb.kernels.native.build import library_path
 from keras_sharded_emb.kernels.native.disk import DiskRows, on_disk
+from keras_sharded_emb.kernels.native.keys import NativeKeyKernels
 from keras_sharded_emb.kernels.native.op_inputs import (
     FusedUpdates,
     OpInputs,
@@ -44,6 +38,7 @@ from keras_sharded_emb.kernels.native.op_inputs import (
     partition_numbers,
     shaped,
 )
+from keras_sharded_emb.kernels.native.variables import handles_of, new_holder
 from keras_sharded_emb.kernels.portable.rows import with_update_index
 from keras_sharded_emb.kernels.portable.update import apply_rule
 
@@ -56,15 +51,13 @@ class _ReceivedGradients(NamedTuple):
     shape: tuple[None, int]
 
 
-class NativeKernels:
+class NativeKernels(NativeKeyKernels):
     """The kernels as C++ ops for the processor. Making one builds the ops if need be."""
 
     name = "native"
-    # A column grows by remapping its pages, so one variable is enough.
-    stripes = 1
 
     def __init__(self) -> None:
-        self._ops = tf.load_op_library(str(library_path()))
+        super().__init__(tf.load_op_library(str(library_path())))
 
     def find_bad_id(self, ids: list[tf.Tensor], limits: list[int]) -> tf.Tensor:
         """Returns the first feature that has an id out of range and that id, or `[-1, -1]`.
@@ -203,7 +196,7 @@ class NativeKernels:
             numbers=tf.constant(_lag_numbers(moving) if moving else [], tf.float64),
             index=link.index,
             variables=[link.holder.handle],
-            linked=_handles(_lag_variables(moving)) if moving else [],
+            linked=handles_of(_lag_variables(moving)) if moving else [],
         )
 
     def combine(self, sources: list[tf.Tensor], features: list[Bags]) -> list[tf.Tensor]:
@@ -270,7 +263,7 @@ class NativeKernels:
                 step=fused.step,
                 lags=tf.constant(list(map(_lag_numbers, lags.values())), tf.float64),
                 lagging=list(lags),
-                variables=_handles(columns),
+                variables=handles_of(columns),
                 **_gradient_inputs([update.gradients for update in fused.updates]),
                 rules=fused.rules,
                 shard_counts=[_shard_count(update.rows) for update in fused.updates],
@@ -336,7 +329,7 @@ class NativeKernels:
         """
         return DiskRows(
             self._ops,
-            _new_holder(),
+            new_holder(),
             descriptor,
             owner,
             rows=rows,
@@ -346,88 +339,6 @@ class NativeKernels:
             cache_bytes=cache_bytes,
             patience=patience,
         )
-
-    def reserve(self, shards: Shards, size: tf.Tensor, fill: Fill) -> None:
-        """Grows a dynamic table's column to at least `size` addresses."""
-        value = tf.constant(np.array(fill, shards[0].dtype.as_numpy_dtype))
-        self._ops.kse_reserve(rows=size, fill=value, variables=_handles([shards]))
-
-    def new_index(self) -> KeyIndex:
-        """Returns an empty map from a dynamic table's keys to the addresses of their rows."""
-        return _new_holder()
-
-    def find_string_ids(
-        self, table: KeyedRows, strings: tf.Tensor, key_hashes: tf.Tensor, create: bool
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the ids of string keys, and at most one new string for which no id is left.
-
-        A string's id is its key hash or the number after it. An unknown string gets -1 or, with
-        `create`, one of the two that is free.
-        """
-        variables = _handles([[table.index, table.size], table.keys, table.strings or []])
-        ids, without_id = self._ops.kse_find_string_ids(strings, key_hashes, variables, create)
-        return shaped(ids, None), shaped(without_id, None)
-
-    def find_rows(
-        self, tables: list[KeyedRows], wanted: list[KeyQuery], create: bool
-    ) -> list[tf.Tensor]:
-        """Returns the keys' addresses. An unknown key gets -1 or, with `create`, a new row."""
-        # The op takes all tables' variables in one list, and the columns to fill only with
-        # `create`.
-        variables = []
-        strings = []
-        for table, query in zip(tables, wanted, strict=True):
-            variables += [table.index, table.size, *table.keys]
-            if not create:
-                continue
-            if table.rows is not None:
-                variables += [table.seed, *table.rows]
-            variables += [shards[0] for shards, _ in table.other_columns]
-            if query.strings is not None:
-                variables += table.strings or []
-                strings.append(query.strings)
-        addresses = self._ops.kse_find_rows(
-            keys=[query.keys for query in wanted],
-            strings=strings,
-            has_string_keys=[create and query.strings is not None for query in wanted],
-            variables=_handles([variables]),
-            create=create,
-            has_rows=[create and table.rows is not None for table in tables],
-            others=[len(table.other_columns) if create else 0 for table in tables],
-            offsets=[table.initial.offset for table in tables],
-            scales=[table.initial.scale for table in tables],
-        )
-        return [shaped(found, None) for found in addresses]
-
-    def reindex(self, table: KeyedRows, removed: tf.Tensor, moved: tf.Tensor) -> None:
-        """Drops the `removed` keys from the index, and indexes those now at addresses `moved`."""
-        self._ops.kse_reindex(removed, moved, _handles([[table.index, table.size], table.keys]))
-
-    def empty_index(self, table: KeyedRows) -> None:
-        """Drops every key from the index of a table whose size has become 0."""
-        # The op clears the index of a table without rows, so it needs no keys.
-        self.reindex(table, tf.zeros(0, tf.int64), tf.zeros(0, tf.int64))
-
-    def new_tree(self) -> EvictionTree:
-        """Returns an empty tree, which finds a dynamic table's next rows to evict."""
-        return _new_holder()
-
-    def rerank(self, ranking: EvictionRanking, addresses: tf.Tensor) -> None:
-        """Updates the eviction tree after the rows at `addresses` have changed, come or gone."""
-        self._ops.kse_rerank(addresses, _handles([[ranking.tree, ranking.size], *ranking.scores]))
-
-    def lowest(self, ranking: EvictionRanking, count: tf.Tensor) -> tf.Tensor:
-        """Returns at most `count` rows to evict, the lowest score first.
-
-        The result is int64 `(n, 4)`: each row's three scores, then its address.
-        """
-        variables = _handles([[ranking.tree, ranking.size], *ranking.scores])
-        return shaped(self._ops.kse_lowest(count, variables), None, 4)
-
-
-def _new_holder() -> tf.Variable:
-    """Returns an empty variable for an op to keep a C++ object in; see ops/variables.h."""
-    return tf.Variable(tf.zeros(0, tf.uint8), trainable=False)
 
 
 def _variables_of(update: Update) -> list[Shards]:
@@ -454,7 +365,7 @@ def _lag_numbers(lag: Lag) -> list[float]:
 def _source_inputs(tables: list[Shards], features: list[Bags], links: Links) -> OpInputs:
     """Returns the inputs by which a lookup finds each feature's rows, bags and lag."""
     return {
-        "variables": _handles(tables),
+        "variables": handles_of(tables),
         **bag_inputs(features),
         "shard_counts": list(map(_shard_count, tables)),
         "links": [-1 if link is None else link.index for link in links or [None] * len(tables)],
@@ -480,16 +391,6 @@ def _details_of(update: Update) -> list[int]:
 def _shard_count(shards: Shards) -> int:
     """Returns a column's number of shards, or 0, by which the ops know a table on disk."""
     return 0 if on_disk(shards) else len(shards)
-
-
-def _handles(columns: list[Shards]) -> list[tf.Tensor]:
-    """Returns the handles of the columns' variables. A column on disk gives its table's."""
-    handles = []
-    for shards in columns:
-        disk = on_disk(shards)
-        variables = disk.variables if disk else shards
-        handles += [variable.handle for variable in variables]
-    return handles
 
 
 def _spec_numbers(specs: list[RequestSpec]) -> list[int]:

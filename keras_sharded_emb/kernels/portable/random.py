@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from keras_sharded_emb.format.specs.partition import GOLDEN_RATIO_BITS, MIX_LAST_SHIFT, MIX_STEPS
+from keras_sharded_emb.kernels.shards import Uniform
 
 
 def mix(bits: tf.Tensor) -> tf.Tensor:
@@ -27,6 +28,13 @@ def uniform_rows(ids: tf.Tensor, width: int, seed: tf.Tensor | int) -> tf.Tensor
     columns = tf.range(1, width + 1, dtype=tf.int64) * golden_ratio_bits()
     bits = shift_right(mix(state[:, None] + columns), 41)
     return (tf.cast(bits, tf.float32) + 0.5) * 2.0**-23
+
+
+def initial_rows(
+    ids: tf.Tensor, width: int, seed: tf.Variable | int, initial: Uniform
+) -> tf.Tensor:
+    """Returns the float32 initial rows of `ids`, which depend on the seed and each id alone."""
+    return initial.offset + initial.scale * uniform_rows(ids, width, seed)
 
 
 def golden_ratio_bits() -> tf.Tensor:

@@ -9,8 +9,8 @@ import tensorflow as tf
 from keras_sharded_emb.compat import gpus
 from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.format.specs.layout import row_chunks
-from keras_sharded_emb.kernels.interface import Fill, Shards
 from keras_sharded_emb.kernels.native.disk import on_disk
+from keras_sharded_emb.kernels.shards import Fill, Shards
 
 
 def split_by_shard(
