@@ -1,0 +1,1 @@
+"""Times every public operation beside a peer or a floor."""
