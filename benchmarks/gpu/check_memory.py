@@ -1,4 +1,4 @@
-"""Checks of kse_fill_rows, kse_copy and kse_read, of very large tables, and of refusals."""
+"""Checks of kse_fill_rows, of copies, of very large tables, and of refusals."""
 
 import itertools
 
@@ -88,12 +88,12 @@ def _far_rows(trial: Trial, held_as: str, width: int, shard_count: int, far: int
 
 
 def copies(trial: Trial) -> None:
-    """Checks that kse_copy and kse_read move just the bytes that they are asked to."""
+    """Checks that kse_copy and kse_copy_and_wait move just the bytes that they are asked to."""
     values = trial.random.integers(0, 2**63, trial.size)
     target = trial.output(len(values) + 1)
     host = np.zeros(len(values) + 1, np.int64)
     trial.call("kse_copy", target.at, trial.put(values).at, values.nbytes)
-    trial.call("kse_read", host.ctypes.data, target.at, values.nbytes)
+    trial.call("kse_copy_and_wait", host.ctypes.data, target.at, values.nbytes)
     same("what was read", host, np.append(values, 0))
     same("the copy", trial.get(target), np.append(values, -77))
 

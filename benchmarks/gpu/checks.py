@@ -26,6 +26,7 @@ CHECKS: list[Callable[[Trial], None]] = [
     check_updates.non_finite_rows,
     check_updates.many_non_finite,
     check_routes.routes,
+    check_routes.bad_ids,
     check_index.scattered_keys,
     check_index.colliding_keys,
     check_index.full_index,

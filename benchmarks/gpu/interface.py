@@ -85,23 +85,37 @@ class NewRows(Structure):
     )
 
 
+class LimitedIds(Structure):
+    _fields_ = _fields(ids=c_void_p, count=c_int64, limit=c_int64)
+
+
 class Partition(Structure):
     _fields_ = _fields(
         kind=c_int64, rows=c_int64, shards=c_int64, ranks=c_int64, first_rank=c_int64
     )
 
 
+class RequestSpec(Structure):
+    _fields_ = _fields(
+        may_merge=c_int64, has_short_keys=c_int64, has_splits=c_int64, has_weights=c_int64
+    )
+
+
+class Answers(Structure):
+    _fields_ = _fields(ids=c_void_p, splits=c_void_p, weights=c_void_p)
+
+
+class Feature(Structure):
+    _fields_ = _fields(bags=Bags, partition=Partition, spec=RequestSpec, answers=Answers)
+
+
 class Routed(Structure):
     _fields_ = _fields(
-        sizes=c_void_p,
-        key_counts=c_void_p,
-        request_counts=c_void_p,
-        keys=c_void_p,
+        words=c_void_p,
         lengths=c_void_p,
-        weights=c_void_p,
-        positions=c_void_p,
-        splits=c_void_p,
-        answer_weights=c_void_p,
+        request_counts=c_void_p,
+        word_counts=c_void_p,
+        answer_counts=c_void_p,
     )
 
 
@@ -118,14 +132,15 @@ FUNCTIONS: dict[str, list[type]] = {
     "kse_spread": [*_GRADIENTS, POINTER(Rows), c_int64, c_void_p],
     "kse_update": [*_GRADIENTS, POINTER(Table), c_int64, c_void_p, c_void_p],
     "kse_fill_rows": [POINTER(NewRows)],
-    "kse_route": [POINTER(Bags), POINTER(Partition), c_int64, POINTER(Routed)],
+    "kse_find_bad_id": [POINTER(LimitedIds), c_int64, c_void_p],
+    "kse_route": [POINTER(Feature), c_int64, c_void_p, POINTER(Routed)],
     "kse_index_find": [*_KEYS, c_void_p],
     "kse_index_missing": [*_KEYS, c_void_p, c_void_p],
     "kse_index_put": [*_KEYS, c_void_p],
     "kse_index_erase": _KEYS,
     "kse_index_move": [POINTER(Index), POINTER(Index)],
     "kse_copy": [c_void_p, c_void_p, c_int64],
-    "kse_read": [c_void_p, c_void_p, c_int64],
+    "kse_copy_and_wait": [c_void_p, c_void_p, c_int64],
 }
 
 

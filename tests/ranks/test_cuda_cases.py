@@ -5,6 +5,7 @@ from support.cases import Jobs, for_each_case
 from support.kernels import cuda_host
 
 MODULES = [
+    "cuda_cases",
     "lookup_cases",
     "update_cases",
     "dynamic_cases",

@@ -110,17 +110,25 @@ class _Trial:
 
     def _routes(self) -> Results:
         """Yields the results of routing, answering its own messages as if ranks had sent them."""
-        source = self._eighths(ROWS, 2)
+        kernels = self._kernels
+        features = []
+        specs = []
         for kind, may_merge in (("mod", True), ("div", False), ("hash", True)):
             is_fixed = kind != "hash"
-            bags = self._bags if is_fixed else Bags(self._bags.ids)
             partition = Partition(kind, ROWS if is_fixed else 0, 5, 3, 1)
-            specs = [RequestSpec(partition, may_merge, has_splits=is_fixed, has_weights=is_fixed)]
-            routes = self._kernels.route([bags], specs, tf.constant([-1, -1], tf.int64))
-            requests = self._kernels.read_requests(routes.messages, specs).features
-            yield "routes", routes.request_counts
-            answers = self._kernels.combine([source], requests)
-            yield "routed rows", self._kernels.combine(answers, routes.answers)[0]
+            features.append(self._bags if is_fixed else Bags(self._bags.ids))
+            specs.append(RequestSpec(partition, may_merge, is_fixed, is_fixed))
+        # Kernel sets may name different ids, so only one is out of range.
+        ids = [self._bags.ids, tf.constant([3, ROWS, 5], tf.int64)]
+        bad_id = kernels.find_bad_id(ids, [ROWS, ROWS])
+        yield "ids out of range", bad_id
+        routes = kernels.route(features, specs, bad_id)
+        yield "routes", routes.request_counts
+        yield "messages", routes.messages.values
+        requests = kernels.read_requests(routes.messages, specs).features
+        answers = kernels.combine([self._eighths(ROWS, 2)] * len(specs), requests)
+        for sums in kernels.combine(answers, routes.answers):
+            yield "routed rows", sums
 
     def _updates(self) -> Results:
         """Yields the rows and slots after a step of each rule, and of SGD on 16-bit rows."""

@@ -1,6 +1,6 @@
 """The CUDA kernel set. `interface.Kernels` has the details.
 
-Messages, string keys, eviction and retrieval are the portable set's.
+String keys, eviction, retrieval and the reading of messages are the portable set's.
 """
 
 from pathlib import Path
@@ -15,6 +15,8 @@ from keras_sharded_emb.kernels.interface import (
     KeyedRows,
     KeyIndex,
     KeyQuery,
+    Messages,
+    Requests,
     RequestSpec,
     Routes,
     Shards,
@@ -29,11 +31,11 @@ from keras_sharded_emb.kernels.native.op_inputs import (
     bag_inputs,
     partition_numbers,
     shaped,
+    spec_numbers,
 )
-from keras_sharded_emb.kernels.portable import messages, rows
+from keras_sharded_emb.kernels.portable import rows
 from keras_sharded_emb.kernels.portable.kernels import PortableKernels
 from keras_sharded_emb.kernels.portable.rounding import ids_of
-from keras_sharded_emb.kernels.portable.route import Route
 from keras_sharded_emb.kernels.portable.update import apply_rule
 
 
@@ -47,19 +49,54 @@ class CudaKernels(PortableKernels):
         self._ops = tf.load_op_library(str(library))
         self.device = device
 
+    def find_bad_id(self, ids: list[tf.Tensor], limits: list[int]) -> tf.Tensor:
+        """Returns the first feature that has an id out of range and that id, or `[-1, -1]`.
+
+        A feature's ids must be from 0 to its limit minus 1. The limit 0 allows any id.
+        """
+        with tf.device(self.device):
+            return shaped(self._ops.kse_cuda_find_bad_id(ids=ids, limits=limits), 2)
+
     def route(self, features: list[Bags], specs: list[RequestSpec], bad_id: tf.Tensor) -> Routes:
         """Splits each feature's bags into requests for the owners, and writes the messages.
 
         An owner is the rank that holds a row. Every message also carries `bad_id`, the result of
-        `find_bad_id`.
+        `find_bad_id`. The answers' bags stay on the GPU, and the rest is in host memory.
         """
-        numbers = partition_numbers(specs)
+        ranks = specs[0].partition.ranks
         with tf.device(self.device):
-            outputs = self._ops.kse_cuda_route(**bag_inputs(features), partitions=numbers)
-        # The messages leave from host memory.
-        with tf.device("/CPU:0"):
-            routes = list(map(_as_route, features, specs, zip(*outputs, strict=True)))
-            return messages.write_requests(routes, specs, bad_id)
+            words, lengths, request_counts, word_counts, *answers = self._ops.kse_cuda_route(
+                **bag_inputs(features),
+                bad_id=bad_id,
+                partitions=partition_numbers(specs),
+                specs=spec_numbers(specs),
+            )
+        return Routes(
+            Messages(shaped(words, None), shaped(lengths, ranks)),
+            shaped(request_counts, len(specs), ranks),
+            shaped(word_counts, len(specs), ranks),
+            [_answer_bags(*own) for own in zip(features, *answers, strict=True)],
+        )
+
+    def read_requests(self, arrived: Messages, specs: list[RequestSpec]) -> Requests:
+        """Returns each feature's requests, from the messages that have reached this rank.
+
+        The host reads the messages, and one copy brings all features' bags to the GPU.
+        """
+        requests = super().read_requests(arrived, specs)
+        on_host = [part for bags in requests.features for part in bags if tf.is_tensor(part)]
+        with tf.device(self.device):
+            on_device = self._ops.kse_cuda_upload(on_host)
+        uploaded = (shaped(tensor, None) for tensor in on_device)
+        features = [
+            Bags(
+                next(uploaded),
+                next(uploaded) if spec.has_splits else None,
+                next(uploaded) if spec.has_weights else None,
+            )
+            for spec in specs
+        ]
+        return requests._replace(features=features)
 
     def _pool_with(
         self, tables: list[Shards], features: list[Bags], lags: list[Lag | None]
@@ -205,21 +242,13 @@ def _device_index(table: KeyedRows) -> DeviceIndex:
     return table.index
 
 
-def _as_route(bags: Bags, spec: RequestSpec, outputs: tuple[tf.Tensor, ...]) -> Route:
-    """Returns one feature's outputs of the routing op in the form that `messages` takes."""
-    flat = [shaped(output, None) for output in outputs]
-    keys, lengths, weights, positions, answer_weights, answer_splits, counts = flat
-    key_counts, bag_counts = tf.unstack(
-        tf.reshape(tf.cast(counts, tf.int32), (2, spec.partition.ranks))
+def _answer_bags(feature: Bags, ids: tf.Tensor, splits: tf.Tensor, weights: tf.Tensor) -> Bags:
+    """Returns the bags that pool a feature's answers, from the routing op's outputs for it."""
+    return Bags(
+        shaped(ids, None),
+        None if feature.splits is None else shaped(splits, None),
+        None if feature.weights is None else shaped(weights, None),
     )
-    if spec.may_merge and bags.splits is None:
-        # Each bag has one answer.
-        answer_splits = None
-    if bags.weights is None:
-        weights = None
-        answer_weights = None
-    answers = Bags(positions, answer_splits, answer_weights)
-    return Route(keys, tf.cast(lengths, tf.int32), weights, key_counts, bag_counts, answers)
 
 
 def _handles(columns: list[Shards]) -> list[tf.Tensor]:

@@ -3,3 +3,4 @@
 #include "ops/gradients.cc"
 #include "ops/index.cc"
 #include "ops/lookup.cc"
+#include "ops/routing.cc"

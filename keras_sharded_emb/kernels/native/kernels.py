@@ -37,6 +37,7 @@ from keras_sharded_emb.kernels.native.op_inputs import (
     bag_inputs,
     partition_numbers,
     shaped,
+    spec_numbers,
 )
 from keras_sharded_emb.kernels.native.variables import handles_of, new_holder
 from keras_sharded_emb.kernels.portable.rows import with_update_index
@@ -76,7 +77,7 @@ class NativeKernels(NativeKeyKernels):
             **bag_inputs(features),
             bad_id=bad_id,
             partitions=partition_numbers(specs),
-            specs=_spec_numbers(specs),
+            specs=spec_numbers(specs),
         )
         messages = Messages(shaped(words, None), shaped(lengths, specs[0].partition.ranks))
         return Routes(messages, request_counts, word_counts, answers)
@@ -85,7 +86,7 @@ class NativeKernels(NativeKeyKernels):
         """Returns each feature's requests, from the messages that have reached this rank."""
         request_counts, bad_ids, keys, all_splits, all_weights = self._ops.kse_read_requests(
             *arrived,
-            specs=_spec_numbers(specs),
+            specs=spec_numbers(specs),
             features=len(specs),
             with_splits=sum(spec.has_splits for spec in specs),
             with_weights=sum(spec.has_weights for spec in specs),
@@ -391,14 +392,6 @@ def _details_of(update: Update) -> list[int]:
 def _shard_count(shards: Shards) -> int:
     """Returns a column's number of shards, or 0, by which the ops know a table on disk."""
     return 0 if on_disk(shards) else len(shards)
-
-
-def _spec_numbers(specs: list[RequestSpec]) -> list[int]:
-    """Returns three flags for each feature, as `RequestSpec` in core/requests.h has them."""
-    numbers = []
-    for spec in specs:
-        numbers += [int(spec.partition.has_short_keys), int(spec.has_splits), int(spec.has_weights)]
-    return numbers
 
 
 def _layout_inputs(layout: PackedLayout) -> OpInputs:

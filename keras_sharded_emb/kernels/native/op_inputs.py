@@ -93,6 +93,14 @@ def partition_numbers(specs: list[RequestSpec]) -> list[int]:
     return numbers
 
 
+def spec_numbers(specs: list[RequestSpec]) -> list[int]:
+    """Returns three flags for each feature, as `RequestSpec` in core/requests.h has them."""
+    numbers = []
+    for spec in specs:
+        numbers += [int(spec.partition.has_short_keys), int(spec.has_splits), int(spec.has_weights)]
+    return numbers
+
+
 def shaped(tensor: tf.Tensor, *shape: int | None) -> tf.Tensor:
     """Sets the static shape of an op's output, and returns the output."""
     tensor.set_shape(shape)

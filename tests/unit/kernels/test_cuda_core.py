@@ -14,7 +14,8 @@ from keras_sharded_emb.kernels.native.build import SOURCES
 DRIVER = Path(__file__).parent / "cuda" / "driver.cc"
 MEMORY = "address,undefined"
 THREAD = "thread"
-CHECKS = ("pool", "merge", "spread", "update", "non-finite", "fill", "route", "index", "bad input")
+CHECKS = ("pool", "merge", "spread", "update", "non-finite", "fill", "index", "bad input")
+CHECKS += ("route", "bad id", "launches")
 # ThreadSanitizer is too slow for the first, and would need shadow memory for all of the second.
 RUNS = [(x, check) for x in (MEMORY, THREAD) for check in CHECKS]
 RUNS += [(MEMORY, "long bag"), (MEMORY, "far rows")]
@@ -27,7 +28,12 @@ MISTAKES = {
         "return order[position];",
         "sum_checks.h|Sanitizer|runtime error",
     ),
-    "route": ("route.h", "out.positions[index] =", "out.positions[i] =", "key_checks.h"),
+    "route": (
+        "route.h",
+        "ids.positions[index] = position;",
+        "ids.positions[position] = index;",
+        "route_checks.h",
+    ),
     "index": (
         "index.h",
         "list[numbers[i]] = i;",

@@ -108,6 +108,15 @@ KSE_DEVICE int32_t FetchIncrement(int32_t* number) {
   return __shfl_sync(peers, first, __ffs(peers) - 1) + earlier;
 }
 
+// Reads a number that other threads of the launch may write.
+KSE_DEVICE int32_t Peek(const int32_t* at) { return *static_cast<const volatile int32_t*>(at); }
+
+// Writes a value atomically if the number there is 0, and returns the number before.
+KSE_DEVICE int32_t ReplaceZero(int32_t* at, int32_t value) { return atomicCAS(at, 0, value); }
+
+// Writes a value atomically if it is higher than the number there.
+KSE_DEVICE void KeepHighest(int32_t* at, int32_t value) { atomicMax(at, value); }
+
 // Writes a value atomically, and returns the one before.
 KSE_DEVICE int64_t Exchange(int64_t* at, int64_t value) {
   return atomicExch(reinterpret_cast<unsigned long long*>(at), value);

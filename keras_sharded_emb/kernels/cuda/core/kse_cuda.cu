@@ -1,9 +1,10 @@
 // The core's one translation unit. A C++ compiler makes the host build of it.
+#include "bad_id.h"
 #include "fill.h"
 #include "gradients.h"
 #include "index.h"
 #include "pool.h"
-#include "route.h"
+#include "requests.h"
 #include "update.h"
 
 using namespace kse::cuda;
@@ -35,10 +36,15 @@ kse_status kse_fill_rows(kse_context* context, const kse_new_rows* rows) {
   return Call(context, [&](Queue& queue) { FillRows(queue, *rows); });
 }
 
-kse_status kse_route(kse_context* context, const kse_bags* bags, const kse_partition* partition,
-                     int64_t may_merge, const kse_routed* routed) {
+kse_status kse_find_bad_id(kse_context* context, const kse_limited_ids* features, int64_t count,
+                           int64_t* bad_id) {
+  return Call(context, [&](Queue& queue) { FindBadId(queue, features, count, bad_id); });
+}
+
+kse_status kse_route(kse_context* context, const kse_feature* features, int64_t count,
+                     const int64_t* bad_id, const kse_routed* routed) {
   return Call(context,
-              [&](Queue& queue) { RouteBags(queue, *bags, *partition, may_merge, *routed); });
+              [&](Queue& queue) { Route(queue, FeatureList(features, count), bad_id, *routed); });
 }
 
 kse_status kse_index_find(kse_context* context, const kse_index* index, const int64_t* keys,
@@ -74,9 +80,12 @@ kse_status kse_copy(kse_context* context, void* target, const void* source, int6
   return Call(context, [&](Queue& queue) { queue.Copy(target, source, bytes); });
 }
 
-kse_status kse_read(kse_context* context, void* host, const void* source, int64_t bytes) {
-  return Call(context, [&](Queue& queue) {
-    queue.Copy(host, source, bytes);
-    queue.Wait();
-  });
+kse_status kse_copy_and_wait(kse_context* context, void* target, const void* source,
+                             int64_t bytes) {
+  return Call(context, [&](Queue& queue) { queue.CopyAndWait(target, source, bytes); });
 }
+
+#ifndef __CUDACC__
+// Returns how many launches the host build has stood in for, in this process. It is for tests.
+extern "C" __attribute__((visibility("default"))) int64_t kse_host_launches() { return launches; }
+#endif

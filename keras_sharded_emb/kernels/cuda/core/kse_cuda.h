@@ -1,8 +1,9 @@
 /* The C interface of the CUDA core, which needs no TensorFlow. CONTRIBUTING.md describes its use.
  *
  * Structs and the arrays of structs or of pointers that they name are in host memory, and are read
- * before a call returns. All other pointers are to device memory. Calls only queue work on the
- * caller's stream: none allocates, and only kse_read waits. Every field is 8 bytes wide.
+ * before a call returns. Other pointers are to device memory, unless they say otherwise. Calls
+ * queue work on the caller's stream. None allocates device memory, and only those that say so wait.
+ * Every field is 8 bytes wide.
  */
 #pragma once
 
@@ -123,28 +124,56 @@ typedef struct {
 /* Gives the rows their initial values, from `offset` to `offset + scale`. */
 kse_status kse_fill_rows(kse_context*, const kse_new_rows* rows);
 
+/* One feature's ids, which must be from 0 to `limit - 1`. The limit 0 allows any id. */
+typedef struct {
+  const int64_t* ids;
+  int64_t count, limit;
+} kse_limited_ids;
+
+/* Writes the first feature that has an id out of range and its first such id, or -1 twice. `bad_id`
+ * is in host memory. It waits. */
+kse_status kse_find_bad_id(kse_context*, const kse_limited_ids* features, int64_t count,
+                           int64_t* bad_id);
+
 /* How a table's ids are divided among shards and ranks. */
 typedef struct {
   int64_t kind; /* 0 mod, 1 div, 2 hash. */
   int64_t rows, shards, ranks, first_rank;
 } kse_partition;
 
-/* The result of kse_route; see `Route` in kernels/portable/route.py. Unless it says otherwise, an
- * array has room for each id. The weights are needed only if the bags have some. */
+/* The form of a feature's requests; see `RequestSpec` in kernels/interface.py. Each is 0 or 1. */
 typedef struct {
-  int64_t* sizes; /* Three: the numbers of keys, of requests and of positions. */
-  int64_t *key_counts, *request_counts; /* One for each rank. */
-  int64_t *keys, *lengths;
+  int64_t may_merge, has_short_keys, has_splits, has_weights;
+} kse_request_spec;
+
+/* Gets the bags of answers that pool into a feature's own bags. Each array has the room of the
+ * feature's own, and is not written if the feature has none. */
+typedef struct {
+  int64_t *ids, *splits;
   float* weights;
-  /* Bags of answers, which pool into the feature's own. `splits` has bag_count + 1. */
-  int64_t *positions, *splits;
-  float* answer_weights;
+} kse_answers;
+
+/* One feature to route. All of a call have the same number of ranks. */
+typedef struct {
+  kse_bags bags;
+  kse_partition partition;
+  kse_request_spec spec;
+  kse_answers answers;
+} kse_feature;
+
+/* The result of kse_route, all in host memory; see `Routes` in kernels/interface.py. */
+typedef struct {
+  int32_t* words;   /* With room for 4 for each id, and for `4 + 2 * count` for each rank. */
+  int32_t* lengths; /* One for each rank. */
+  int32_t *request_counts, *word_counts; /* For each feature, one for each rank. */
+  int64_t* answer_counts;                /* For each feature, how many ids its answers have. */
 } kse_routed;
 
-/* Turns one feature's bags into requests, in the order of their owners. With `may_merge` these are
- * its distinct rows, unless there are more of those than of the owners' parts of its bags. */
-kse_status kse_route(kse_context*, const kse_bags* bags, const kse_partition* partition,
-                     int64_t may_merge, const kse_routed* routed);
+/* Turns all features' bags into requests, and writes a message for each rank. With `may_merge` a
+ * feature asks for its distinct rows, unless there are more of those than of the owners' parts of
+ * its bags. `bad_id` is two numbers in host memory, which start each message. It waits. */
+kse_status kse_route(kse_context*, const kse_feature* features, int64_t count,
+                     const int64_t* bad_id, const kse_routed* routed);
 
 /* A map from any key to an address. Zeroed slots are an empty one. The caller keeps it at most half
  * full, and moves it to a larger one before then. */
@@ -167,9 +196,9 @@ kse_status kse_index_erase(kse_context*, const kse_index*, const int64_t* keys, 
 /* Makes `to` hold just what `from` does. */
 kse_status kse_index_move(kse_context*, const kse_index* from, const kse_index* to);
 
-/* For callers that include no header of CUDA's. kse_read copies to the host, and waits. */
+/* For callers that include no header of CUDA's. The second may copy to or from host memory. */
 kse_status kse_copy(kse_context*, void* target, const void* source, int64_t bytes);
-kse_status kse_read(kse_context*, void* host, const void* source, int64_t bytes);
+kse_status kse_copy_and_wait(kse_context*, void* target, const void* source, int64_t bytes);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "../../native/core/shared/bits.h"
@@ -70,6 +71,7 @@ class Queue {
   }
 
   int64_t used() const { return used_; }
+  bool is_measuring() const { return is_measuring_; }
   int32_t* fault() const { return fault_; }
 
   // Returns scratch memory for `count` elements, or null while measuring.
@@ -96,6 +98,16 @@ class Queue {
       Run(upload);
     }
     return reinterpret_cast<Element*>(target);
+  }
+
+  // Returns what Upload does, by one copy for any size. The copy may read `values` until the queue
+  // has been waited for.
+  template <typename Element>
+  const Element* CopyFromHost(const std::vector<Element>& values) {
+    static_assert(std::is_trivially_copyable_v<Element>);
+    Element* const target = Take<Element>(values.size());
+    Copy(target, values.data(), values.size() * sizeof(Element));
+    return target;
   }
 
   // Launches one kernel.
@@ -139,7 +151,9 @@ class Queue {
     if (!is_measuring_ && bytes) CopyBytes(stream_, target, source, bytes);
   }
 
-  void Wait() {
+  // Copies, and waits until that and all earlier work is done.
+  void CopyAndWait(void* target, const void* source, int64_t bytes) {
+    Copy(target, source, bytes);
     if (!is_measuring_) WaitFor(stream_);
   }
 

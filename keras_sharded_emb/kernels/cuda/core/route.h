@@ -1,7 +1,11 @@
-// Turns a feature's bags into one request for each owning rank.
+// Groups the ids of all features by owner, and counts their requests. requests.h writes those.
 //
-// There are two ways to ask: for distinct rows, or for each owner's *part* of each bag. Both are
-// counted on the device, which also chooses, so the host need not wait.
+// There are two ways to ask: for distinct rows, or for each owner's *part* of each bag. One stable
+// sort by owner serves both, since it leaves the ids in the order of the messages: by owner, then
+// by feature, and then as they came. A *segment* is the ids that one feature has for one owner.
+//
+// An id's *index* is its number among the ids of all features, and its *position* is its number
+// after the sort.
 #pragma once
 
 #include "../../native/core/shared/partition.h"
@@ -9,192 +13,208 @@
 
 namespace kse::cuda {
 
-// Writes each id's owner, its key there, its bag, and its own index.
-struct LocateIds : KernelBase {
+// One feature as kernels see it. A launch's argument cannot hold many, so they are in a list in
+// the device's memory.
+struct Feature {
   Bags bags;
   Sharding sharding;
-  uint32_t *owners, *bag_numbers;
-  int64_t* keys;
-  int32_t* indices;
+  kse_request_spec spec;
+  kse_answers answers;
+  int64_t first_index;
+  int64_t first_split;  // Among the splits of all features' answers.
 
-  // Lets this kernel serve as the list of locations that Sharding::Locate takes.
+  // Lets a feature serve as the list of locations that Sharding::Locate takes.
   KSE_DEVICE Sharding::Location operator[](uint64_t shard) const {
     return sharding.LocationOf(shard);
   }
+};
 
-  KSE_DEVICE void operator()(int64_t i) const {
-    owners[i] = sharding.Locate(bags.ids[i], keys + i, *this);
-    bag_numbers[i] = bags.BagOf(i);
-    indices[i] = i;
+// A call's features, checked, in host memory.
+struct FeatureList {
+  FeatureList(const kse_feature* given, int64_t count) {
+    Require(count > 0, "There is no feature to route.");
+    ranks = given->partition.ranks;
+    Require(ranks > 0 && ranks <= kMostIds / count, "The number of ranks is out of range.");
+    for (const kse_feature* feature = given; feature < given + count; ++feature) Add(*feature);
   }
-};
 
-// The requests of one way to ask. Its ids are in the order of their owners, and each request is a
-// run of them.
-struct RequestPlan {
-  const int32_t* order;    // For each sorted position, the id's index in the feature.
-  const uint32_t* owners;  // By sorted position.
-  // Whether a position starts a request, and how many do before it. These have one entry more.
-  const int32_t *starts, *numbers;
-};
-
-// Writes the ids' owners in the given order.
-struct GatherOwners : KernelBase {
-  const uint32_t* owners;
-  const int32_t* order;
-  uint32_t* gathered;
-  KSE_DEVICE void operator()(int64_t i) const { gathered[i] = owners[order[i]]; }
-};
-
-// Flags each sorted position at which the owner or the label changes. One thread more clears the
-// last flag.
-template <typename Label>
-struct FlagStarts : KernelBase {
-  RequestPlan plan;
-  const Label* labels;
-  int32_t* starts;
-  KSE_DEVICE void operator()(int64_t i) const {
-    starts[i] = i < count - 1 && (!i || plan.owners[i - 1] != plan.owners[i] ||
-                                  labels[plan.order[i - 1]] != labels[plan.order[i]]);
-  }
-};
-
-// Returns a plan in which a request has the ids of one owner that have one label. `indices` is an
-// order of the ids that has equal labels together.
-template <typename Label>
-RequestPlan GroupByOwner(Queue& queue, const LocateIds& located, const int32_t* indices,
-                         const Label* labels) {
-  const int64_t count = located.count;
-  uint32_t *const owners = queue.Take<uint32_t>(count), *const sorted = queue.Take<uint32_t>(count);
-  int32_t* const order = queue.Take<int32_t>(count);
-  int32_t* const starts = queue.Take<int32_t>(count + 1);
-  queue.Run(GatherOwners{{count}, located.owners, indices, owners});
-  queue.Sort(owners, sorted, indices, order, count, BitsFor(located.sharding.ranks() - 1));
-  queue.Run(FlagStarts<Label>{{count + 1}, {order, sorted, nullptr, nullptr}, labels, starts});
-  return {order, sorted, starts, queue.Number(starts, count + 1)};
-}
-
-// Gives each part the number of its bag to be sorted by, and the other positions a higher one.
-struct LabelParts : KernelBase {
-  RequestPlan parts;
-  const uint32_t* bag_numbers;
-  uint32_t bag_count;
-  uint32_t* labels;
-  KSE_DEVICE void operator()(int64_t i) const {
-    labels[i] = parts.starts[i] ? bag_numbers[parts.order[i]] : bag_count;
-  }
-};
-
-// Chooses the plan with fewer requests, and writes it as a kse_routed. Thread i writes entry i of
-// each array.
-struct WriteRoute : KernelBase {
-  Bags bags;
+  std::vector<Feature> features;
   int64_t ranks;
-  const int64_t* keys;
-  bool has_rows, has_parts;
-  RequestPlan rows, parts;
-  // The parts in the order of their bags: each one's bag, and its request.
-  const uint32_t* part_bags;
-  const int32_t* part_requests;
-  kse_routed out;
+  int64_t id_count = 0;
+  int64_t split_count = 0;
 
-  KSE_DEVICE void operator()(int64_t i) const {
-    const int64_t ids = bags.id_count;
-    const bool by_rows = has_rows && (!has_parts || rows.numbers[ids] <= parts.numbers[ids]);
-    const RequestPlan plan = by_rows ? rows : parts;
-    const int64_t requests = plan.numbers[ids];
-    if (!i) {
-      out.sizes[0] = by_rows ? requests : ids;
-      out.sizes[1] = requests;
-      out.sizes[2] = by_rows ? ids : requests;
-    }
-    if (i < ranks) {
-      const int64_t first = Bisect(0, ids, [&](int64_t at) { return plan.owners[at] < i; });
-      const int64_t last = Bisect(first, ids, [&](int64_t at) { return plan.owners[at] <= i; });
-      out.request_counts[i] = plan.numbers[last] - plan.numbers[first];
-      out.key_counts[i] = by_rows ? out.request_counts[i] : last - first;
-    }
-    if (i <= bags.bag_count) {
-      out.splits[i] =
-          by_rows ? bags.Begin(i) : Bisect(0, ids, [&](int64_t at) { return part_bags[at] < i; });
-    }
-    if (i >= ids) return;
-    if (by_rows) {
-      WriteRow(i);
-    } else {
-      WritePart(i, requests);
-    }
-  }
-
-  // Writes what belongs to sorted position i, when each request is a distinct row.
-  KSE_DEVICE void WriteRow(int64_t i) const {
-    const int64_t index = rows.order[i], request = rows.numbers[i + 1] - 1;
-    out.positions[index] = request;
-    if (bags.weights) out.answer_weights[index] = bags.weights[index];
-    if (!rows.starts[i]) return;
-    out.keys[request] = keys[index];
-    out.lengths[request] = 1;
-    if (bags.weights) out.weights[request] = 1;
-  }
-
-  // Writes what belongs to sorted position i, when each request is an owner's part of a bag.
-  KSE_DEVICE void WritePart(int64_t i, int64_t requests) const {
-    out.keys[i] = keys[parts.order[i]];
-    if (bags.weights) out.weights[i] = bags.weights[parts.order[i]];
-    if (i < requests) out.positions[i] = part_requests[i];
-    if (i < requests && bags.weights) out.answer_weights[i] = 1;
-    if (!parts.starts[i]) return;
-    const int32_t request = parts.numbers[i];
-    const auto is_in_it = [&](int64_t at) { return parts.numbers[at + 1] == request + 1; };
-    out.lengths[request] = Bisect(i + 1, bags.id_count, is_in_it) - i;
+ private:
+  void Add(const kse_feature& feature) {
+    const kse_partition& partition = feature.partition;
+    Require(partition.kind >= 0 && partition.kind <= Sharding::kHash && partition.rows >= 0 &&
+                partition.shards > 0 && partition.first_rank >= 0,
+            "The partition is out of range.");
+    Require(partition.ranks == ranks, "The features differ in their numbers of ranks.");
+    const Bags bags = Bags::Checked(feature.bags);
+    const Sharding sharding(Sharding::Kind(partition.kind), partition.rows, partition.shards, ranks,
+                            partition.first_rank);
+    features.push_back({bags, sharding, feature.spec, feature.answers, id_count, split_count});
+    id_count += bags.id_count;
+    if (bags.splits) split_count += bags.bag_count + 1;
+    Require(id_count <= kMostIds, "There are 2^31 ids or more. Use smaller batches.");
   }
 };
 
-// Queues the work of kse_route: turns one feature's bags into requests, in the order of their
-// owners.
-inline void RouteBags(Queue& queue, const kse_bags& given, const kse_partition& p, bool may_merge,
-                      const kse_routed& out) {
-  Require(p.kind >= 0 && p.kind <= Sharding::kHash && p.rows >= 0 && p.shards > 0 && p.ranks > 0 &&
-              p.ranks <= INT32_MAX && p.first_rank >= 0,
-          "The partition is out of range.");
-  const Bags bags = Bags::Checked(given);
-  const int64_t count = bags.id_count;
-  const Sharding sharding(Sharding::Kind(p.kind), p.rows, p.shards, p.ranks, p.first_rank);
-  const LocateIds located{{count},
-                          bags,
-                          sharding,
-                          queue.Take<uint32_t>(count),
-                          queue.Take<uint32_t>(count),
-                          queue.Take<int64_t>(count),
-                          queue.Take<int32_t>(count)};
-  queue.Run(located);
-  WriteRoute write{};
-  write.count = std::max({count, bags.bag_count + 1, p.ranks});
-  write.bags = bags;
-  write.ranks = p.ranks;
-  write.keys = located.keys;
-  write.out = out;
-  write.has_rows = may_merge;
-  write.has_parts = !may_merge || bags.splits;
-  if (write.has_rows) {
-    int32_t* const by_id = queue.Take<int32_t>(count);
-    // Ids out of range may then stay apart from their equals, which is still a right route.
-    queue.Sort(reinterpret_cast<const uint64_t*>(bags.ids), queue.Take<uint64_t>(count),
-               located.indices, by_id, count, p.kind == Sharding::kHash ? 64 : BitsFor(p.rows));
-    write.rows = GroupByOwner(queue, located, by_id, bags.ids);
+// Finds where each id first occurs in its feature. Every feature has a hash table with two slots
+// for each of its ids. A slot holds 0, or how far before the feature's end its id first occurs.
+// Timing decides which slot an id gets, but not what that slot holds in the end.
+struct FirstOccurrences {
+  int32_t* slots;
+
+  // Records the feature's i-th id, and returns its slot.
+  KSE_DEVICE uint32_t Add(const Feature& feature, uint32_t i) const {
+    const int64_t* const end = feature.bags.ids + feature.bags.id_count;
+    const int64_t id = feature.bags.ids[i];
+    const int32_t distance = feature.bags.id_count - i;
+    const uint32_t capacity = 2 * feature.bags.id_count;
+    for (uint32_t slot = (Mix(id) >> 32) * capacity >> 32;; slot = (slot + 1) % capacity) {
+      int32_t* const at = slots + 2 * feature.first_index + slot;
+      // Reading first spares a hot id's slot most of the atomics.
+      int32_t held = Peek(at);
+      if (!held) held = ReplaceZero(at, distance);
+      if (!held) return slot;
+      if (end[-held] != id) continue;
+      if (distance > held) KeepHighest(at, distance);
+      return slot;
+    }
   }
-  if (write.has_parts) {
-    write.parts = GroupByOwner(queue, located, located.indices, located.bag_numbers);
-    uint32_t* const labels = queue.Take<uint32_t>(count);
-    uint32_t* const part_bags = queue.Take<uint32_t>(count);
-    int32_t* const requests = queue.Take<int32_t>(count);
-    const uint32_t bag_count = bags.bag_count;
-    queue.Run(LabelParts{{count}, write.parts, located.bag_numbers, bag_count, labels});
-    queue.Sort(labels, part_bags, write.parts.numbers, requests, count, BitsFor(bags.bag_count));
-    write.part_bags = part_bags;
-    write.part_requests = requests;
+
+  // Returns the index of the first occurrence of a slot's id, in a launch after those of Add.
+  KSE_DEVICE int64_t IndexIn(const Feature& feature, uint32_t slot) const {
+    return feature.first_index + feature.bags.id_count - slots[2 * feature.first_index + slot];
   }
-  queue.Run(write);
+};
+
+// What is known of one id. `slot` is 0 unless its feature may merge.
+struct LocatedId {
+  int64_t key;
+  uint32_t owner, feature, bag, slot;
+};
+
+// How many ids, distinct rows and parts come before a segment.
+struct SegmentStart {
+  int32_t ids, rows, parts;
+};
+
+// A call's ids, grouped by owner, in the device's memory.
+struct GroupedIds {
+  const Feature* features;
+  uint32_t feature_count, id_count;
+  FirstOccurrences first_occurrences;
+  LocatedId* located;  // By index.
+  int32_t* positions;  // By index.
+  int32_t* indices;    // By position.
+  // How many distinct rows, and how many parts, start before each position. Like the two arrays
+  // after them, they have a last entry for the totals.
+  const int32_t *rows_before, *parts_before;
+  // How many parts start before each index. That numbers the answers, when they are for parts.
+  const int32_t* answers_before;
+  SegmentStart* starts;
+
+  KSE_SHARED int64_t SegmentOf(int64_t owner, int64_t feature) const {
+    return owner * feature_count + feature;
+  }
+};
+
+// Locates each id, and lists the owners and the indices for the sort.
+struct LocateIds : KernelBase {
+  GroupedIds ids;
+  uint32_t* owners;
+  int32_t* indices;
+
+  KSE_DEVICE void operator()(int64_t index) const {
+    const auto has_begun = [&](uint32_t at) { return ids.features[at].first_index <= index; };
+    LocatedId id{};
+    id.feature = Bisect(1, ids.feature_count, has_begun) - 1;
+    const Feature& feature = ids.features[id.feature];
+    const uint32_t i = index - feature.first_index;
+    id.owner = feature.sharding.Locate(feature.bags.ids[i], &id.key, feature);
+    id.bag = feature.bags.BagOf(i);
+    if (feature.spec.may_merge) id.slot = ids.first_occurrences.Add(feature, i);
+    ids.located[index] = id;
+    owners[index] = id.owner;
+    indices[index] = index;
+  }
+};
+
+// Flags the ids that start a distinct row, and those that start a part. One thread more clears the
+// last flags.
+struct FlagStarts : KernelBase {
+  GroupedIds ids;
+  int32_t *starts_row, *starts_part;  // By position.
+  int32_t* starts_answer;             // `starts_part` by index.
+
+  KSE_DEVICE void operator()(int64_t position) const {
+    if (position == ids.id_count) {
+      starts_row[position] = 0;
+      starts_part[position] = 0;
+      starts_answer[position] = 0;
+      return;
+    }
+    const int32_t index = ids.indices[position];
+    const LocatedId id = ids.located[index];
+    const Feature& feature = ids.features[id.feature];
+    const bool is_new_part = !position || !InOnePart(ids.located[ids.indices[position - 1]], id);
+    ids.positions[index] = position;
+    starts_row[position] =
+        feature.spec.may_merge && ids.first_occurrences.IndexIn(feature, id.slot) == index;
+    starts_part[position] = is_new_part;
+    starts_answer[index] = is_new_part;
+  }
+
+  static KSE_DEVICE bool InOnePart(const LocatedId& a, const LocatedId& b) {
+    return a.owner == b.owner && a.feature == b.feature && a.bag == b.bag;
+  }
+};
+
+// Writes where each segment starts. One thread more writes where the last one ends.
+struct FindSegments : KernelBase {
+  GroupedIds ids;
+  const uint32_t* owners;  // By position.
+
+  KSE_DEVICE void operator()(int64_t segment) const {
+    const uint32_t owner = segment / ids.feature_count;
+    const int64_t first_index = ids.features[segment % ids.feature_count].first_index;
+    const int32_t position = Bisect(0, ids.id_count, [&](uint32_t at) {
+      return owners[at] == owner ? ids.indices[at] < first_index : owners[at] < owner;
+    });
+    ids.starts[segment] = {position, ids.rows_before[position], ids.parts_before[position]};
+  }
+};
+
+// Queues the grouping of the features' ids. `list` must last until the queue has been waited for.
+inline GroupedIds GroupByOwner(Queue& queue, const FeatureList& list) {
+  const int64_t count = list.id_count;
+  const int64_t segment_count = list.ranks * list.features.size();
+  GroupedIds ids{};
+  ids.features = queue.CopyFromHost(list.features);
+  ids.feature_count = list.features.size();
+  ids.id_count = count;
+  ids.first_occurrences = {queue.Take<int32_t>(2 * count)};
+  ids.located = queue.Take<LocatedId>(count);
+  ids.positions = queue.Take<int32_t>(count);
+  ids.indices = queue.Take<int32_t>(count);
+  ids.starts = queue.Take<SegmentStart>(segment_count + 1);
+
+  const LocateIds locate{{count}, ids, queue.Take<uint32_t>(count), queue.Take<int32_t>(count)};
+  uint32_t* const owners = queue.Take<uint32_t>(count);
+  queue.Zero(ids.first_occurrences.slots, 2 * count * sizeof(int32_t));
+  queue.Run(locate);
+  queue.Sort(locate.owners, owners, locate.indices, ids.indices, count, BitsFor(list.ranks - 1));
+
+  const auto take_flags = [&] { return queue.Take<int32_t>(count + 1); };
+  const FlagStarts flag{{count + 1}, ids, take_flags(), take_flags(), take_flags()};
+  queue.Run(flag);
+  ids.rows_before = queue.Number(flag.starts_row, count + 1);
+  ids.parts_before = queue.Number(flag.starts_part, count + 1);
+  ids.answers_before = queue.Number(flag.starts_answer, count + 1);
+  queue.Run(FindSegments{{segment_count + 1}, ids, owners});
+  return ids;
 }
 
 }  // namespace kse::cuda

@@ -1,4 +1,4 @@
-// The ops of the forward pass: routing, pooling, and initial rows.
+// The ops of the forward pass: pooling, and initial rows.
 #include "support.h"
 
 namespace kse::cuda_ops {
@@ -48,79 +48,6 @@ REGISTER_OP("KseCudaCombine")
     .KSE_BAGS.Output("sums: features * float")
     .KSE_UNKNOWN_SHAPES;
 REGISTER_KERNEL_BUILDER(KSE_ON_DEVICE("KseCudaCombine"), PoolOp);
-
-// Splits each feature's bags into requests for the owners. `partitions` has six numbers for each
-// feature: kse_partition's five, and whether repeats may be merged. It waits for the device once,
-// for the sizes of all features' routes.
-class RouteOp : public CoreOp {
- public:
-  explicit RouteOp(tf::OpKernelConstruction* construction)
-      : CoreOp(construction), partitions_(Attribute<Integers>(construction, "partitions")) {}
-
- private:
-  enum Output { kKeys, kLengths, kWeights, kPositions, kAnswerWeights, kSplits, kCounts, kOutputs };
-
-  Status Run(tf::OpKernelContext* context, Core& core) override {
-    std::vector<kse_bags> features;
-    TF_RETURN_IF_ERROR(core.ReadBags(&features));
-    const int64_t count = features.size();
-    TF_RETURN_IF_ERROR(Require(int64_t(partitions_.size()) == 6 * count, "Wrong partitions."));
-    std::vector<tf::Tensor> outputs(kOutputs * count);
-    tf::Tensor sizes;
-    TF_RETURN_IF_ERROR(core.Temporary(tf::DT_INT64, {count, 3}, &sizes));
-    for (int64_t i = 0; i < count; ++i) {
-      const kse_bags& bags = features[i];
-      const int64_t* const n = &partitions_[6 * i];
-      const kse_partition partition{n[0], n[1], n[2], n[3], n[4]};
-      const int64_t ids = bags.id_count, weights = bags.weights ? ids : 0;
-      const int64_t rooms[kOutputs] = {ids,     ids, weights, ids, weights, bags.bag_count + 1,
-                                       2 * n[3]};
-      for (int kind = 0; kind < kOutputs; ++kind) {
-        const int output = kind * count + i;
-        TF_RETURN_IF_ERROR(core.Temporary(output_type(output), {rooms[kind]}, &outputs[output]));
-      }
-      const auto integers = [&](Output kind) { return Data<int64_t>(outputs[kind * count + i]); };
-      const auto floats = [&](Output kind) { return Data<float>(outputs[kind * count + i]); };
-      const kse_routed routed{Data<int64_t>(sizes) + 3 * i,
-                              integers(kCounts),
-                              integers(kCounts) + partition.ranks,
-                              integers(kKeys),
-                              integers(kLengths),
-                              floats(kWeights),
-                              integers(kPositions),
-                              integers(kSplits),
-                              floats(kAnswerWeights)};
-      TF_RETURN_IF_ERROR(core.Call(kse_route, &bags, &partition, n[5], &routed));
-    }
-    Integers found;
-    TF_RETURN_IF_ERROR(core.Read(sizes, &found));
-    // Outputs were allocated for the worst case. This has which of kse_routed's sizes each is cut
-    // to.
-    constexpr int kSizeOf[kSplits] = {0, 1, 0, 2, 2};
-    for (int output = 0; output < kOutputs * count; ++output) {
-      const tf::Tensor& room = outputs[output];
-      const int kind = output / count;
-      const bool is_cut = kind < kSplits && room.NumElements();
-      context->set_output(
-          output, is_cut ? room.Slice(0, found[3 * (output % count) + kSizeOf[kind]]) : room);
-    }
-    return absl::OkStatus();
-  }
-
-  const Integers partitions_;
-};
-
-REGISTER_OP("KseCudaRoute")
-    .KSE_BAGS.Attr("partitions: list(int)")
-    .Output("keys: features * int64")
-    .Output("lengths: features * int64")
-    .Output("key_weights: features * float")
-    .Output("positions: features * int64")
-    .Output("answer_weights: features * float")
-    .Output("answer_splits: features * int64")
-    .Output("counts: features * int64")
-    .KSE_UNKNOWN_SHAPES;
-REGISTER_KERNEL_BUILDER(KSE_ON_DEVICE("KseCudaRoute"), RouteOp);
 
 // Gives consecutive rows their initial values. `run` has the first address, the number of rows, and
 // without `ids` the first id and their step.

@@ -52,7 +52,7 @@ class Core {
   // Copies int64 numbers to the host, which waits for the device.
   Status Read(const tf::Tensor& numbers, Integers* host) {
     host->resize(numbers.NumElements());
-    return Call(kse_read, host->data(), numbers.data(), BytesOf(numbers));
+    return Call(kse_copy_and_wait, host->data(), numbers.data(), BytesOf(numbers));
   }
 
   // Allocates a tensor in the device's memory.

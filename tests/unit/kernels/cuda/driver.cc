@@ -2,6 +2,7 @@
 #include <string>
 
 #include "key_checks.h"
+#include "route_checks.h"
 #include "sum_checks.h"
 
 int main(int count, char** arguments) {
@@ -11,6 +12,7 @@ int main(int count, char** arguments) {
       {"update", CheckUpdate},     {"fill", CheckFill},
       {"route", CheckRoute},       {"index", CheckIndex},
       {"far rows", CheckFarRows},  {"non-finite", CheckNonFinite},
+      {"bad id", CheckBadId},      {"launches", CheckLaunches},
       {"bad input", CheckBadInput}};
   CHECK(count == 2 && checks.count(arguments[1]));
   checks.at(arguments[1])();

@@ -1,75 +1,10 @@
-// Routing, and a dynamic table's index.
+// A dynamic table's index.
 #pragma once
 
-#include <set>
+#include <numeric>
 
 #include "native/core/index.h"
-#include "native/core/route.h"
 #include "support.h"
-
-// What each bag gets back: for each key, its owner, the key and its weight. The cores order an
-// owner's requests differently, which no answer depends on.
-using Answers = std::vector<std::multiset<std::tuple<int64_t, int64_t, float>>>;
-
-template <typename Counts>
-Answers AnswersOf(const Ids& keys, const Counts& lengths, const Floats& weights,
-                  const Counts& request_counts, const kse::Bags& pooling) {
-  Ids owners, starts = {0};
-  for (size_t rank = 0; rank < request_counts.size(); ++rank) {
-    owners.insert(owners.end(), request_counts[rank], rank);
-  }
-  for (const int64_t length : lengths) starts.push_back(starts.back() + length);
-  Answers answers(pooling.bag_count);
-  for (int64_t bag = 0; bag < pooling.bag_count; ++bag) {
-    for (int64_t i = pooling.Begin(bag); i < pooling.Begin(bag + 1); ++i) {
-      const int64_t request = pooling.ids[i];
-      for (int64_t key = starts.at(request); key < starts.at(request + 1); ++key) {
-        const float weight = (weights.empty() ? 1 : weights.at(key)) * pooling.Weight(i);
-        answers[bag].emplace(owners.at(request), keys.at(key), weight);
-      }
-    }
-  }
-  return answers;
-}
-
-inline void CheckRoute() {
-  std::set<bool> ways;
-  for (int round = 0; round < 90; ++round) {
-    const int64_t kind = round % 3, ranks = 1 + Below(5), shards = 1 + Below(9);
-    const int64_t rows = OneOf<int64_t>({4, 50, int64_t{1} << 40});
-    const bool may_merge = Below(4);
-    Sample bags(Below(12), OneOf<int64_t>({0, 2, 20}), rows, false, true);
-    for (int64_t& id : bags.ids) id = kind == 2 ? kse::Mix(id) : id;
-    const kse_partition spec{kind, kind == 2 ? 0 : rows, shards, ranks, Below(ranks)};
-    const int64_t count = bags.ids.size();
-    Ids sizes(3), key_counts(ranks), request_counts(ranks), splits(bags.count + 1);
-    Ids keys(count), lengths(count), positions(count);
-    Floats weights(bags.weights.size()), answer_weights(weights);
-    const kse_routed out{sizes.data(),     key_counts.data(), request_counts.data(),
-                         keys.data(),      lengths.data(),    weights.data(),
-                         positions.data(), splits.data(),     answer_weights.data()};
-    const kse_bags given = bags.cuda();
-    Run(kse_route, &given, &spec, may_merge, &out);
-
-    const kse::Partition partition(kse::Partition::Kind(kind), spec.rows, shards, ranks,
-                                   spec.first_rank);
-    const kse::Route route = kse::RouteBags(bags.native(), partition, may_merge);
-    CHECK(sizes == Ids({int64_t(route.keys.size()), int64_t(route.lengths.size()),
-                        int64_t(route.positions.size())}));
-    CHECK(key_counts == Ids(route.key_counts.begin(), route.key_counts.end()));
-    CHECK(request_counts == Ids(route.bag_counts.begin(), route.bag_counts.end()));
-    kse::Bags pooling = bags.native();
-    if (!route.asks_for_rows) pooling = {nullptr, route.splits.data(), nullptr, 0, bags.count};
-    pooling.ids = route.positions.data();
-    lengths.resize(sizes[1]);
-    const float* const factors = weights.empty() ? nullptr : answer_weights.data();
-    CHECK(AnswersOf(keys, lengths, weights, request_counts,
-                    {positions.data(), splits.data(), factors, sizes[2], bags.count}) ==
-          AnswersOf(route.keys, route.lengths, route.weights, route.bag_counts, pooling));
-    if (may_merge && given.splits && count) ways.insert(route.asks_for_rows);
-  }
-  CHECK(ways.size() == 2);
-}
 
 // Keys come, move and go as in a table that evicts. Both cores must give each the same address.
 inline void CheckIndex() {
