@@ -16,17 +16,15 @@ from keras_sharded_emb.kernels.interface import (
     Bags,
     Gradient,
     Kernels,
-    KeyedRows,
-    KeyQuery,
     RequestSpec,
     Rounding,
     RowIds,
-    Shards,
-    Uniform,
     Update,
 )
+from keras_sharded_emb.kernels.keys import KeyedRows, KeyQuery
 from keras_sharded_emb.kernels.portable.kernels import PortableKernels
 from keras_sharded_emb.kernels.portable.rows import gather_rows
+from keras_sharded_emb.kernels.shards import Shards, Uniform
 
 ROWS = 60
 # One width takes vector loads, and one does not.

@@ -12,17 +12,13 @@ from keras_sharded_emb.kernels.cuda.index import DeviceIndex
 from keras_sharded_emb.kernels.interface import (
     Bags,
     Gradient,
-    KeyedRows,
-    KeyIndex,
-    KeyQuery,
     Messages,
     Requests,
     RequestSpec,
     Routes,
-    Shards,
-    Uniform,
     Update,
 )
+from keras_sharded_emb.kernels.keys import KeyedRows, KeyIndex, KeyQuery
 from keras_sharded_emb.kernels.lag import Lag
 from keras_sharded_emb.kernels.native.op_inputs import (
     FusedUpdates,
@@ -37,6 +33,7 @@ from keras_sharded_emb.kernels.portable import rows
 from keras_sharded_emb.kernels.portable.kernels import PortableKernels
 from keras_sharded_emb.kernels.portable.rounding import ids_of
 from keras_sharded_emb.kernels.portable.update import apply_rule
+from keras_sharded_emb.kernels.shards import Shards, Uniform
 
 
 class CudaKernels(PortableKernels):
