@@ -11,7 +11,8 @@ from keras_sharded_emb.embedding.tables.disk.tier import check_folder
 from keras_sharded_emb.embedding.tables.dynamic import DynamicTable
 from keras_sharded_emb.embedding.tables.fixed import FixedTable
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
-from keras_sharded_emb.embedding.tables.memory import MemoryNeed, check_fit, register_table
+from keras_sharded_emb.embedding.tables.memory import check_fit, register_table
+from keras_sharded_emb.embedding.tables.memory_usage import MemoryNeed
 from keras_sharded_emb.embedding.tables.optimizer_rules import rule_for
 from keras_sharded_emb.embedding.tables.spec import LocalTableSpec
 from keras_sharded_emb.embedding.tables.table import Feature, Table
@@ -48,9 +49,9 @@ def build_local_tables(
         for table in tables
     ]
     check_fit(job, needs)
-    for table in tables:
-        if table.disk is not None:
-            check_folder(table)
+    first_on_disk = {table.disk: table for table in reversed(tables) if table.disk is not None}
+    for table in first_on_disk.values():
+        check_folder(table)
     # Built before any collective, since a rank may have to compile.
     kernel_set = _choose_kernels(tables)
 

@@ -1,10 +1,8 @@
 """Refusing tables that cannot fit, before any of their rows or state is allocated."""
 
-import math
 import threading
 import weakref
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -12,39 +10,16 @@ from keras_sharded_emb.compat.collector import free_cycles
 from keras_sharded_emb.distributed import limits
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
-from keras_sharded_emb.embedding.tables.table import Table
-from keras_sharded_emb.format.specs.disk import Disk, index_bytes
-from keras_sharded_emb.format.specs.layout import record_bytes
-from keras_sharded_emb.format.specs.partition import Partition
+from keras_sharded_emb.embedding.tables.memory_usage import MemoryNeed, MemoryUsage
 from keras_sharded_emb.format.specs.plan import Plan, format_bytes
 from keras_sharded_emb.kernels.rules import Rule
 
 # The local tables that exist, each with the width of the state that its own optimizer will add.
 _made: "weakref.WeakKeyDictionary[LocalTable, int]" = weakref.WeakKeyDictionary()
+# What each job's tables take together, so that a new table's check need not visit them all. It may
+# still count tables that are gone.
+_totals: "weakref.WeakKeyDictionary[Job, MemoryUsage]" = weakref.WeakKeyDictionary()
 _made_lock = threading.Lock()
-
-
-class MemoryNeed(NamedTuple):
-    """The memory that a table needs, and which parts of it are allocated already.
-
-    Attributes:
-        state_width: The number of values of optimizer state for each row.
-        has_rows: Whether the rows are allocated.
-        has_state: Whether the optimizer state is allocated.
-    """
-
-    table: Table
-    partition: Partition
-    state_width: int
-    has_rows: bool
-    has_state: bool = False
-
-    def bytes_on(self, rank: int, only_new: bool = False) -> int:
-        """Returns the bytes of the rows and state on `rank`, or `only_new` unallocated ones."""
-        width = 0 if only_new and self.has_rows else self.table.output_dim
-        state_width = 0 if only_new and self.has_state else self.state_width
-        size = record_bytes(width, self.table.storage_dtype, state_width)
-        return size * self.partition.local_rows(rank)
 
 
 def register_table(local_table: LocalTable, state_width: int) -> None:
@@ -54,6 +29,8 @@ def register_table(local_table: LocalTable, state_width: int) -> None:
     """
     with _made_lock:
         _made[local_table] = state_width
+        if local_table.job in _totals and _is_on_host(local_table):
+            _totals[local_table.job].add(_need_of(local_table, state_width))
 
 
 def check_state_fits(job: Job, rules: Mapping[LocalTable, Rule]) -> None:
@@ -72,6 +49,8 @@ def check_state_fits(job: Job, rules: Mapping[LocalTable, Rule]) -> None:
         for local_table, width in widths.items()
     ]
     check_fit(job, needs, instead_of=widths)
+    # These tables are about to get their state.
+    _forget_total(job)
 
 
 def check_fit(job: Job, needs: list[MemoryNeed], instead_of: Collection[LocalTable] = ()) -> None:
@@ -82,6 +61,7 @@ def check_fit(job: Job, needs: list[MemoryNeed], instead_of: Collection[LocalTab
     if _shortage(job, needs, instead_of):
         # A model that was let go holds its tables until the cycle collector runs.
         free_cycles()
+        _forget_total(job)
         shortage = _shortage(job, needs, instead_of)
         if shortage:
             raise MemoryError(shortage)
@@ -112,18 +92,37 @@ def _shortage(job: Job, needs: list[MemoryNeed], instead_of: Collection[LocalTab
     needs = [need for need in needs if all_on_host or need.table.host_memory]
     if not needs:
         return None
-    with _made_lock:
-        made = list(_made.items())
-    earlier = [
-        _need_of(local_table, width)
-        for local_table, width in made
-        if local_table.job is job and local_table not in instead_of and _is_on_host(local_table)
-    ]
+    earlier = _earlier_usage(job, instead_of)
     # The tightest limit is the one to name.
     for limit in sorted(limits.memory_limits(), key=lambda limit: limit.total):
         if shortage := _shortage_under(limit, job, needs, earlier):
             return shortage
     return None
+
+
+def _earlier_usage(job: Job, instead_of: Collection[LocalTable]) -> MemoryUsage:
+    """Returns what the job's existing tables take on the host, but for those in `instead_of`."""
+    with _made_lock:
+        total = _totals.get(job)
+        if total is None or total.ranks != job.host.ranks or instead_of:
+            needs = [
+                _need_of(local_table, width)
+                for local_table, width in _made.items()
+                if local_table.job is job
+                and local_table not in instead_of
+                and _is_on_host(local_table)
+            ]
+            total = MemoryUsage(job, needs)
+        if not instead_of:
+            _totals[job] = total
+        # Another thread may add to the job's total meanwhile.
+        return total.plus([])
+
+
+def _forget_total(job: Job) -> None:
+    """Makes the next check count the job's tables anew."""
+    with _made_lock:
+        _totals.pop(job, None)
 
 
 def _is_on_host(local_table: LocalTable) -> bool:
@@ -151,7 +150,7 @@ def _need_of(local_table: LocalTable, coming_width: int) -> MemoryNeed:
 
 
 def _shortage_under(
-    limit: limits.MemoryLimit, job: Job, needs: list[MemoryNeed], earlier: list[MemoryNeed]
+    limit: limits.MemoryLimit, job: Job, needs: list[MemoryNeed], earlier: MemoryUsage
 ) -> str | None:
     """Returns an error message if `needs` do not fit beside `earlier` under one memory limit.
 
@@ -159,12 +158,12 @@ def _shortage_under(
     """
     ranks = job.host.sharing(limit.group)
     process_bytes = job.host.base_bytes(limit.group)
-    in_memory = [need for need in needs + earlier if need.table.disk is None]
-    on_disk = [need for need in needs + earlier if need.table.disk is not None]
-    table_bytes = _table_bytes(in_memory, ranks)
-    cache_bytes = sum(_cache_bytes(on_disk, rank) for rank in ranks)
+    on_disk = [need for need in needs if need.table.disk is not None]
+    total = earlier.plus(needs)
+    table_bytes = total.table_bytes(ranks)
+    cache_bytes = total.cache_bytes(ranks)
     # The neighbours allocate at the same time, so only this rank's part is held to what is free.
-    new_bytes = sum(need.bytes_on(job.rank, only_new=True) for need in in_memory)
+    new_bytes = total.unallocated_bytes
     without_caches = process_bytes + table_bytes
     if without_caches + cache_bytes <= limit.total and new_bytes <= limit.free:
         return None
@@ -175,27 +174,27 @@ def _shortage_under(
     if process_bytes:
         besides = f" The processes themselves take {format_bytes(process_bytes)}."
     only_caches_exceed = without_caches <= limit.total < without_caches + cache_bytes
-    if any(need.table.disk for need in needs) and only_caches_exceed:
+    if on_disk and only_caches_exceed:
         return (
             f"{on_disk[0].table.label} has too large a cache. The caches and indexes of the tables "
             f"on disk may take {format_bytes(cache_bytes)} on this host, {for_ranks}, and other "
             f"tables take {format_bytes(table_bytes)}.{besides} {limit_has}. Lower cache_bytes, "
             "which is for each rank."
         )
+    earlier_bytes = earlier.table_bytes(ranks)
     # The new tables hold no rows in memory yet, so the shortage is not theirs.
-    if not _table_bytes(needs, ranks):
+    if table_bytes == earlier_bytes:
         return None
 
     if cache_bytes:
         besides += f" Tables on disk may take {format_bytes(cache_bytes)}: see their cache_bytes."
-    earlier_bytes = _table_bytes(earlier, ranks)
     made_earlier = ""
     if earlier_bytes:
         made_earlier = f" Those made earlier are {format_bytes(earlier_bytes)} of that."
     get_more = "Run on more hosts"
     if limit.group != limits.MACHINE:
         get_more = "Ask the scheduler or the container for more memory, run on more hosts"
-    largest = max(needs, key=lambda need: _table_bytes([need], ranks)).table
+    largest = max(needs, key=lambda need: MemoryUsage(job, [need]).table_bytes(ranks)).table
     return (
         f"{largest.label} ({largest.input_dim:,} x {largest.output_dim}) does not fit. With their "
         f"optimizer state, the tables need {format_bytes(table_bytes)} on this host, {for_ranks}."
@@ -205,25 +204,3 @@ def _shortage_under(
         "to hold only the rows in use, or keep them in files with "
         "disk=kse.Disk(folder, cache_bytes)."
     )
-
-
-def _table_bytes(needs: list[MemoryNeed], ranks: Collection[int]) -> int:
-    """Returns the bytes that the tables in memory take on `ranks` together."""
-    return sum(need.bytes_on(rank) for need in needs if need.table.disk is None for rank in ranks)
-
-
-def _cache_bytes(needs: list[MemoryNeed], rank: int) -> float:
-    """Returns the most memory that tables on disk take on `rank`, for caches and indexes.
-
-    An index that grows with the keys is not counted.
-    """
-    wanted: dict[Disk, float] = {}
-    indexes = 0.0
-    for need in needs:
-        disk = need.table.disk
-        assert disk is not None
-        wanted[disk] = wanted.get(disk, 0) + (
-            need.bytes_on(rank) if need.table.input_dim else math.inf
-        )
-        indexes += index_bytes(need.partition.local_rows(rank), False, disk.cache_bytes)
-    return indexes + sum(min(size, disk.cache_bytes) for disk, size in wanted.items())

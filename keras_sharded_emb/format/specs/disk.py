@@ -102,6 +102,11 @@ class CacheDemand(NamedTuple):
     ids: float
 
     @property
+    def weight(self) -> float:
+        """The bytes of cache that an example looks up, to which a share is in proportion."""
+        return self.ids * (self.record_bytes + BYTES_PER_CACHED_ROW)
+
+    @property
     def most_bytes(self) -> float:
         """The share of the cache that would hold every row, and the buffers."""
         row_bytes = self.rows * (self.record_bytes + BYTES_PER_CACHED_ROW)
@@ -113,7 +118,7 @@ def divide_cache(cache_bytes: int, demands: Sequence[CacheDemand]) -> list[int]:
 
     What a small table cannot use goes to the others.
     """
-    weights = [demand.ids * (demand.record_bytes + BYTES_PER_CACHED_ROW) for demand in demands]
+    weights = [demand.weight for demand in demands]
     shares = [0] * len(demands)
     bytes_left = cache_bytes
     # The tables that are soonest full come first.

@@ -13,9 +13,11 @@ from typing import IO
 import psutil
 import tensorflow as tf
 
+from keras_sharded_emb.embedding.tables.disk.shared_cache import SharedCache
 from keras_sharded_emb.embedding.tables.spec import LocalTableSpec
 from keras_sharded_emb.embedding.tables.table import Table
-from keras_sharded_emb.format.specs.disk import CacheDemand, Disk, divide_cache
+from keras_sharded_emb.format.dump.files import allow_open_files
+from keras_sharded_emb.format.specs.disk import CacheDemand, Disk
 from keras_sharded_emb.format.specs.layout import Column, record_bytes
 from keras_sharded_emb.kernels.interface import Kernels, RowIds, Shards, Uniform
 from keras_sharded_emb.kernels.native.disk import DiskColumn
@@ -26,8 +28,8 @@ MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs")
 # of it, and the next one may be two rounds of steps away.
 PATIENCE = 70
 
-_tiers_by_disk: "weakref.WeakKeyDictionary[Disk, weakref.WeakSet[DiskTier]]"
-_tiers_by_disk = weakref.WeakKeyDictionary()
+_caches: "weakref.WeakKeyDictionary[Disk, SharedCache]" = weakref.WeakKeyDictionary()
+_open_tiers: "weakref.WeakSet[DiskTier]" = weakref.WeakSet()
 
 
 class DiskTier:
@@ -35,7 +37,6 @@ class DiskTier:
 
     Attributes:
         rows: The native object that reads and writes the file.
-        share: Its bytes of the cache. They change when a table or an optimizer's state is added.
     """
 
     def __init__(
@@ -61,14 +62,16 @@ class DiskTier:
         self._spec = spec
         # The file's columns of optimizer state.
         self._slots: list[DiskColumn] = []
-        # This table's bytes of the cache, and among how many tables that was last divided.
-        self.share = 0
-        self._tier_count = 0
+        # This table's bytes of the cache, or None if the records have yet to be laid out.
+        self._share: int | None = None
         self._most_rows: float = partition.local_rows(rank)
         if table.input_dim is None:
             # A step's new keys come before its eviction, and a hash deals them a little unevenly.
             fraction = len(partition.local_shards(rank)) / partition.num_shards
             self._most_rows = fraction * 1.25 * (table.capacity or math.inf) if fraction else 0.0
+        _open_tiers.add(self)
+        # Each table keeps its file open, and a process often starts with a limit of 1,024.
+        allow_open_files(len(_open_tiers))
         column = Column(table.output_dim, dtype=table.storage_dtype)
         with _explaining_os_errors(table), temporary_file(self._disk) as file:
             self.rows = kernels.open_disk(
@@ -82,8 +85,8 @@ class DiskTier:
                 # How many lookups go on once the disk is full, so that all ranks hear of it.
                 patience=PATIENCE if partition.ranks > 1 else 0,
             )
-        _tiers_by_disk.setdefault(self._disk, weakref.WeakSet()).add(self)
-        self._divide_cache()
+        self._cache = _caches.setdefault(self._disk, SharedCache(self._disk.cache_bytes))
+        self._cache.update(self)
 
     def new_column(self, column: Column) -> Shards:
         """Returns a new column of the file, which stands in for a column's variables."""
@@ -98,11 +101,11 @@ class DiskTier:
         columns = [shards[0] for shards in slots]
         if columns != self._slots:
             self._slots = columns
-            # No share equals this one, so `take_share` will lay out the records anew.
-            self.share = -1
-        # A table that is gone leaves its share to the others.
-        if self.share < 0 or self._tier_count != len(_tiers_by_disk[self._disk]):
-            self._divide_cache()
+            self._share = None
+        if self._share is None:
+            self._cache.update(self)
+        else:
+            self._cache.reclaim()
 
     @property
     def demand(self) -> CacheDemand:
@@ -112,20 +115,12 @@ class DiskTier:
         size = record_bytes(table.output_dim, table.storage_dtype, state_width)
         return CacheDemand(self._most_rows, size, self._spec.ids_per_example)
 
-    def take_share(self, share: int, tier_count: int) -> None:
-        """Resizes the cache to `share` bytes, as one of the disk's `tier_count` tables."""
-        self._tier_count = tier_count
-        if share != self.share:
+    def resize_cache(self, share: int) -> None:
+        """Resizes the cache to `share` bytes, and lays out the records if the slots are new."""
+        if share != self._share:
             with tf.init_scope():
                 self.rows.arrange(share, self._slots)
-            self.share = share
-
-    def _divide_cache(self) -> None:
-        """Divides the disk's `cache_bytes` anew among all tables that use the disk."""
-        tiers = list(_tiers_by_disk[self._disk])
-        shares = divide_cache(self._disk.cache_bytes, [tier.demand for tier in tiers])
-        for tier, share in zip(tiers, shares, strict=True):
-            tier.take_share(share, len(tiers))
+            self._share = share
 
 
 def temporary_file(disk: Disk) -> IO[bytes]:
