@@ -1,5 +1,8 @@
 """A model with a fixed and a dynamic table, to be held in different ways and compared."""
 
+import contextlib
+import os
+
 import keras
 import numpy as np
 
@@ -60,3 +63,13 @@ def assert_same_bits(left, right):
 
 def counts_of(model, name="items"):
     return named_tables(model)[name].disk_counts()
+
+
+def files_under(folder):
+    """Returns this process's open file descriptors under a folder, with names or without."""
+    found = []
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{name}").startswith(str(folder)):
+                found.append(int(name))
+    return found

@@ -102,8 +102,9 @@ class DiskRows:
         self.variables = [holder, *ids.variables]
         # Gives each new column its number.
         self._numbers = itertools.count()
-        segment_bytes = _segment_bytes(rows, cache_bytes)
-        numbers = [descriptor, rows.width, STORAGE_DTYPES.index(rows.dtype), segment_bytes, size]
+        self.segment_bytes = _segment_bytes(rows, cache_bytes)
+        dtype_number = STORAGE_DTYPES.index(rows.dtype)
+        numbers = [descriptor, rows.width, dtype_number, self.segment_bytes, size]
         encoded_owner = owner.encode(errors="backslashreplace")
         ops.kse_open_disk(
             [*numbers, patience, *ids.numbers], encoded_owner, *initial, variables=[holder.handle]
@@ -140,6 +141,18 @@ class DiskRows:
         for tensor, column in zip(values, columns, strict=True):
             tensor.set_shape(column.shape)
         return written, list(values)
+
+    def start_window(self, window_id: int, segments: range) -> None:
+        """Starts to read consecutive segments of the file into a window, in place of its last."""
+        self._ops.kse_start_disk_window(window_id, segments.start, len(segments), self._handles())
+
+    def list_window(self, window_id: int) -> np.ndarray:
+        """Waits for a window, and returns the addresses of the rows that `read` now finds in it."""
+        return np.asarray(self._ops.kse_list_disk_window(window_id, self._handles()))
+
+    def drop_window(self, window_id: int) -> None:
+        """Frees a window's memory, if it was ever started."""
+        self._ops.kse_drop_disk_window(window_id, self._handles())
 
     def write(
         self, addresses: tf.Tensor, columns: Sequence[DiskColumn], values: Sequence[tf.Tensor]

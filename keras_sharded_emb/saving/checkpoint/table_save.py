@@ -1,13 +1,15 @@
 """Writes one rank's rows of a live table, in full or as the changes since an earlier dump."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 
+from keras_sharded_emb.embedding.tables.disk.tier import free_bytes
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
 from keras_sharded_emb.embedding.tables.saving.changes import Changes
 from keras_sharded_emb.embedding.tables.saving.snapshot import Snapshot
-from keras_sharded_emb.format.dump import sorting
 from keras_sharded_emb.format.dump.arrays import as_array, spans
 from keras_sharded_emb.format.dump.encoding import Encoder
 from keras_sharded_emb.format.dump.manifest import (
@@ -18,6 +20,8 @@ from keras_sharded_emb.format.dump.manifest import (
     StoredColumn,
     StoredTable,
 )
+from keras_sharded_emb.format.dump.row_sorting import sort_rows
+from keras_sharded_emb.format.dump.sorting import Keyed
 from keras_sharded_emb.format.dump.table_reader import TableReader
 from keras_sharded_emb.format.dump.writer import Chunk, DumpWriter
 from keras_sharded_emb.format.specs.string_keys import STRING_KEY_COLUMN
@@ -26,6 +30,8 @@ from keras_sharded_emb.format.specs.string_keys import STRING_KEY_COLUMN
 MAX_INCREMENTS = 32
 # A table that merges its increments does so once it has this many.
 MERGE_FROM_INCREMENTS = 8
+# Sorted rows of a table on disk are written in batches, of which so many fill a window.
+BATCHES_PER_WINDOW = 4
 
 
 class TableSave:
@@ -56,6 +62,7 @@ class TableSave:
         """
         self.local_table = local_table
         self._merges = merges
+        self._rows_only = rows_only
         columns = {
             key: StoredColumn(column.dtype, column.width)
             for key, column in local_table.storage.columns.items()
@@ -146,9 +153,13 @@ class TableSave:
 
     def write_all(self, writer: DumpWriter, rows: Snapshot) -> list[Piece]:
         """Writes every row of a snapshot, and returns the pieces for the manifest."""
+        segments = self._segments(writer, rows)
+        # A lookup in an export searches every piece, so only a checkpoint has one for each run.
+        if rows.scan is not None and not self._rows_only:
+            segments = ((None, chunks) for chunks in self._runs(writer, rows))
         return [
             piece
-            for ids, chunks in self._segments(writer, rows)
+            for ids, chunks in segments
             for piece in writer.write_piece(self.table.columns, chunks, ids)
         ]
 
@@ -195,8 +206,38 @@ class TableSave:
             yield ids[start:stop], self.encoder(rows.read_run(index, start, stop))
 
     def _chunks_by_key(self, writer: DumpWriter, rows: Snapshot) -> Iterator[Chunk]:
-        """Yields the snapshot's keys, in ascending order, and their encoded columns, in chunks."""
-        for keys, addresses in sorting.sort_keyed(rows.keys(sorting.RUN_KEYS), writer.folder):
+        """Returns the snapshot's keys, in ascending order, and their encoded columns, in chunks.
+
+        If they are a large part of a table on disk, its file is read in order and they are sorted.
+        """
+        scan = rows.scan
+        count = 0 if scan is None else rows.count_rows()
+        if scan is not None and scan.is_quicker_for(count):
+            chunks = itertools.chain.from_iterable(self._runs(writer, rows))
+            if scan.window_count <= 1:
+                return chunks
+            scratch = self._folder_to_sort(count)
+            if scratch is not None:
+                batch_rows = max(scan.window_bytes // BATCHES_PER_WINDOW // self._row_bytes, 1)
+                return sort_rows(chunks, self.table.columns, batch_rows, scratch)
+        return self._chunks_of_keys(rows, rows.sorted_keys(writer.folder))
+
+    def _folder_to_sort(self, count: int) -> Path | None:
+        """Returns the folder of the table's `Disk` if it has room to sort `count` rows, or None."""
+        disk = self.local_table.table.disk
+        assert disk is not None
+        # Each key has a position beside it, and the host's other ranks may be sorting there too.
+        size = count * (self.table.row_bytes + 8) * len(self.local_table.job.host.ranks)
+        return Path(disk.folder) if size < free_bytes(disk) else None
+
+    def _runs(self, writer: DumpWriter, rows: Snapshot) -> Iterator[Iterator[Chunk]]:
+        """Yields the chunks of each of the snapshot's `sorted_runs`."""
+        for run in rows.sorted_runs(writer.folder):
+            yield self._chunks_of_keys(rows, run)
+
+    def _chunks_of_keys(self, rows: Snapshot, keyed: Iterable[Keyed]) -> Iterator[Chunk]:
+        """Yields some keys and the encoded columns at their addresses, in chunks."""
+        for keys, addresses in keyed:
             for start, stop in spans(len(keys), self._row_bytes):
                 yield keys[start:stop], self.encoder(rows.read(addresses[start:stop]))
 

@@ -7,7 +7,7 @@ old row is set aside.
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +17,11 @@ from keras_sharded_emb.compat.buffers import array_view
 from keras_sharded_emb.compat.graphs import call_python_if, host_variable
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.embedding.tables.bitmap import Bitmap
+from keras_sharded_emb.embedding.tables.disk.scan import FileScan
 from keras_sharded_emb.embedding.tables.local_table import KEYS, LocalTable
 from keras_sharded_emb.embedding.tables.saving.changes import Changes
 from keras_sharded_emb.embedding.tables.saving.old_rows import OldRows, record_dtype
+from keras_sharded_emb.format.dump import sorting
 from keras_sharded_emb.format.dump.arrays import spans
 from keras_sharded_emb.format.specs.catch_up import STAMPS, CatchUp, Timeline
 from keras_sharded_emb.kernels.portable.rows import gather_columns
@@ -45,6 +47,7 @@ class Snapshot:
         segments: The local table's `segments()` at that moment.
         removed: With `changes`, the keys that are gone, ascending.
         moving: Of the rows whose present values have been read, those that momentum still moves.
+        scan: For a table on disk, the pass over its file that `sorted_runs` makes.
     """
 
     def __init__(
@@ -70,7 +73,7 @@ class Snapshot:
         self.segments = local_table.segments()
         self._size = local_table.address_limit()
         self.moving = Bitmap(self._size if self._catch_up else 0)
-        # The addresses of the rows to read.
+        # The addresses of the rows to read, but for those that a window's run has had.
         self._wanted = changes.addresses if changes else local_table.held_addresses()
         if changes and local_table.is_sparse and KEYS in self._columns:
             # A new address counts as changed, though its row may only have been read.
@@ -78,6 +81,7 @@ class Snapshot:
         self.removed = np.zeros(0, np.int64)
         if changes and len(changes.removed):
             self.removed = changes.removed[~local_table.contains(changes.removed)]
+        self.scan = FileScan(local_table) if local_table.is_on_disk else None
         # After `keep`, the copies of rows that steps have changed, and any error in making them.
         self._old_rows: OldRows | None = None
         self._failure: Exception | None = None
@@ -103,7 +107,7 @@ class Snapshot:
             _flag(self._local_table.job).assign(True)
 
     def close(self) -> None:
-        """Undoes `keep`, if it was called: steps set no more rows aside, and the copies go."""
+        """Frees what the reading took, and undoes any `keep`: steps set no more rows aside."""
         with self._lock:
             old = self._old_rows
             self._old_rows = None
@@ -114,6 +118,8 @@ class Snapshot:
                 _kept.remove(self)
                 _flag(self._local_table.job).assign(bool(_kept))
             old.close()
+        if self.scan is not None:
+            self.scan.close()
 
     def wait(self) -> None:
         """Waits until a kept snapshot is closed."""
@@ -139,14 +145,29 @@ class Snapshot:
                 self._failure = error
             self._unread.remove(needed)
 
-    def keys(self, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields the ids of the rows to read and their addresses, about `length` at a time."""
-        local_table = self._local_table
-        for addresses in self._wanted.chunks(length):
-            keys = addresses
-            if KEYS in self._columns:
-                keys = self._read(addresses, [KEYS], is_final_read=False)[KEYS][:, 0]
-            yield local_table.partition.ids_of(keys, local_table.job.rank), addresses
+    def count_rows(self) -> int:
+        """Returns how many rows there are to read. Call it before any is read."""
+        return sum(map(len, self._wanted.chunks(sorting.RUN_KEYS)))
+
+    def sorted_keys(self, scratch: Path) -> Iterator[sorting.Keyed]:
+        """Yields the ids of the rows to read, ascending, with their addresses, in chunks."""
+        chunks = self._wanted.chunks(sorting.RUN_KEYS)
+        keyed = ((self._ids_at(addresses), addresses) for addresses in chunks)
+        return sorting.sort_keyed(keyed, scratch)
+
+    def sorted_runs(self, scratch: Path) -> Iterator[Iterable[sorting.Keyed]]:
+        """Yields the ids of the rows to read in *runs*, each in the form of `sorted_keys`.
+
+        A table on disk has a run for each window of its file. Read a run's rows before taking the
+        next run, and the file is read in order.
+        """
+        scan = self.scan
+        if scan is not None and scan.window_count:
+            for index in range(scan.window_count - 1):
+                yield [self._take_run(scan.load(index))]
+            # The last run also has the rows that were in the cache, set aside or moved.
+            scan.load(scan.window_count - 1)
+        yield self.sorted_keys(scratch)
 
     def read(self, addresses: np.ndarray) -> dict[str, np.ndarray]:
         """Returns the rows at distinct `addresses` as they were at the snapshot, by column.
@@ -170,6 +191,24 @@ class Snapshot:
         }
         return self._present(addresses, stored)
 
+    def _take_run(self, addresses: np.ndarray) -> sorting.Keyed:
+        """Returns the ids to read at some addresses, ascending, and keeps them from later runs."""
+        addresses = addresses[addresses < self._size]
+        # Rows that were set aside are left to the last run, which finds them in one pass.
+        candidates = self._wanted if self._old_rows is None else self._unread
+        addresses = addresses[candidates.has(addresses)]
+        self._wanted.remove(addresses)
+        ids = self._ids_at(addresses)
+        order = np.argsort(ids)
+        return ids[order], addresses[order]
+
+    def _ids_at(self, addresses: np.ndarray) -> np.ndarray:
+        """Returns the id that the row at each address had at the snapshot."""
+        keys = addresses
+        if KEYS in self._columns:
+            keys = self._read(addresses, [KEYS], is_final_read=False)[KEYS][:, 0]
+        return self._local_table.partition.ids_of(keys, self._local_table.job.rank)
+
     def _present(
         self, addresses: np.ndarray, stored: dict[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
@@ -187,9 +226,13 @@ class Snapshot:
 
         After a final read, steps no longer copy these rows before they change them.
         """
-        values = self._gather(addresses, names)
         if self._old_rows is None:
-            return values
+            return self._gather(addresses, names)
+        live_addresses = addresses
+        if self.scan is not None:
+            # The live value of a row that was set aside is not worth a read from the disk.
+            live_addresses = np.where(self._unread.has(addresses), addresses, addresses[:1])
+        values = self._gather(live_addresses, names)
         with self._lock:
             if self._failure:
                 raise self._failure

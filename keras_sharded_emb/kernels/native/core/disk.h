@@ -172,8 +172,20 @@ class DiskTable {
     prefetches_.Start(FetchedRecords::For(std::move(positions)), log);
   }
 
-  // Starts to read those of the rows that are in the log, without caching them. That needs no
-  // write, and so works on a full disk.
+  // Waits for one of the log's windows, and returns the addresses of the uncached rows in it.
+  std::vector<int64_t> ListWindow(int64_t id) {
+    const auto records = log.FinishWindow(id);
+    std::vector<int64_t> addresses;
+    for (size_t i = 0; i < records.size(); ++i) {
+      PrefetchEntry(records[std::min(i + 32, records.size() - 1)].first);
+      const auto [address, position] = records[i];
+      if (Entry(address) == Logged(position)) addresses.push_back(address);
+    }
+    return addresses;
+  }
+
+  // Starts to read those of the rows that are in the log and in no window, without caching them.
+  // That needs no write, and so works on a full disk.
   //
   // The mutex may be released to wait for the result. The caller then passes it in again as
   // `earlier`, and only rows that have moved meanwhile are read anew.
@@ -181,30 +193,38 @@ class DiskTable {
                                const FetchedRecords& earlier) {
     std::vector<int64_t> positions;
     ListPositions(addresses, count, &positions);
+    const auto is_in_window = [&](int64_t position) { return log.FindInWindows(position).data; };
+    positions.erase(std::remove_if(positions.begin(), positions.end(), is_in_window),
+                    positions.end());
     FetchedRecords fetched = FetchedRecords::For(std::move(positions));
     for (const auto& fetch : earlier.fetches) fetched.TakeFrom(fetch, log);
     FetchTheRest(&fetched);
     return fetched;
   }
 
-  // Copies one column of a row to `target`: from the cache, from `fetched` if the row is in the
-  // log, or else as initial values. A negative address gives zeros.
-  void CopyColumn(int64_t address, const FetchedRecords& fetched, const RowOrigin& origin,
-                  size_t index, char* target) const {
-    const RecordLayout::Column& column = columns()[index];
-    const uint64_t entry = Entry(address);
-    if (IsCached(entry)) {
-      std::memcpy(target, Cell(index, Number(entry)), column.bytes);
-    } else if (entry) {
-      const auto& positions = fetched.positions;
-      const auto at = std::lower_bound(positions.begin(), positions.end(), Number(entry));
-      Record{fetched.records[at - positions.begin()], log.LayoutAt(*at)}.CopyColumn(column, target);
-    } else if (index) {
-      Record().CopyColumn(column, target);
-    } else if (address < 0) {
-      std::memset(target, 0, column.bytes);
-    } else {
-      origin.initial.Fill(origin.ids.Of(address), width_, format_, target);
+  // Copies some columns of rows, each given by its index and its target. `fetched` is what
+  // FetchUncached has returned for them, since the mutex was last taken.
+  void Read(const int64_t* addresses, int64_t count, const FetchedRecords& fetched,
+            const RowOrigin& origin, const std::vector<std::pair<size_t, char*>>& targets) const {
+    std::vector<Record> in_windows(count);
+    for (int64_t i = 0; i < count; ++i) {
+      PrefetchEntry(addresses[std::min(i + 32, count - 1)]);
+      const uint64_t entry = Entry(addresses[i]);
+      if (entry && !IsCached(entry)) in_windows[i] = log.FindInWindows(Number(entry));
+    }
+    int64_t wanted_bytes = 0;
+    for (const auto& [index, target] : targets) wanted_bytes += columns()[index].bytes;
+    for (int64_t i = 0; i < count; ++i) {
+      const char* const upcoming = in_windows[std::min(i + 4, count - 1)].data;
+      if (upcoming) PrefetchRow(upcoming, wanted_bytes);
+      for (const auto& [index, target] : targets) {
+        char* const cell = target + i * columns()[index].bytes;
+        if (in_windows[i].data) {
+          in_windows[i].CopyColumn(columns()[index], cell);
+        } else {
+          CopyColumn(addresses[i], fetched, origin, index, cell);
+        }
+      }
     }
   }
 
@@ -316,10 +336,36 @@ class DiskTable {
     return cache_[index].data() + cache_row * columns()[index].bytes;
   }
 
+  // Copies one column of a row to `target`: from the cache, from `fetched` if the row is in the
+  // log, or else as initial values. A negative address gives zeros.
+  void CopyColumn(int64_t address, const FetchedRecords& fetched, const RowOrigin& origin,
+                  size_t index, char* target) const {
+    const RecordLayout::Column& column = columns()[index];
+    const uint64_t entry = Entry(address);
+    if (IsCached(entry)) {
+      std::memcpy(target, Cell(index, Number(entry)), column.bytes);
+    } else if (entry) {
+      const auto& positions = fetched.positions;
+      const auto at = std::lower_bound(positions.begin(), positions.end(), Number(entry));
+      Record{fetched.records[at - positions.begin()], log.LayoutAt(*at)}.CopyColumn(column, target);
+    } else if (index) {
+      Record().CopyColumn(column, target);
+    } else if (address < 0) {
+      std::memset(target, 0, column.bytes);
+    } else {
+      origin.initial.Fill(origin.ids.Of(address), width_, format_, target);
+    }
+  }
+
+  // Prefetches, from memory, an address's entry in `where_`. The address may be out of range.
+  KSE_INLINE void PrefetchEntry(uint64_t address) const {
+    __builtin_prefetch(where_.data() + sizeof(uint64_t) * address);
+  }
+
   // Appends the log position of each row that is in the log and not in the cache.
   void ListPositions(const int64_t* addresses, int64_t count, std::vector<int64_t>* found) const {
     for (int64_t i = 0; i < count; ++i) {
-      __builtin_prefetch(where_.data() + 8 * uint64_t(addresses[std::min(i + 32, count - 1)]));
+      PrefetchEntry(addresses[std::min(i + 32, count - 1)]);
       const uint64_t entry = Entry(addresses[i]);
       if (entry && !IsCached(entry)) found->push_back(Number(entry));
     }

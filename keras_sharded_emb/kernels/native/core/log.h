@@ -5,9 +5,10 @@
 // live.
 #pragma once
 
+#include <map>
 #include <string>
 
-#include "io.h"
+#include "window.h"
 
 namespace kse {
 
@@ -52,6 +53,13 @@ struct Fetch : ScatteredRead {
   int64_t stride = 0, began = 0;
 
   int64_t Bytes() const { return positions.size() * stride; }
+};
+
+// A window on whole segments, which has them as they were when it began, like a Fetch.
+struct SegmentWindow : Window {
+  std::vector<bool> has_segment;
+  int64_t began = 0;
+  bool is_ready = false;
 };
 
 // An append-only file of records. A record's *position* is its offset in the file.
@@ -195,16 +203,73 @@ class Log {
     Await(fetch);
     const auto is_live = [&] { return IsCurrent(fetch, start) && SegmentAt(start).live_bytes; };
     for (int64_t i = 0; is_live() && i < SegmentAt(start).count; ++i) {
-      int64_t address;
-      std::memcpy(&address, fetch.data.get() + segment_bytes_ - 8 * (i + 1), 8);
       const int64_t offset = i * LayoutAt(start)->Bytes();
-      visit(address, start + offset, Record{fetch.data.get() + offset, LayoutAt(start)});
+      visit(AddressIn(fetch.data.get(), i), start + offset,
+            Record{fetch.data.get() + offset, LayoutAt(start)});
     }
+  }
+
+  // Starts to read `count` segments, from number `first` on, into the window with this id. It
+  // leaves out those that are dead, or not in the file yet.
+  void StartWindow(int64_t id, int64_t first, int64_t count) {
+    std::shared_ptr<SegmentWindow>& window = windows_[id];
+    if (!window) window = std::make_shared<SegmentWindow>();
+    window->is_ready = false;
+    window->began = openings_;
+    window->has_segment.assign(count, false);
+    std::vector<Window::Range> ranges;
+    for (int64_t i = 0; i < count && first + i < int64_t(segments_.size()); ++i) {
+      const Segment& segment = segments_[first + i];
+      if (segment.buffer || !segment.live_bytes) continue;
+      const bool joins = i && window->has_segment[i - 1] && ranges.back().length < kLongestRead;
+      if (!joins) ranges.push_back({(first + i) * segment_bytes_, 0});
+      ranges.back().length += segment_bytes_;
+      window->has_segment[i] = true;
+      bytes_read += segment_bytes_;
+    }
+    window->Start(file_, first * segment_bytes_, count * segment_bytes_, std::move(ranges));
+  }
+
+  // Returns a window that was started. Its Wait needs no lock.
+  std::shared_ptr<const Window> WindowOf(int64_t id) const { return windows_.at(id); }
+
+  // Waits for a window, after which FindInWindows has its records. Returns the address and the
+  // position of each, live or dead. Throws a Failure if it could not be read.
+  std::vector<std::pair<int64_t, int64_t>> FinishWindow(int64_t id) {
+    SegmentWindow& window = *windows_.at(id);
+    if (const int error = window.Wait()) Fail("read", error);
+    window.is_ready = true;
+    std::vector<std::pair<int64_t, int64_t>> records;
+    for (size_t n = 0; n < window.has_segment.size(); ++n) {
+      const int64_t start = window.start() + n * segment_bytes_;
+      if (!window.has_segment[n] || SegmentAt(start).opened > window.began) continue;
+      const int64_t bytes = LayoutAt(start)->Bytes(), count = SegmentAt(start).count;
+      for (int64_t i = 0; i < count; ++i) {
+        records.push_back({AddressIn(window.At(start), i), start + i * bytes});
+      }
+    }
+    return records;
+  }
+
+  // Frees a window, if there is one with this id.
+  void DropWindow(int64_t id) { windows_.erase(id); }
+
+  // Returns the live record at a position if a window has it, and otherwise one without data.
+  Record FindInWindows(int64_t position) const {
+    for (const auto& [id, window] : windows_) {
+      if (!window->is_ready || position < window->start()) continue;
+      const size_t number = (position - window->start()) / segment_bytes_;
+      if (number >= window->has_segment.size() || !window->has_segment[number]) continue;
+      const Segment& segment = SegmentAt(position);
+      if (segment.opened <= window->began) return {window->At(position), segment.layout};
+    }
+    return {};
   }
 
   // Waits for the writes under way, and then empties the file.
   void Clear() {
     for (const int64_t number : writing_) segments_[number].buffer->Wait();
+    for (const auto& [id, window] : windows_) window->has_segment.clear();
     file_->Empty();
     segments_.clear();
     free_.clear();
@@ -216,6 +281,9 @@ class Log {
   }
 
  private:
+  // Long enough to keep a disk busy, and short enough to let the steps' reads in between.
+  static constexpr int64_t kLongestRead = 4 << 20;
+
   // A part of the file. `opened` counts the openings of segments up to its own latest.
   struct Segment {
     const RecordLayout* layout = nullptr;
@@ -224,6 +292,13 @@ class Log {
   };
 
   const Segment& SegmentAt(int64_t position) const { return segments_[position / segment_bytes_]; }
+
+  // Returns the address of record `index` in a copy of a segment.
+  int64_t AddressIn(const char* segment, int64_t index) const {
+    int64_t address;
+    std::memcpy(&address, segment + segment_bytes_ - 8 * (index + 1), 8);
+    return address;
+  }
 
   // Returns a fetch with `stride` bytes of room for each position, which has not been started.
   std::shared_ptr<Fetch> NewFetch(std::vector<int64_t> positions, int64_t stride) const {
@@ -296,6 +371,7 @@ class Log {
   std::deque<int64_t> writing_;
   std::vector<int64_t> free_;
   std::vector<std::shared_ptr<RunWrite>> spare_;
+  std::map<int64_t, std::shared_ptr<SegmentWindow>> windows_;
   int64_t open_ = -1, live_bytes_ = 0, openings_ = 0;
   size_t hand_ = 0;
   bool has_failed_ = false;

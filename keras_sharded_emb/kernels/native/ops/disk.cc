@@ -115,8 +115,10 @@ class ReadDiskOp : public DiskKernel {
         TF_RETURN_IF_ERROR(Require(addresses[i] < disk.origin.limit, kBeyondTable));
         written[i] = table.IsWritten(addresses[i]);
       }
-      const FetchedRecords found = table.FetchUncached(addresses, ids.empty() ? 0 : count, early);
+      if (ids.empty()) return absl::OkStatus();
+      const FetchedRecords found = table.FetchUncached(addresses, count, early);
       for (const auto& fetch : found.fetches) table.log.Await(*fetch);
+      std::vector<std::pair<size_t, char*>> targets;
       for (size_t n = 0; n < ids.size(); ++n) {
         size_t index;
         char* values;
@@ -124,15 +126,78 @@ class ReadDiskOp : public DiskKernel {
         const int64_t bytes = table.columns()[index].bytes;
         const int64_t width = bytes / tf::DataTypeSize(output_type(1 + n));
         TF_RETURN_IF_ERROR(Allocate(context, 1 + n, {count, width}, &values));
-        for (int64_t i = 0; i < count; ++i) {
-          table.CopyColumn(addresses[i], found, disk.origin, index, values + i * bytes);
-        }
+        targets.push_back({index, values});
       }
+      table.Read(addresses, count, found, disk.origin, targets);
       return absl::OkStatus();
     });
   }
 };
 REGISTER_KERNEL_BUILDER(Name("KseReadDisk").Device(tf::DEVICE_CPU), ReadDiskOp);
+
+// Starts to read `count` segments of the file, from number `first` on, into the window `id`.
+REGISTER_OP("KseStartDiskWindow")
+    .Input("id: int64")
+    .Input("first: int64")
+    .Input("count: int64")
+    .KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
+
+class StartDiskWindowOp : public DiskKernel {
+  using DiskKernel::DiskKernel;
+  Status Run(tf::OpKernelContext* context) override {
+    const int64_t id = *Data<int64_t>(context->input(0));
+    const int64_t first = *Data<int64_t>(context->input(1));
+    const int64_t count = *Data<int64_t>(context->input(2));
+    TF_RETURN_IF_ERROR(Require(first >= 0 && count >= 0, "Expected a range of segments."));
+    return Locked(context, [&](const DiskAccess&, DiskTable& table) {
+      table.log.StartWindow(id, first, count);
+      return absl::OkStatus();
+    });
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseStartDiskWindow").Device(tf::DEVICE_CPU), StartDiskWindowOp);
+
+// Waits for a window, and returns the addresses of the rows that KseReadDisk now finds in it.
+REGISTER_OP("KseListDiskWindow")
+    .Input("id: int64")
+    .KSE_VARIABLES.Output("addresses: int64")
+    .KSE_UNKNOWN_SHAPES;
+
+class ListDiskWindowOp : public DiskKernel {
+  using DiskKernel::DiskKernel;
+  Status Run(tf::OpKernelContext* context) override {
+    const int64_t id = *Data<int64_t>(context->input(0));
+    std::shared_ptr<const Window> window;
+    TF_RETURN_IF_ERROR(Locked(context, [&](const DiskAccess&, DiskTable& table) {
+      window = table.log.WindowOf(id);
+      return absl::OkStatus();
+    }));
+    // Without the locks, so that a background save does not hold up the steps.
+    window->Wait();
+    return Locked(context, [&](const DiskAccess&, DiskTable& table) {
+      const Integers addresses = table.ListWindow(id);
+      int64_t* output;
+      TF_RETURN_IF_ERROR(Allocate(context, 0, {int64_t(addresses.size())}, &output));
+      std::copy(addresses.begin(), addresses.end(), output);
+      return absl::OkStatus();
+    });
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseListDiskWindow").Device(tf::DEVICE_CPU), ListDiskWindowOp);
+
+// Frees a window.
+REGISTER_OP("KseDropDiskWindow").Input("id: int64").KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
+
+class DropDiskWindowOp : public DiskKernel {
+  using DiskKernel::DiskKernel;
+  Status Run(tf::OpKernelContext* context) override {
+    return Locked(context, [&](const DiskAccess&, DiskTable& table) {
+      table.log.DropWindow(*Data<int64_t>(context->input(0)));
+      return absl::OkStatus();
+    });
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseDropDiskWindow").Device(tf::DEVICE_CPU), DropDiskWindowOp);
 
 // Sets the rows at distinct addresses, in the columns with the ids in `columns`.
 REGISTER_OP("KseWriteDisk")

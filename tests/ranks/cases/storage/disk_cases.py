@@ -1,5 +1,7 @@
 """Tables on disk have the bits of tables in memory. Each case holds on any number of ranks."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from support.storage import (
 )
 
 import keras_sharded_emb as kse
+from keras_sharded_emb.embedding.tables.disk import scan
 from keras_sharded_emb.format.dump.reader import Dump
 
 stock = keras.optimizers
@@ -130,10 +133,16 @@ def case_a_batch_larger_than_the_cache_gives_the_same_bits(folder):
 
 @runs_on(2, slow=[1])
 def case_increments_and_background_saves_hold_their_moment(folder):
+    with mock.patch.object(scan, "MIN_WINDOW_BYTES", 64 << 10):
+        check_increments_and_background_saves(folder)
+
+
+def check_increments_and_background_saves(folder):
     model = two_tables(disk=small_disk(folder), dynamic={"capacity": 2000})
     twin = two_tables(seed=4, dynamic={"capacity": 2000})
     fit(model)
     kse.save(model, folder / "saved")
+    assert len(Dump(folder / "saved").manifest.tables["items"].pieces) > 2 * kse.size()
     kse.export(model, folder / "export", dtype="int8")
     for background in (False, True):
         fit(model, 2, seed=1 + background)

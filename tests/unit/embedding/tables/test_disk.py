@@ -17,6 +17,7 @@ from support.steps import descend
 from support.storage import (
     assert_same_bits,
     bits_of,
+    files_under,
     fit,
     skewed,
     small_disk,
@@ -35,16 +36,6 @@ def written_table(folder, rows=20_000, cache_bytes=300_000):
     layer = kse.ShardedEmbedding(rows, 32, disk=kse.Disk(folder, cache_bytes), name="items")
     layer.write_rows(range(rows), np.repeat(np.arange(rows)[:, None], 32, 1))
     return layer
-
-
-def files_under(folder):
-    """Returns this process's open file descriptors under a folder, with names or without."""
-    found = []
-    for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{name}").startswith(str(folder)):
-                found.append(int(name))
-    return found
 
 
 @contextlib.contextmanager

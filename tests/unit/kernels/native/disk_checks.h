@@ -27,6 +27,7 @@ class DiskTrial {
       if (round % 25 == 0) Compare();
     }
     CHECK(table_.rows_prefetched > 1000 && table_.log.bytes_written > 5 * table_.log.FileBytes());
+    CHECK(rows_in_windows_ > 5000);
     CHECK(table_.log.FileBytes() < 1.5 * kRows * (kWidth + 3) * 4 + 12 * kSegment);
   }
 
@@ -113,16 +114,19 @@ class DiskTrial {
   void Compare() {
     Ids all(kRows);
     std::iota(all.begin(), all.end(), 0);
+    table_.log.StartWindow(7, generator() % 20, 40);
+    for (int step = 0; step < 9; ++step) Step(Draw());
+    const Ids listed = table_.ListWindow(7);
+    CHECK(table_.FetchUncached(listed.data(), listed.size(), {}).positions.empty());
+    rows_in_windows_ += listed.size();
     const kse::FetchedRecords early = table_.FetchUncached(all.data(), kRows, {});
     for (int step = 0; step < 9; ++step) Step(Draw());
     const kse::FetchedRecords found = table_.FetchUncached(all.data(), kRows, early);
     for (const auto& fetch : found.fetches) table_.log.Await(*fetch);
     Floats rows(rows_.size()), slot(kRows);
-    for (const int64_t at : all) {
-      table_.CopyColumn(at, found, origin_, 0, reinterpret_cast<char*>(&rows[at * kWidth]));
-      table_.CopyColumn(at, found, origin_, 1, reinterpret_cast<char*>(&slot[at]));
-      CHECK(table_.IsWritten(at) == written_[at]);
-    }
+    const auto bytes = [](Floats& values) { return reinterpret_cast<char*>(values.data()); };
+    table_.Read(all.data(), kRows, found, origin_, {{0, bytes(rows)}, {1, bytes(slot)}});
+    for (const int64_t at : all) CHECK(table_.IsWritten(at) == written_[at]);
     CHECK(SameBits(rows, rows_) && SameBits(slot, slot_));
   }
 
@@ -132,6 +136,7 @@ class DiskTrial {
   Floats rows_ = Floats(kRows * kWidth), slot_ = Floats(kRows);
   std::vector<bool> written_ = std::vector<bool>(kRows);
   float fill_ = 0;
+  int64_t rows_in_windows_ = 0;
 };
 
 inline void CheckDisk() {
