@@ -20,7 +20,7 @@ cp -r "$checkout/examples" .
 
 echo "== Installing the wheel's dependencies"
 "$python" -m venv base
-base/bin/pip install --quiet "$(echo dist/*.whl)[data,serve]"
+base/bin/pip install --quiet "$(echo dist/*.whl)[serve]"
 shared_cache=$(base/bin/python -c "from keras_sharded_emb.cache import *; print(cache_folder())")
 mkdir -p "$shared_cache/horovod"
 base/bin/pip uninstall --quiet --yes keras_sharded_emb

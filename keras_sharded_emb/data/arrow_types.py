@@ -1,28 +1,17 @@
-"""Brings the many types that Parquet files store down to the few that tensors have."""
+"""Brings the many types that Parquet and JSON store down to the few that tensors have."""
 
 import dataclasses
-import uuid
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from keras_sharded_emb.data.cells import Cells, ErrorAt, fits_int64
-from keras_sharded_emb.data.columns import TYPES, TextColumn
+from keras_sharded_emb.data.cells import Cells, ErrorAt, first_refused
+from keras_sharded_emb.data.columns import TYPES
+from keras_sharded_emb.data.text_columns import TextColumn
+from keras_sharded_emb.model_inputs.arrow_values import is_list, is_string, microseconds
 
 # The `list_size` of lists that may have any length.
 RAGGED = -1
-
-_LISTS = (
-    pa.ListType,
-    pa.LargeListType,
-    pa.FixedSizeListType,
-    pa.ListViewType,
-    pa.LargeListViewType,
-)
-_VIEWS = (pa.string_view(), pa.binary_view())
-_STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), *_VIEWS)
-_MICROSECONDS_IN = {"s": 1_000_000, "ms": 1000, "us": 1}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,12 +51,12 @@ def form_of(stored: pa.DataType) -> ColumnForm | None:
         return form_of(stored.storage_type)
     if pa.types.is_dictionary(stored):
         return form_of(stored.value_type)
-    if isinstance(stored, _LISTS) and not pa.types.is_map(stored):
+    if is_list(stored):
         inner = form_of(stored.value_type)
         if inner is None or inner.list_size is not None:
             return None
         return ColumnForm(inner.kind, getattr(stored, "list_size", RAGGED))
-    if stored in _STRINGS or pa.types.is_fixed_size_binary(stored):
+    if is_string(stored):
         return ColumnForm("string")
     if pa.types.is_decimal(stored):
         return ColumnForm("int64" if stored.scale <= 0 else "decimal")
@@ -87,27 +76,6 @@ def tensor_type(kind: str) -> pa.DataType:
     return pa.binary() if kind == "string" else TYPES[kind]
 
 
-def plain(values: pa.Array) -> pa.Array:
-    """Returns `values` in a type that Arrow's compute functions support.
-
-    Extension types, dictionaries and views are unwrapped, float16 and narrow decimals are
-    widened, and UUIDs become their text.
-    """
-    if values.type == pa.uuid():
-        raw_ids = values.storage.to_pylist()
-        texts = [None if raw is None else str(uuid.UUID(bytes=raw)) for raw in raw_ids]
-        return pa.array(texts, pa.string())
-    if isinstance(values, pa.ExtensionArray):
-        return plain(values.storage)
-    if isinstance(values, pa.DictionaryArray):
-        return plain(values.dictionary).take(values.indices)
-    if values.type == pa.float16():
-        return values.cast(pa.float32())
-    if pa.types.is_decimal(values.type) and values.type.bit_width < 128:
-        return values.cast(pa.decimal128(values.type.precision, values.type.scale))
-    return values.cast(pa.binary()) if values.type in _VIEWS else values
-
-
 def convert(values: pa.Array, name: str, kind: str, error: ErrorAt) -> pa.Array:
     """Casts a column's values to the type `kind`, and keeps their nulls.
 
@@ -119,19 +87,20 @@ def convert(values: pa.Array, name: str, kind: str, error: ErrorAt) -> pa.Array:
     """
     stored = values.type
     target = tensor_type(kind)
+    if stored == target:
+        return values
     if values.null_count == len(values):
         return pa.nulls(len(values), target)
     if pa.types.is_temporal(stored) and kind != "string":
-        return _microseconds(values).cast(target, safe=False)
+        return microseconds(values).cast(target, safe=False)
     if kind == "string":
-        is_bytes = stored in _STRINGS or pa.types.is_fixed_size_binary(stored)
-        return (values if is_bytes else values.cast(pa.string())).cast(target)
+        return (values if is_string(stored) else values.cast(pa.string())).cast(target)
     if kind == "int64" and pa.types.is_floating(stored):
         return _floats_to_int64(values, error)
     if kind == "int64" and form_of(stored) == ColumnForm(kind):
         return _integers_to_int64(values, name, error)
     is_number = pa.types.is_integer(stored) or pa.types.is_floating(stored) or stored == pa.bool_()
-    if stored == target or (is_number and kind != "bool"):
+    if is_number and kind != "bool":
         return values.cast(target, safe=False)
     return _convert_through_text(values, name, kind, error)
 
@@ -152,11 +121,8 @@ def _integers_to_int64(values: pa.Array, name: str, error: ErrorAt) -> pa.Array:
     try:
         return values.cast(pa.int64())
     except pa.ArrowInvalid:
-        too_large = [not fits_int64(str(int(value or 0))) for value in values.to_pylist()]
-        if any(too_large):
-            complaint = f"does not fit in int64. Pass types={{{name!r}: 'string'}}."
-            raise error(too_large.index(True), complaint) from None
-        raise
+        index = first_refused(len(values), lambda count: values[:count].cast(pa.int64()))
+        raise error(index, f"does not fit in int64. Pass types={{{name!r}: 'string'}}.") from None
 
 
 def _convert_through_text(values: pa.Array, name: str, kind: str, error: ErrorAt) -> pa.Array:
@@ -164,19 +130,6 @@ def _convert_through_text(values: pa.Array, name: str, kind: str, error: ErrorAt
     try:
         text = values.cast(pa.string())
     except pa.ArrowInvalid:
-        raise error(
-            0, f"holds bytes that are not text, here or below, so it is not {kind}."
-        ) from None
-    present = np.asarray(text.is_valid())
-    parsed = TextColumn(name, kind).parse(Cells(text, error).where(present))
-    return parsed.take(pa.array(np.cumsum(present) - 1, mask=~present))
-
-
-def _microseconds(values: pa.Array) -> pa.Array:
-    """Returns int64 microseconds: since 1970 for dates and timestamps, since midnight for times."""
-    if pa.types.is_date(values.type):
-        values = values.cast(pa.timestamp("ms"))
-    counts = values.view(pa.int32() if values.type.bit_width == 32 else pa.int64()).cast(pa.int64())
-    if values.type.unit != "ns":
-        return pc.multiply_checked(counts, _MICROSECONDS_IN[values.type.unit])
-    return pa.array(np.asarray(counts.fill_null(0)) // 1000, mask=np.asarray(counts.is_null()))
+        index = first_refused(len(values), lambda count: values[:count].cast(pa.string()))
+        raise error(index, f"holds bytes that are not text, so it is not {kind}.") from None
+    return TextColumn(name, kind).values(Cells(text, error))

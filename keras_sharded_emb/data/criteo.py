@@ -1,25 +1,35 @@
 """Criteo click logs: a label, 13 integers and 26 hashed categories per line."""
 
+import binascii
 import dataclasses
 import functools
 import re
 from collections.abc import Generator
-from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-import pyarrow.csv
+import pyarrow.compute as pc
 
-from keras_sharded_emb.data.cells import HASH_DIGITS, NUMBER, Cells, excerpt
-from keras_sharded_emb.data.fields import EMPTY_ROW, Fields, find_separator, layout_without_title
-from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, lengths, read_lines
+from keras_sharded_emb.data.cells import NUMBER, Cells, excerpt
+from keras_sharded_emb.data.delimited import (
+    EMPTY_ROW,
+    TITLE_CURE,
+    TOP_LINES,
+    Dialect,
+    WidthError,
+    likeliest_delimiter,
+    read_records,
+)
+from keras_sharded_emb.data.lines import LINE_ENDS, MAX_LINE_LENGTH, Lines, lengths
 from keras_sharded_emb.data.shares import Block, block_of_lines
 from keras_sharded_emb.format.locations import Location
+from keras_sharded_emb.model_inputs.arrow_values import string_buffers
 
 INTEGERS = [f"I{number}" for number in range(1, 14)]
 CATEGORIES = [f"C{number}" for number in range(1, 27)]
 MISSING_CATEGORY = -1
+HASH_DIGITS = 8
 
 _FEATURES = INTEGERS + CATEGORIES
 _ROW_NAMES = ("", "id", "index", "unnamed: 0")
@@ -35,29 +45,22 @@ _PATTERNS = {
 }
 
 
-class _CriteoValues(NamedTuple):
-    """Parsed lines. `integers` and `categories` are flat, with one row after another."""
-
-    labels: npt.NDArray[np.float32] | None
-    integers: npt.NDArray[np.float32]
-    categories: npt.NDArray[np.int64]
-
-
 def criteo_blocks(
     path: Location, *, missing_integer: float = 0.0, max_line_length: int = MAX_LINE_LENGTH
 ) -> Generator[Block, None, None]:
     """Yields one file's data lines in blocks. `read_criteo` describes the options."""
+    find_delimiter = functools.partial(likeliest_delimiter, candidates="\t,;")
     layout = None
-    for lines in read_lines(path, max_line_length):
+    for delimiter, lines in read_records(path, find_delimiter, max_line_length):
         if layout is None:
-            sample = lines.without_blanks(EMPTY_ROW).head(_SAMPLE_LINES)
+            sample = lines.without_blanks(EMPTY_ROW)[:_SAMPLE_LINES]
             if not sample:
                 continue
-            find = functools.partial(_find_layout, missing_integer=missing_integer)
-            layout = layout_without_title(sample, find)
+            layout = _find_layout(sample, Dialect(delimiter), missing_integer)
+            lines = lines.take(np.flatnonzero(lines.numbers > layout.header_line))
         # Without a label, a line of bare separators is an example with every field missing.
         blank = EMPTY_ROW if "label" in layout.columns else " "
-        yield block_of_lines(lines.after(layout.header_line).without_blanks(blank), layout.parse)
+        yield block_of_lines(lines.without_blanks(blank), layout.parse)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,100 +73,94 @@ class _CriteoLayout:
         missing_integer: The value of an empty integer field.
     """
 
-    separator: str
+    dialect: Dialect
     columns: list[str]
     header_line: int
     missing_integer: float
 
     def parse(self, lines: Lines) -> pa.RecordBatch:
         """Returns the columns "integers", "categories" and, if the file has it, "label"."""
+        names = [name for name in self.columns if name not in _ROW_NAMES]
+        positions = [self.columns.index(name) for name in names]
         try:
-            labels, integers, categories = self._parse_regular(lines)
-        except ValueError:
-            # The slower parser reads untidy lines, or names the one that is wrong.
-            labels, integers, categories = self._parse_any(lines)
-        result = {} if labels is None else {"label": labels}
-        result["integers"] = pa.FixedSizeListArray.from_arrays(integers, len(INTEGERS))
-        result["categories"] = pa.FixedSizeListArray.from_arrays(categories, len(CATEGORIES))
+            texts = self.dialect.split(lines, len(self.columns), positions)
+        except WidthError:
+            texts = self.dialect.split(self._at_full_width(lines), len(self.columns), positions)
+        text_by_name = dict(zip(names, texts, strict=True))
+
+        def cells(wanted: list[str]) -> Cells:
+            """Returns the cells of the named columns, one column after another."""
+
+            def error(index: int, complaint: str) -> ValueError:
+                column, row = divmod(index, len(lines))
+                return lines.error(row, f"{wanted[column]} {complaint}")
+
+            return Cells(pa.concat_arrays([text_by_name[name] for name in wanted]), error)
+
+        result = {}
+        if "label" in names:
+            result["label"] = self._labels(cells(["label"]), lines)
+        result["integers"] = _by_row(self._integers(cells(INTEGERS)), len(INTEGERS))
+        result["categories"] = _by_row(_hashes(cells(CATEGORIES)), len(CATEGORIES))
         return pa.record_batch(result)
 
-    def _parse_regular(self, lines: Lines) -> _CriteoValues:
-        """Parses complete, clean lines quickly, with Arrow's CSV reader.
+    def _at_full_width(self, lines: Lines) -> Lines:
+        """Returns the lines with just as many empty fields at their ends as fill the columns."""
+        delimiter = self.dialect.delimiter
+        text = pc.ascii_rtrim(lines.text, f" {delimiter}{LINE_ENDS}")
+        lacking = len(self.columns) - 1 - np.asarray(pc.count_substring(text, delimiter))
+        padding = pc.binary_repeat(delimiter, pa.array(lacking.clip(0), pa.int64()))
+        return lines.with_text(pc.binary_join_element_wise(text, padding, "\n", ""))
 
-        Raises an unspecific ValueError for any others, which `_parse_any` then reads or explains.
-        """
-        types = {
-            name: pa.string() if name in CATEGORIES else pa.float32()
-            for name in self.columns
-            if name not in _ROW_NAMES
-        }
-        content = lines.joined()
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(content),
-            pyarrow.csv.ReadOptions(
-                column_names=self.columns, use_threads=False, block_size=len(content) + 1
-            ),
-            pyarrow.csv.ParseOptions(delimiter=self.separator, quote_char=False),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False, column_types=types, include_columns=list(types), null_values=[""]
-            ),
-        )
+    def _labels(self, cells: Cells, lines: Lines) -> pa.Array:
+        """Parses the labels of `lines`, which must be 0 or 1."""
+        if not self.header_line and lines.numbers[0] <= TOP_LINES:
+            cells = cells.advising(f"If this column is an Id, add a header line. {TITLE_CURE}")
+        labels = cells.without_gaps(cells.floats())
+        cells.require(np.isin(labels, (0, 1)), "not 0 or 1.")
+        return labels
 
-        def stacked(names: list[str]) -> pa.Array:
-            """Returns the named columns as one array, one column after another."""
-            return pa.concat_arrays([chunk for name in names for chunk in table[name].chunks])
-
-        labels = np.asarray(stacked(["label"])) if "label" in types else None
-        numbers = stacked(INTEGERS)
-        valid_count = np.count_nonzero(_is_whole(np.asarray(numbers))) + numbers.null_count
-        has_valid_labels = labels is None or np.isin(labels, (0, 1)).all()
-        if valid_count < len(numbers) or not has_valid_labels:
-            raise ValueError
-        integers = np.asarray(numbers.fill_null(self.missing_integer))
-        categories = Cells(stacked(CATEGORIES), ValueError).hashes(MISSING_CATEGORY)
-        count = len(lines)
-        # `stacked` gave one column after another, and the result is one row after another.
-        return _CriteoValues(
-            labels,
-            integers.reshape(-1, count).T.ravel(),
-            categories.reshape(-1, count).T.ravel(),
-        )
-
-    def _parse_any(self, lines: Lines) -> _CriteoValues:
-        """Parses lines that may be short, padded or quoted. An error names the line and field."""
-        fields = Fields(lines, self.separator)
-        fields.refuse_beyond(len(self.columns))
-        labels = None
-        if "label" in self.columns:
-            cells = fields.cells({"the label": self.columns.index("label")})
-            labels = cells.floats()
-            advice = "" if self.header_line else " If this column is an Id, add a header line."
-            cells.require(np.isin(labels, (0, 1)), "not 0 or 1." + advice)
-        cells = fields.cells(self._positions(INTEGERS))
-        integers = cells.floats(allow_empty=True)
-        empty = lengths(cells.text) == 0
-        cells.require(_is_whole(integers), "not a whole number.")
-        integers[empty] = self.missing_integer
-        categories = fields.cells(self._positions(CATEGORIES)).hashes(MISSING_CATEGORY)
-        return _CriteoValues(labels, integers, categories)
-
-    def _positions(self, names: list[str]) -> dict[str, int]:
-        """Returns the position in a line of each named column."""
-        return {name: self.columns.index(name) for name in names}
+    def _integers(self, cells: Cells) -> npt.NDArray[np.float32]:
+        """Parses whole numbers, which may be written `260.0`, as floats."""
+        values = cells.floats()
+        numbers = np.asarray(values.fill_null(self.missing_integer))
+        is_whole = numbers == np.rint(numbers)
+        cells.require(is_whole | np.asarray(values.is_null()), "not a whole number.")
+        return numbers
 
 
-def _is_whole(values: npt.NDArray[np.float32]) -> npt.NDArray[np.bool_]:
-    return np.isfinite(values) & (values == np.rint(values))
+def _hashes(cells: Cells) -> npt.NDArray[np.int64]:
+    """Parses cells of eight hexadecimal digits as int64."""
+    expected = f"not {HASH_DIGITS} hexadecimal digits."
+    sizes = lengths(cells.text)
+    is_present = sizes == HASH_DIGITS
+    if np.count_nonzero(is_present) + cells.text.null_count < len(sizes):
+        cells = cells.trimmed()
+        is_present = lengths(cells.text) == HASH_DIGITS
+        cells.require(is_present, expected)
+    values = np.full(len(sizes), MISSING_CATEGORY, np.int64)
+    try:
+        # Arrow stores the strings end to end, so one call decodes them all.
+        raw = binascii.unhexlify(string_buffers(cells.text)[0].data)
+    except binascii.Error:
+        cells.require(cells.matches("[0-9a-fA-F]*"), expected)
+        raise
+    values[is_present] = np.frombuffer(raw, ">u4")
+    return values
 
 
-def _find_layout(sample: Lines, missing_integer: float) -> _CriteoLayout:
-    """Works out a file's separator, columns and header from `sample`, its first lines."""
-    separator = find_separator(sample, ("\t", ",", ";"))
-    rows = Fields(sample, separator).to_lists()
+def _by_row(values: np.ndarray, width: int) -> pa.FixedSizeListArray:
+    """Returns the rows of `width` columns, whose values come one column after another."""
+    return pa.FixedSizeListArray.from_arrays(values.reshape(width, -1).T.ravel(), width)
+
+
+def _find_layout(sample: Lines, dialect: Dialect, missing_integer: float) -> _CriteoLayout:
+    """Works out a file's columns and header from `sample`, its first lines."""
+    rows = [[field.strip() for field in row] for row in dialect.to_lists(sample)]
     if {"label", "i1", "c1"} & {field.lower() for field in rows[0]}:
         columns = _columns_from_header(sample, rows[0])
-        return _CriteoLayout(separator, columns, int(sample.numbers[0]), missing_integer)
-    return _CriteoLayout(separator, _columns_from_content(sample, rows), 0, missing_integer)
+        return _CriteoLayout(dialect, columns, int(sample.numbers[0]), missing_integer)
+    return _CriteoLayout(dialect, _columns_from_content(sample, rows), 0, missing_integer)
 
 
 def _columns_from_header(sample: Lines, header: list[str]) -> list[str]:
@@ -179,7 +176,7 @@ def _columns_from_header(sample: Lines, header: list[str]) -> list[str]:
         raise sample.error(
             0,
             f"the header has an unknown column {excerpt(unknown[0])}, and no label. {expected} "
-            "Rename it if it is the label, and else remove it or use read_csv.",
+            f"Rename it if it is the label, and else remove it or use read_csv. {TITLE_CURE}",
         )
     columns = [known.get(field.lower(), "") for field in header]
     for name in known.values():
@@ -200,7 +197,7 @@ def _columns_from_content(sample: Lines, rows: list[list[str]]) -> list[str]:
         raise sample.error(
             0,
             f"the line has {len(rows[0])} field(s), but Criteo logs have a label, 13 integers and "
-            "26 categories, separated by tabs or commas.",
+            f"26 categories, separated by tabs or commas. {TITLE_CURE}",
         )
     candidates = [leading + _FEATURES for leading in _LEADING_COLUMNS]
     penalties = [sum(_mismatch_penalty(row, columns) for row in rows) for columns in candidates]

@@ -1,196 +1,200 @@
-"""Tables with a header line and any columns."""
+"""CSV and TSV tables with any columns."""
 
-import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keras_sharded_emb.data.cells import NUMBER, Cells, excerpt, join_cells
-from keras_sharded_emb.data.columns import ColumnChoices, TextColumn, by_name, infer_column
-from keras_sharded_emb.data.fields import refuse_sep_line
+from keras_sharded_emb.data.cells import NUMBER, Cells, blank_to_null, excerpt, join_cells
+from keras_sharded_emb.data.columns import ColumnChoices
+from keras_sharded_emb.data.delimited import (
+    TITLE_CURE,
+    Dialect,
+    likeliest_delimiter,
+    read_records,
+)
 from keras_sharded_emb.data.folders import TableListing
-from keras_sharded_emb.data.lines import Lines, lengths
-from keras_sharded_emb.data.records import CsvDialect, read_records
-from keras_sharded_emb.data.shares import Block, TextFiles, block_of_lines, no_rows
+from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, lengths
+from keras_sharded_emb.data.shares import Block, block_of_lines, first_rows
+from keras_sharded_emb.data.text_columns import TextColumn, infer_column, parse_columns
 from keras_sharded_emb.format.locations import Location
 
-SAMPLE_ROWS = 1000
-_TOP_LINES = 100
-_MOST_TITLE_LINES = 10
+_FLOATS = ("float32", "float64")
 _PRINTED_LIST = r"\[ *([-0-9'\"][^\]]*)?\]"
 
 
-def csv_files(
-    listing: TableListing,
-    choices: ColumnChoices,
-    separators: Mapping[str, str] | None,
-    dialect: CsvDialect,
-) -> TextFiles:
-    """Returns the listed CSV files as one table, whose column types the first rows decide.
+@dataclasses.dataclass(frozen=True)
+class CsvOptions:
+    """The arguments of `read_csv` that say how the files are written."""
 
-    `separators` gives, by column, the text between the values of a cell that holds a list.
-    """
-    separators = by_name("separators", separators)
-    for name, separator in separators.items():
-        if not isinstance(separator, str) or not separator:
+    names: Sequence[str] | None = None
+    separators: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    delimiter: str | None = None
+    quotes: bool = True
+    missing: Sequence[str] = ()
+    max_line_length: int = MAX_LINE_LENGTH
+
+    def __post_init__(self) -> None:
+        if self.names is not None and not (_are_words(self.names) and len(self.names)):
+            raise ValueError(f"names is {self.names!r}, but must be a list of column names.")
+        for name, separator in self.separators.items():
+            if not isinstance(separator, str) or not separator:
+                raise ValueError(
+                    f"separators[{name!r}] is {separator!r}, but must be text such as '|'."
+                )
+        if self.delimiter is not None and not re.fullmatch("[\x01-\t !#-~]", str(self.delimiter)):
             raise ValueError(
-                f"separators[{name!r}] is {separator!r}, but must be text such as '|'."
+                f"delimiter is {self.delimiter!r}, but must be one ASCII character, such as ','."
             )
-    return TextFiles(listing.paths, _CsvTable(listing, choices, separators, dialect).blocks)
+        if not _are_words(self.missing):
+            raise ValueError(f"missing is {self.missing!r}, but must be a list such as ['NA'].")
 
 
 @dataclasses.dataclass(frozen=True)
-class _CsvHeader:
-    """One CSV file's header.
+class _CsvLayout:
+    """The arrangement of one CSV file.
 
     Attributes:
-        line: The header's line alone.
+        first: The file's first record.
         names: The name of each field, "" if it has none.
+        has_header: Whether the first record is a header.
         is_padded: Whether a space follows each delimiter, as in `a, b, c`.
     """
 
-    line: Lines
+    first: Lines
     names: list[str]
-    delimiter: str
-    dialect: CsvDialect
+    dialect: Dialect
+    has_header: bool
     is_padded: bool
 
-    def cells(self, records: Lines) -> dict[str, Cells]:
-        """Splits data records into fields, and returns the cells of each named column.
+    def cells(self, records: Lines, wanted: Sequence[str]) -> dict[str, Cells]:
+        """Splits data records, and returns the cells of each `wanted` column that the file has.
 
-        Raises ValueError if the header comes again, or an unnamed column has a value.
+        Raises ValueError if the header comes again, or leaves a column with values unnamed.
         """
 
         def error(name: str, index: int, complaint: str) -> ValueError:
             return records.error(index, f"column {name!r} {complaint}")
 
-        if len(self.names) > 1:
-            # A second file's byte-order mark comes along when files are joined.
-            index = pc.index(pc.utf8_ltrim(records.text, "\ufeff"), self.line.text[0]).as_py()
-            if index >= 0:
-                raise records.error(index, "the header comes again, as in joined files. Delete it.")
-        columns = self.dialect.read_fields(records, self.delimiter, len(self.names))
-        if self.is_padded:
-            columns = [pc.ascii_ltrim(text, " ") for text in columns]
+        if self.has_header and len(self.names) > 1:
+            self._refuse_second_header(records)
+        positions = {name: position for position, name in enumerate(self.names)}
+        names = [name for name in wanted if name in positions]
         # An unnamed first column is the index that pandas and R write.
-        for position, text in enumerate(columns):
-            if position and not self.names[position] and lengths(text).any():
-                raise records.error(
-                    int(np.argmax(lengths(text) > 0)),
-                    f"field {position + 1} has a value, but no name in the header. Name it.",
-                )
+        unnamed = [i for i, name in enumerate(self.names) if i and not name and self.has_header]
+        chosen = [positions[name] for name in names] + unnamed
+        texts = self.dialect.split(records, len(self.names), chosen or [0])
+        if self.is_padded:
+            texts = [blank_to_null(pc.ascii_ltrim(text, " ")) for text in texts]
+        for position, text in zip(unnamed, texts[len(names) :], strict=False):
+            if text.null_count < len(text):
+                cause = f"field {position + 1} has a value, but no name in the header. Name it."
+                raise records.error(int(np.argmax(text.is_valid())), f"{cause} {TITLE_CURE}")
         return {
             name: Cells(text, functools.partial(error, name))
-            for name, text in zip(self.names, columns, strict=True)
-            if name
+            for name, text in zip(names, texts, strict=False)
         }
 
+    def _refuse_second_header(self, records: Lines) -> None:
+        header = self.first.text[0].as_py()
+        # A second file's byte-order mark comes along when files are joined.
+        for line in (header, "\ufeff" + header):
+            index = pc.index(records.text, line).as_py()
+            if index >= 0:
+                raise records.error(index, "the header comes again, as in joined files. Delete it.")
 
-class _CsvTable:
+
+class CsvTable:
     """The parser of one table's CSV files.
 
     It fixes the columns and their types from the first rows, which every rank reads alike.
     """
 
-    def __init__(
-        self,
-        listing: TableListing,
-        choices: ColumnChoices,
-        separators: Mapping[str, str],
-        dialect: CsvDialect,
-    ) -> None:
-        """Reads the first rows, and makes a parser for each column that is to be read.
-
-        Args:
-            listing: The table's files, with the columns that their folders' names give.
-            choices: The user's `columns`, `types` and `defaults`.
-            separators: By column, the text between the values of a cell that holds a list.
-            dialect: How the fields are delimited and quoted.
-        """
+    def __init__(self, listing: TableListing, choices: ColumnChoices, options: CsvOptions) -> None:
+        """Reads the first rows, and makes a parser for each column that is to be read."""
         self._listing = listing
         self._choices = choices
-        self._separators = separators
-        self._dialect = dialect
-        sample = self._sample()
-        first_header, _ = sample[0]
-        known = list(dict.fromkeys([*filter(None, first_header.names), *listing.folder_names()]))
-        for name in [*choices.names(), *separators]:
+        self._options = options
+        self._mentioned = [*choices.names(), *options.separators]
+        sample = first_rows(listing.paths, self._records)
+        first_layout, _ = sample[0]
+        known = list(dict.fromkeys([*filter(None, first_layout.names), *listing.folder_names()]))
+        for name in self._mentioned:
             if name not in known:
                 cause = f"there is no column {name!r}. The file has {known}."
-                raise first_header.line.error(0, cause)
-        blocks = [header.cells(records) for header, records in sample]
+                cure = f"If it has no header, give all its columns in names=. {TITLE_CURE}"
+                raise first_layout.first.error(0, f"{cause} {cure}")
+        names = choices.columns or known
+        blocks = [layout.cells(records, names) for layout, records in sample]
         self._columns = {
             name: self._column(name, [block[name] for block in blocks if name in block])
-            for name in choices.columns or known
+            for name in names
         }
 
     def blocks(self, path: Location) -> Generator[Block, None, None]:
         """Yields one file's data records in blocks, after checking its header."""
-        for header, records in self._records(path):
-            self._check_names(header)
-            yield block_of_lines(records, functools.partial(self._parse, header))
+        for index, (layout, records) in enumerate(self._records(path)):
+            if index == 0:
+                self._check_names(layout)
+            yield block_of_lines(records, functools.partial(self._parse, layout))
 
-    def _records(self, path: Location) -> Generator[tuple[_CsvHeader, Lines], None, None]:
-        """Yields the file's header with each block of the records below it."""
-        header = None
-        for block in read_records(path, self._dialect):
-            header = header or self._header(block.head(_TOP_LINES))
-            if records := block.after(int(header.line.numbers[0])):
-                yield header, records
+    def _records(self, path: Location) -> Generator[tuple[_CsvLayout, Lines], None, None]:
+        """Yields the file's layout with each block of its data records."""
+        options = self._options
+        blocks = read_records(
+            path,
+            lambda line: options.delimiter or likeliest_delimiter(line),
+            options.max_line_length,
+            quotes=options.quotes,
+            strict=True,
+            known_names=self._mentioned,
+        )
+        layout = None
+        for delimiter, block in blocks:
+            # Spreadsheets leave rows of bare delimiters.
+            records = block.without_blanks(" \t" + delimiter)
+            if records and layout is None:
+                dialect = Dialect(delimiter, options.quotes, options.missing)
+                layout = self._layout(records[:1], dialect)
+                records = records[1:] if layout.has_header else records
+            if records and layout is not None:
+                yield layout, records
 
-    def _header(self, top: Lines) -> _CsvHeader:
-        """Parses the first of a file's `top` lines. Raises if that looks like a title or data."""
-        refuse_sep_line(top)
-        first = top.text[0].as_py()
-        delimiter = self._dialect.delimiter_in(first)
-        written = self._dialect.split(first, delimiter)
-        names = [name.strip() for name in written]
-        asked_for = {*self._choices.names(), *self._separators}
-        # A line that has a column which the user has named is the header.
-        if asked_for.isdisjoint(names):
-            _refuse_title(top, names, delimiter, self._dialect)
-        numbers = [name for name in names if re.fullmatch(NUMBER, name)]
-        if numbers and not asked_for:
-            raise top.error(
+    def _layout(self, first: Lines, dialect: Dialect) -> _CsvLayout:
+        """Returns a file's layout. Raises if a header looks like data, or data like a header."""
+        (written,) = dialect.to_lists(first)
+        fields = [field.strip() for field in written]
+        is_padded = len(written) > 1 and all(field.startswith(" ") for field in written[1:])
+        if self._options.names is not None:
+            names = list(self._options.names)
+            if fields == names:
+                raise first.error(0, "the file has a header. Leave names= out.")
+            return _CsvLayout(first, names, dialect, False, is_padded)
+        numbers = [field for field in fields if re.fullmatch(NUMBER, field)]
+        if numbers and not self._mentioned:
+            raise first.error(
                 0,
-                f"the first line has the number {excerpt(numbers[0])}, so it looks like data. Add "
-                "a header line, or, if this is one, name the columns to read in columns=.",
+                f"the first line has the number {excerpt(numbers[0])}, so it looks like data. Pass "
+                "names=, or, if this is the header, name the columns to read in columns=.",
             )
-        is_padded = len(written) > 1 and all(name.startswith(" ") for name in written[1:])
-        return _CsvHeader(top.head(1), names, delimiter, self._dialect, is_padded)
+        return _CsvLayout(first, fields, dialect, True, is_padded)
 
-    def _check_names(self, header: _CsvHeader) -> None:
-        """Raises if a header repeats a column that is read, or adds one to the first file's.
+    def _check_names(self, layout: _CsvLayout) -> None:
+        """Raises if a file repeats a column that is read, or adds one to the first file's.
 
         An added column is allowed if the user has named the columns to read.
         """
-        for name in filter(None, header.names):
+        for name in filter(None, layout.names):
             if name not in self._columns and self._choices.columns is None:
                 cause = f"the header has a column {name!r}, which the first file lacks."
-                raise header.line.error(0, f"{cause} Name the columns to read in columns=.")
-            if name in self._columns and header.names.count(name) > 1:
-                cause = f"the header has the column {name!r} more than once."
-                raise header.line.error(0, f"{cause} Rename one, or leave it out of columns=.")
-
-    def _sample(self) -> list[tuple[_CsvHeader, Lines]]:
-        """Returns the table's first `SAMPLE_ROWS` records in blocks, each with its header."""
-        sample = []
-        rows_needed = SAMPLE_ROWS
-        for path in self._listing.paths:
-            with contextlib.closing(self._records(path)) as blocks:
-                for header, records in blocks:
-                    sample.append((header, records.head(rows_needed)))
-                    rows_needed -= len(records)
-                    if rows_needed <= 0:
-                        return sample
-        if not sample:
-            raise no_rows(self._listing.paths)
-        return sample
+                raise layout.first.error(0, f"{cause} Name the columns to read in columns=.")
+            if name in self._columns and layout.names.count(name) > 1:
+                cause = f"the file has the column {name!r} more than once."
+                raise layout.first.error(0, f"{cause} Rename one, or leave it out of columns=.")
 
     def _column(self, name: str, sample: list[Cells]) -> TextColumn:
         """Returns a column's parser, of the user's type or else of one inferred from `sample`.
@@ -198,96 +202,58 @@ class _CsvTable:
         A column that only the folders' names give has an empty sample.
         """
         default = self._choices.defaults.get(name)
-        if name in self._choices.types:
-            return TextColumn(name, self._choices.types[name], default)
+        kind = self._choices.types.get(name)
         if not sample:
             return TextColumn(name, self._listing.folder_type(name, self._choices), default)
-        values = join_cells([self._split_lists(name, cells)[0] for cells in sample])
-        return infer_column(name, values, default)
+        cells = join_cells(sample)
+        if name in self._options.separators:
+            cells.require(
+                ~cells.matches(_PRINTED_LIST),
+                "a list as Python prints it. Join the values before saving, as with '|'.join, or "
+                "save the table as Parquet.",
+            )
+            cells, _ = _split_lists(cells, self._options.separators[name])
+        return TextColumn(name, kind, default) if kind else infer_column(name, cells, default)
 
-    def _split_lists(self, name: str, cells: Cells) -> tuple[Cells, pa.Array | None]:
-        """Splits a column's cells at its separator, and returns the values and the row offsets.
-
-        For a column without a separator it returns the cells as they are, and None.
-        """
-        if name not in self._separators:
-            return cells, None
-        cells.require(
-            ~cells.matches(_PRINTED_LIST),
-            "a list as Python prints it. Join the values before saving, as with '|'.join, or save "
-            "the table as Parquet.",
-        )
-        lists = pc.split_pattern(cells.text, self._separators[name])
-        row_of = np.asarray(lists.value_parent_indices())
-        values = Cells(lists.values, lambda index, cause: cells.error(int(row_of[index]), cause))
-        if self._separators[name] == " ":
-            # A run of spaces separates once.
-            is_kept = lengths(values.text) > 0
-        else:
-            # An empty cell is an empty list.
-            is_kept = lengths(cells.text)[row_of] > 0
-        offsets = np.searchsorted(row_of[is_kept], np.arange(len(lists) + 1))
-        return values.where(is_kept), pa.array(offsets, pa.int32())
-
-    def _parse(self, header: _CsvHeader, records: Lines) -> pa.RecordBatch:
+    def _parse(self, layout: _CsvLayout, records: Lines) -> pa.RecordBatch:
         """Parses records. A column that the file lacks takes its folder's value or its default."""
-        stored = header.cells(records)
+        cells = layout.cells(records, list(self._columns))
+        offsets = {}
+        for name, separator in self._options.separators.items():
+            offsets[name] = np.arange(len(records) + 1)
+            if name in cells:
+                cells[name], offsets[name] = _split_lists(cells[name], separator)
+        for name in cells:
+            if layout.dialect.delimiter != "," and self._choices.types.get(name) in _FLOATS:
+                cells[name] = cells[name].with_decimal_points()
+        parsed = parse_columns(self._columns, cells)
         result = {}
         for name, column in self._columns.items():
-            if name in stored:
-                cells, offsets = self._split_lists(name, stored[name])
-                if header.delimiter != "," and column.kind in ("float32", "float64"):
-                    cells = cells.with_decimal_points()
-                values = column.parse(cells)
-            else:
+            values = parsed.get(name)
+            if values is None:
                 value = self._listing.constant(records.path, name, column.kind, self._choices)
                 values = pa.repeat(value[0], len(records))
-                offsets = np.arange(len(records) + 1) if name in self._separators else None
-            result[name] = values if offsets is None else pa.ListArray.from_arrays(offsets, values)
+            if name in offsets:
+                values = pa.ListArray.from_arrays(offsets[name].astype(np.int32), values)
+            result[name] = values
         return pa.record_batch(result)
 
 
-def _refuse_title(top: Lines, names: list[str], delimiter: str, dialect: CsvDialect) -> None:
-    """Raises ValueError if a file's first line is a title, with a wider table further down.
+def _split_lists(cells: Cells, separator: str) -> tuple[Cells, np.ndarray]:
+    """Splits cells at a separator, and returns the values and each cell's offset among them."""
+    lists = pc.split_pattern(cells.text, separator)
+    offsets = np.asarray(lists.offsets)
 
-    `top` has the file's first lines, and `names` the first line's fields, split at `delimiter`.
-    """
-    lines = top.text.to_pylist()
-    width = _width(names)
-    rows = [dialect.split(line, delimiter) for line in lines]
-    if width > 1 and all(len(row) == len(names) and _width(row) <= width for row in rows):
-        return
-    for index in range(1, min(_MOST_TITLE_LINES + 1, len(lines) - 1)):
-        table_delimiter = dialect.delimiter_in(lines[index])
-        # "|" is as likely to be inside the cells of a single column.
-        if table_delimiter == "|" and not dialect.delimiter:
-            continue
-        rows = [dialect.split(line, table_delimiter) for line in lines]
-        header = rows[index]
-        is_names = all(header[1:]) and not any(re.fullmatch(NUMBER, name) for name in header)
-        is_wider = all(_width(row) < _width(header) for row in rows[:index])
-        if is_names and is_wider and _is_table(rows[index:]):
-            number = top.numbers[index]
-            raise top.error(
-                0,
-                f"{excerpt(lines[0])} looks like a title, since line {number} and those after it "
-                f"have more fields. If it is one, delete what is above line {number}. If it is the "
-                f"header, put quotes around the fields that hold {table_delimiter!r}, or pass "
-                "columns=.",
-            )
+    def error(index: int, complaint: str) -> ValueError:
+        return cells.error(int(np.searchsorted(offsets, index, "right")) - 1, complaint)
+
+    values = Cells(blank_to_null(lists.values), error)
+    if separator != " ":
+        return values, offsets
+    # A run of spaces separates once.
+    is_kept = lengths(lists.values) > 0
+    return values.where(is_kept), np.append(0, is_kept.cumsum())[offsets]
 
 
-def _is_table(rows: list[list[str]]) -> bool:
-    """Returns whether the rows have as many fields as the first, which is their header.
-
-    A table of numbers may have footnotes below it, so there half of the rows suffice.
-    """
-    header, *body = rows
-    fits = [len(row) == len(header) for row in body]
-    has_numbers = any(re.fullmatch(NUMBER, field) for field in body[0])
-    return all(fits) or (fits[0] and has_numbers and 2 * sum(fits) >= len(fits))
-
-
-def _width(fields: list[str]) -> int:
-    """Returns the number of fields up to the last one that is not blank."""
-    return max((index + 1 for index, field in enumerate(fields) if field.strip()), default=0)
+def _are_words(values: Sequence[str]) -> bool:
+    return not isinstance(values, str) and all(isinstance(value, str) for value in values)

@@ -1,7 +1,10 @@
-"""Hands Arrow batches to `tf.data`. This is the only reader module that imports TensorFlow."""
+"""Hands Arrow's blocks to `tf.data`. This is the only reader module that imports TensorFlow.
+
+Python runs once for each block. A block's columns get a first axis that counts its batches, along
+which `tf.data` slices them without copying.
+"""
 
 from collections.abc import Iterator
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +15,11 @@ from keras_sharded_emb.compat.lifetimes import Handles
 from keras_sharded_emb.compat.pipelines import READER, note_reading
 from keras_sharded_emb.data.rows import Rows
 from keras_sharded_emb.distributed.errors import require
+from keras_sharded_emb.model_inputs.arrow_tensors import from_buffers, to_buffers
+from keras_sharded_emb.model_inputs.arrow_values import is_list, is_string
 
-# A ragged column crosses from Python as a pair: its values and its row splits.
-_NumpyColumn = np.ndarray | tuple[np.ndarray, np.ndarray]
-_TensorColumn: TypeAlias = tf.Tensor | tuple[tf.Tensor, tf.Tensor]
+# For each column, the tensors that hold its values and, if it is ragged, its row splits.
+_BlockTensors = dict[str, tuple[tf.Tensor, ...]]
 
 
 def to_dataset(rows: Rows) -> tf.data.Dataset:
@@ -23,9 +27,8 @@ def to_dataset(rows: Rows) -> tf.data.Dataset:
 
     Lists become ragged tensors, and fixed-length lists become matrices.
     """
-    specs = {field.name: _specs(field.type) for field in rows.schema}
-    flat_specs = tf.nest.flatten(specs)
-    no_batch = pa.RecordBatch.from_pylist([], rows.schema)
+    no_rows = pa.RecordBatch.from_pylist([], rows.schema)
+    no_arrays = [_to_arrays(column, 1) for column in no_rows.columns]
     # Each iterator of the dataset owns a pass over the rows, which ends when it is dropped.
     passes: Handles[Iterator[pa.RecordBatch]] = Handles()
 
@@ -33,95 +36,101 @@ def to_dataset(rows: Rows) -> tf.data.Dataset:
         note_reading(rows)
         return passes.add(_on_one_thread(iter(rows)))
 
-    def next_arrays(handle: np.ndarray) -> list[np.ndarray | bool | bytes]:
-        """Returns whether the pass goes on, the message of a bad row if any, and the columns."""
+    def next_arrays(handle: np.ndarray) -> list[np.ndarray | bytes]:
+        """Returns the message of a bad row if any, and the next block's shape and columns.
+
+        The shape is the number of batches and their size. After the last block it is (0, 1).
+        """
         problem = b""
         try:
-            batch = next(passes.get(handle), no_batch)
+            block = next(passes.get(handle), no_rows)
         except ValueError as error:
             # An error raised from here would reach the user inside several Python stacks.
-            batch = no_batch
+            block = no_rows
             problem = str(error).encode(errors="backslashreplace")
-        columns = {name: _to_numpy(batch.column(name)) for name in specs}
-        return [batch is not no_batch, problem, *tf.nest.flatten(columns)]
+        batch_size = min(rows.layout["batch_size"], len(block)) or 1
+        shape = np.array([len(block) // batch_size, batch_size], np.int64)
+        arrays = [array for column in block.columns for array in _to_arrays(column, batch_size)]
+        return [problem, shape, *arrays]
 
     @tf.autograph.experimental.do_not_convert
     def handles_of_new_pass(_: tf.Tensor) -> tf.data.Dataset:
         return tf.data.Dataset.from_tensors(tf.py_function(begin_pass, [], tf.int64)).repeat()
 
     @tf.autograph.experimental.do_not_convert
-    def next_batch(handle: tf.Tensor) -> tuple[tf.Tensor, dict[str, _TensorColumn]]:
-        dtypes = [tf.bool, tf.string, *(spec.dtype for spec in flat_specs)]
-        goes_on, problem, *columns = tf.numpy_function(next_arrays, [handle], dtypes)
-        for column, spec in zip(columns, flat_specs, strict=True):
-            column.set_shape(spec.shape)
+    def next_block(handle: tf.Tensor) -> tuple[tf.Tensor, _BlockTensors]:
+        examples = tf.nest.flatten(no_arrays)
+        dtypes = [tf.string, tf.int64, *(tf.as_dtype(array.dtype) for array in examples)]
+        problem, shape, *tensors = tf.numpy_function(next_arrays, [handle], dtypes)
+        for tensor, array in zip(tensors, examples, strict=True):
+            tensor.set_shape([None, None, *array.shape[2:]][: array.ndim])
+        columns = map(tuple, tf.nest.pack_sequence_as(no_arrays, tensors))
         with tf.control_dependencies([require(tf.equal(problem, ""), problem)]):
-            return tf.ensure_shape(goes_on, ()), tf.nest.pack_sequence_as(specs, columns)
+            return tf.ensure_shape(shape, [2]), dict(zip(rows.schema.names, columns, strict=True))
 
-    dataset = tf.data.Dataset.range(1).flat_map(handles_of_new_pass).map(next_batch)
-    dataset = dataset.take_while(_goes_on).map(_join_ragged).prefetch(2)
+    @tf.autograph.experimental.do_not_convert
+    def has_batches(shape: tf.Tensor, _: _BlockTensors) -> tf.Tensor:
+        return shape[0] > 0
+
+    @tf.autograph.experimental.do_not_convert
+    def batches_of(shape: tf.Tensor, block: _BlockTensors) -> tf.data.Dataset:
+        columns = {
+            field.name: _to_batches(block[field.name], field.type, shape) for field in rows.schema
+        }
+        return tf.data.Dataset.from_tensor_slices(columns)
+
+    blocks = tf.data.Dataset.range(1).flat_map(handles_of_new_pass).map(next_block)
+    dataset = blocks.take_while(has_batches).prefetch(1).flat_map(batches_of)
     # A resumed `fit` looks for the reader in the user's pipeline.
     setattr(dataset, READER, rows)
     return dataset
 
 
-def _on_one_thread(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Yields the same batches, but makes them all on one thread of its own.
+def _on_one_thread(blocks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Yields the same blocks, but makes them all on one thread of its own.
 
     TensorFlow calls from any thread of its pool, and each would keep a heap of its own.
     """
     with background.Pool(1, "data reader") as pool:
         while True:
-            batch = pool.submit(next, batches, None).result()
-            if batch is None:
+            block = pool.submit(next, blocks, None).result()
+            if block is None:
                 return
-            yield batch
+            yield block
 
 
-def _to_numpy(column: pa.Array) -> _NumpyColumn:
-    """Returns a column as a vector, as a matrix, or, if ragged, as its values and row splits."""
-    if isinstance(column, pa.FixedSizeListArray):
-        return _to_vector(column.flatten()).reshape(len(column), column.type.list_size)
-    if isinstance(column, pa.ListArray):
-        offsets = np.asarray(column.offsets, np.int64)
-        return _to_vector(column.flatten()), offsets - offsets[0]
-    return _to_vector(column)
+def _to_arrays(column: pa.Array, batch_size: int) -> list[np.ndarray]:
+    """Returns the buffers of a block's column, followed by its row splits if it is ragged.
 
-
-def _to_vector(scalars: pa.Array) -> np.ndarray:
-    return scalars.to_numpy(zero_copy_only=False)
-
-
-def _specs(kind: pa.DataType) -> tf.TensorSpec | tuple[tf.TensorSpec, tf.TensorSpec]:
-    """Returns the specs of what `_to_numpy` gives for a column of this Arrow type."""
-    if isinstance(kind, pa.FixedSizeListType):
-        return tf.TensorSpec([None, kind.list_size], _tensor_dtype(kind.value_type))
+    Dense numbers come in their final shape, so that they need no op.
+    """
+    kind = column.type
+    buffers = to_buffers(column.flatten() if is_list(kind) else column)
     if isinstance(kind, pa.ListType):
-        # Two plain tensors cross from Python much faster than one ragged tensor.
-        values = tf.TensorSpec([None], _tensor_dtype(kind.value_type))
-        return values, tf.TensorSpec([None], tf.int64)
-    return tf.TensorSpec([None], _tensor_dtype(kind))
+        offsets = np.asarray(column.offsets, np.int64)
+        return [*buffers, offsets - offsets[0]]
+    if len(buffers) > 1:
+        return buffers
+    return [buffers[0].reshape(len(column) // batch_size, batch_size, *_row_shape(kind))]
 
 
-def _tensor_dtype(scalar_type: pa.DataType) -> tf.DType:
-    """Returns TensorFlow's dtype for an Arrow type, by converting an empty array."""
-    return tf.as_dtype(_to_vector(pa.array([], scalar_type)).dtype)
+def _to_batches(
+    tensors: tuple[tf.Tensor, ...], kind: pa.DataType, shape: tf.Tensor
+) -> tf.Tensor | tf.RaggedTensor:
+    """Returns a column whose first two axes have `shape`, from the result of `_to_arrays`."""
+    if isinstance(kind, pa.ListType):
+        *buffers, row_splits = tensors
+        batch_splits = tf.range(shape[0] + 1) * shape[1]
+        return tf.RaggedTensor.from_nested_row_splits(
+            from_buffers(buffers), [batch_splits, row_splits], validate=False
+        )
+    if is_string(kind):
+        return tf.reshape(from_buffers(tensors), shape)
+    if is_list(kind) and is_string(kind.value_type):
+        return tf.reshape(from_buffers(tensors), [shape[0], shape[1], kind.list_size])
+    return from_buffers(tensors)
 
 
-@tf.autograph.experimental.do_not_convert
-def _goes_on(goes_on: tf.Tensor, batch: dict[str, _TensorColumn]) -> tf.Tensor:
-    return goes_on
-
-
-@tf.autograph.experimental.do_not_convert
-def _join_ragged(
-    goes_on: tf.Tensor, batch: dict[str, _TensorColumn]
-) -> dict[str, tf.Tensor | tf.RaggedTensor]:
-    """Returns the batch with each pair of values and row splits made into a ragged tensor."""
-    joined = {}
-    for name, column in batch.items():
-        if isinstance(column, tuple):
-            joined[name] = tf.RaggedTensor.from_row_splits(*column, validate=False)
-        else:
-            joined[name] = column
-    return joined
+def _row_shape(kind: pa.DataType) -> list[int]:
+    """Returns the shape of one row of a dense column."""
+    return [kind.list_size] if is_list(kind) else []

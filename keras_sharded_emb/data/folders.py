@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 
 from keras_sharded_emb.data.cells import Cells
-from keras_sharded_emb.data.columns import ColumnChoices, TextColumn, infer_key_type
+from keras_sharded_emb.data.columns import ColumnChoices
 from keras_sharded_emb.data.files import Files, search_files
+from keras_sharded_emb.data.text_columns import TextColumn, infer_key_type
 from keras_sharded_emb.format.locations import Location
 from keras_sharded_emb.format.objects.errors import AccessDeniedError
 from keras_sharded_emb.format.objects.requests import map_concurrently
@@ -44,9 +45,9 @@ class TableListing:
 
         A folder column is one that folders' names give, as `day=3/` does.
         """
-        values = [text.get(name) or "" for text in self.folder_text.values()]
+        values = [text.get(name) or None for text in self.folder_text.values()]
         return choices.types.get(name) or infer_key_type(
-            pa.array(values), choices.defaults.get(name)
+            pa.array(values, pa.string()), choices.defaults.get(name)
         )
 
     def constant(self, path: Location, name: str, kind: str, choices: ColumnChoices) -> pa.Array:
@@ -63,7 +64,7 @@ class TableListing:
                 f"defaults={{{name!r}: ...}}, or name the other columns in columns=."
             )
         cells = Cells(
-            pa.array([text or ""]),
+            pa.array([text or None], pa.string()),
             lambda _, complaint: ValueError(f"{path}: the folder's column {name!r} {complaint}"),
         )
         return TextColumn(name, kind, choices.defaults.get(name)).parse(cells)

@@ -6,6 +6,7 @@ import re
 START_BYTES = 512
 
 _TO_PARQUET = "Save it as Parquet, and use read_parquet."
+_TO_JSON_LINES = "Write one object on each line, and use read_jsonl."
 # A line of text may start with "ORC" or "PAR1" too, but no control byte follows it.
 _BINARY = rb".*[\x00-\x08]"
 _FORMATS = {
@@ -29,18 +30,22 @@ _FORMATS = {
     rb"/annex/objects/": "this is a git-annex pointer, not the data. Run `git annex get`.",
     rb"(?i)\s*<(!doctype html|html[\s>])": "this is an HTML page. Download the data itself.",
     rb"\s*<\?xml\s": f"this is an XML file. {_TO_PARQUET}",
-    # Objects, also as Python prints them, and then a line that is one array.
-    rb"""[\s\[]*\{\s*("[^"\n]*"|'[^'\n]*')\s*:""": f"this is JSON or JSON Lines. {_TO_PARQUET}",
+    rb"[\s\[]*\{\s*'[^'\n]*'\s*:": (
+        "this is Python's printed form of dicts, not JSON Lines. Write each with json.dumps."
+    ),
+    # An array of objects, and then a line that is one array of values.
+    rb"""\s*\[[\s\[]*\{\s*"[^"\n]*"\s*:""": f"this is one JSON array. {_TO_JSON_LINES}",
     rb"""[\s\[]*\[("[^"\n]*"|-?[0-9.]+),[^\n]*\],?\r?(\n|\Z)""": (
-        f"this is JSON or JSON Lines. {_TO_PARQUET}"
+        f"this is JSON or JSON Lines of arrays. {_TO_JSON_LINES}"
     ),
 }
+_JSON_OBJECT = rb"""\s*\{\s*"[^"\n]*"\s*:"""
 
 
-def describe_format(start: bytes) -> str | None:
+def describe_format(start: bytes, is_json: bool = False) -> str | None:
     """Returns what kind of file has these first bytes, and what the user should do with it.
 
-    Returns None for plain text and unknown formats.
+    Returns None for plain text and unknown formats, and for JSON Lines if `is_json`.
     """
     if is_tfrecord(start):
         return "this is a TFRecord file. Use tf.data.TFRecordDataset."
@@ -50,6 +55,8 @@ def describe_format(start: bytes) -> str | None:
     for pattern, description in _FORMATS.items():
         if re.match(pattern, start, re.DOTALL):
             return description
+    if not is_json and re.match(_JSON_OBJECT, start):
+        return "this is JSON Lines. Use read_jsonl."
     return None
 
 

@@ -28,9 +28,8 @@ def libsvm_blocks(
         raise ValueError(f"first_id is {first_id!r}, but must be 0 or 1.")
     parser = _LibsvmParser(binary, first_id)
     for lines in read_lines(path, max_line_length):
-        if lines.may_contain("#"):
-            text = pc.replace_substring_regex(lines.text, "#.*", "")
-            lines = dataclasses.replace(lines, text=text)
+        if lines.contains("#"):
+            lines = lines.with_text(pc.replace_substring_regex(lines.text, "#.*", "\n"))
         yield block_of_lines(lines.without_blanks(), parser.parse)
 
 
@@ -39,12 +38,13 @@ class _LibsvmParser:
     """The parser of one LIBSVM file. `read_libsvm` describes `binary` and `first_id`.
 
     Attributes:
-        negative_label: The file's label for "no", 0 or -1, once a line has shown it.
+        negative_labels: The labels for "no", 0 or -1, that the file has shown. Several threads
+            add to it, and the first holds.
     """
 
     binary: bool
     first_id: int
-    negative_label: float | None = None
+    negative_labels: list[float] = dataclasses.field(default_factory=list)
 
     def parse(self, lines: Lines) -> pa.RecordBatch:
         """Returns the columns "label", "ids" and "values". A `qid:` field is skipped."""
@@ -60,9 +60,10 @@ class _LibsvmParser:
         pairs = pc.split_pattern(features.text, ":")
         features.require(np.asarray(pairs.value_lengths()) == 2, "not id:value.")
         id_cells = _cells(lines, pc.list_element(pairs, 0), row_of, "a feature's id")
-        ids = id_cells.integers()
+        ids = np.asarray(id_cells.without_gaps(id_cells.integers()))
         id_cells.require(ids >= self.first_id, f"but first_id is {self.first_id}.")
-        values = _cells(lines, pc.list_element(pairs, 1), row_of, "a feature's value").floats()
+        value_cells = _cells(lines, pc.list_element(pairs, 1), row_of, "a feature's value")
+        values = value_cells.without_gaps(value_cells.floats())
 
         offsets = np.searchsorted(row_of, np.arange(len(lines) + 1)).astype(np.int32)
         return pa.record_batch(
@@ -75,18 +76,19 @@ class _LibsvmParser:
 
     def _labels(self, cells: Cells) -> npt.NDArray[np.float32]:
         """Parses labels. Binary ones become 1 and 0, and a file may not use both 0 and -1."""
-        labels = cells.floats()
+        labels = np.asarray(cells.floats())
         if not self.binary:
             return labels
         cells.require(np.isin(labels, (-1, 0, 1)), f"not 1, 0 or -1. {_KEEP_LABELS}")
         positive: npt.NDArray[np.bool_] = labels == 1
         if not positive.all():
-            if self.negative_label is None:
-                self.negative_label = float(labels[np.argmin(positive)])
+            if not self.negative_labels:
+                self.negative_labels.append(float(labels[np.argmin(positive)]))
+            negative = self.negative_labels[0]
             # A file with both 0 and -1 has three classes, or unlabelled rows.
             cells.require(
-                positive | (labels == self.negative_label),
-                f"but earlier lines use {self.negative_label:g} for no. {_KEEP_LABELS}",
+                positive | (labels == negative),
+                f"but other lines use {negative:g} for no. {_KEEP_LABELS}",
             )
         return positive.astype(np.float32)
 

@@ -1,6 +1,7 @@
 """Streams a text file as blocks of numbered lines, whatever its compression and line ends."""
 
 import bz2
+import codecs
 import contextlib
 import dataclasses
 import gzip
@@ -18,9 +19,11 @@ import pyarrow.compute as pc
 from keras_sharded_emb.data.formats import START_BYTES, describe_format, is_tfrecord, is_utf16
 from keras_sharded_emb.format.locations import Location
 from keras_sharded_emb.format.objects.errors import ObjectStoreError
+from keras_sharded_emb.model_inputs.arrow_values import string_buffers
 
 MAX_LINE_LENGTH = 1_000_000
-BLOCK_LENGTH = 1 << 20
+BLOCK_BYTES = 1 << 21
+LINE_ENDS = "\r\n"
 
 GZIP_MAGIC = b"\x1f\x8b"
 _DECOMPRESSORS: dict[bytes, Callable[..., io.BufferedIOBase]] = {
@@ -28,6 +31,7 @@ _DECOMPRESSORS: dict[bytes, Callable[..., io.BufferedIOBase]] = {
     b"\xfd7zXZ\x00": lzma.open,
     **{b"BZh%d" % level: bz2.open for level in range(1, 10)},
 }
+_MOST_BYTES_IN_A_CHARACTER = 4
 
 
 def line_error(path: Location, number: int, cause: str) -> ValueError:
@@ -37,7 +41,7 @@ def line_error(path: Location, number: int, cause: str) -> ValueError:
 
 @dataclasses.dataclass(frozen=True)
 class Lines:
-    """Some lines of one file, with the numbers that an editor shows for them."""
+    """Some lines of one file, each with its line end, and the numbers that an editor shows."""
 
     path: Location
     text: pa.StringArray
@@ -46,104 +50,135 @@ class Lines:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    def __getitem__(self, span: slice) -> "Lines":
+        return Lines(self.path, self.text[span], self.numbers[span])
+
     def take(self, indices: npt.NDArray[np.int64]) -> "Lines":
         """Returns the lines at `indices`, which must be ascending and distinct."""
         if len(indices) == len(self):
             return self
         return Lines(self.path, self.text.take(indices), self.numbers[indices])
 
-    def head(self, count: int) -> "Lines":
-        """Returns the first `count` lines, or all if there are fewer."""
-        return self.take(np.arange(min(count, len(self))))
-
-    def after(self, number: int) -> "Lines":
-        """Returns the lines whose line number in the file is above `number`."""
-        return self.take(np.flatnonzero(self.numbers > number))
+    def with_text(self, text: pa.StringArray) -> "Lines":
+        """Returns lines of the same numbers with another text."""
+        return Lines(self.path, text, self.numbers)
 
     def without_blanks(self, characters: str = " \t") -> "Lines":
         """Returns the lines that hold anything besides `characters`."""
-        return self.take(np.flatnonzero(lengths(pc.ascii_ltrim(self.text, characters))))
+        blank = characters + LINE_ENDS
+        content, offsets = string_buffers(self.text)
+        # Most lines show by their first byte that they are not blank.
+        unsure = np.flatnonzero(byte_mask(blank).take(content.take(offsets[:-1])))
+        is_kept = np.ones(len(self), bool)
+        is_kept[unsure] = lengths(pc.ascii_ltrim(self.text.take(unsure), blank)) > 0
+        return self.take(np.flatnonzero(is_kept))
 
-    def joined(self) -> pa.Buffer:
-        """Returns the lines as one piece of text, with a line end between them."""
-        whole = pa.ListArray.from_arrays([0, len(self)], self.text)
-        return pc.binary_join(whole, "\n")[0].as_buffer()
+    def content(self) -> npt.NDArray[np.uint8]:
+        """Returns the bytes of all the lines, without copying them."""
+        return string_buffers(self.text)[0]
 
-    def may_contain(self, character: str) -> bool:
-        """Returns False only if no line has `character`.
+    def contains(self, character: str) -> bool:
+        """Returns whether any line has this ASCII character."""
+        return bool((self.content() == ord(character)).any())
 
-        It is a quick look at the raw bytes, so that rare forms cost clean files nothing.
-        """
-        return character.encode() in self.text.buffers()[2].to_pybytes()
+    def to_list(self) -> list[str]:
+        """Returns the lines without their ends. It is for a few of them."""
+        return [line.rstrip(LINE_ENDS) for line in self.text.to_pylist()]
 
     def error(self, index: int, cause: str) -> ValueError:
         """Returns an error that names the file and the number of the line at `index`."""
         return line_error(self.path, int(self.numbers[index]), cause)
 
 
-def lengths(text: pa.Array) -> npt.NDArray[np.int32]:
+def lengths(text: pa.Array) -> npt.NDArray[np.integer]:
     """Returns the length of each string, in bytes."""
-    return np.asarray(pc.binary_length(text))
+    return np.diff(string_buffers(text)[1])
 
 
-def read_lines(path: Location, max_line_length: int, *, strict: bool = False) -> Iterator[Lines]:
+def byte_mask(characters: str) -> npt.NDArray[np.bool_]:
+    """Returns a table that is true at the codes of these ASCII characters."""
+    mask = np.zeros(256, bool)
+    mask[list(characters.encode())] = True
+    return mask
+
+
+def cut_text(content: bytes | np.ndarray, offsets: npt.NDArray[np.integer]) -> pa.StringArray:
+    """Returns the pieces of `content` between the `offsets`, without copying them."""
+    offset_buffer = pa.py_buffer(offsets.astype(np.int32))
+    return pa.StringArray.from_buffers(len(offsets) - 1, offset_buffer, pa.py_buffer(content))
+
+
+def read_lines(
+    path: Location, max_line_length: int, *, strict: bool = False, is_json: bool = False
+) -> Iterator[Lines]:
     """Yields all of a file's lines in blocks, blank lines too.
 
-    Bytes that are not UTF-8 are an error if `strict`, and otherwise become "?".
+    Args:
+        strict: Whether bytes that are not UTF-8 are an error. Otherwise they become U+FFFD.
+        is_json: Whether JSON is expected. Otherwise it is refused as another format.
     """
     number = 1
-    unfinished = ""
-    with open_text(path) as stream:
+    unfinished = b""
+    with _open_as_utf8(path, is_json) as stream:
         while True:
-            with naming_damage(path, number):
-                block = stream.read(BLOCK_LENGTH)
+            with _naming_damage(path, number):
+                block = stream.read(BLOCK_BYTES)
             if not block and not unfinished:
                 return
             # The end of the file also ends its last line.
-            finished, newline, unfinished = (unfinished + (block or "\n")).rpartition("\n")
-            if newline:
-                lines = _split(path, finished, number, strict)
+            content = unfinished + (block or b"\n")
+            offsets = _line_offsets(content)
+            unfinished = content[offsets[-1] :]
+            if len(offsets) > 1:
+                numbers = np.arange(number, number + len(offsets) - 1)
+                lines = Lines(path, cut_text(content, offsets), numbers)
+                if b"\0" in content or not content.isascii():
+                    lines = _as_text(lines, strict)
                 _refuse_long_lines(lines, max_line_length)
                 yield lines
                 number += len(lines)
-            if len(unfinished) > max_line_length:
-                raise line_error(path, number, too_long(max_line_length))
+            if len(unfinished) > _MOST_BYTES_IN_A_CHARACTER * (max_line_length + 1):
+                raise line_error(path, number, _too_long(max_line_length))
+
+
+def _line_offsets(content: bytes) -> npt.NDArray[np.int64]:
+    """Returns 0, and the offset after each LF, CRLF or CR. A last CR may yet get its LF."""
+    codes = np.frombuffer(content, np.uint8)
+    is_end = codes == ord("\n")
+    if b"\r" in content:
+        is_end[:-1] |= (codes[:-1] == ord("\r")) & ~is_end[1:]
+    return np.append(0, np.flatnonzero(is_end) + 1)
+
+
+def _as_text(lines: Lines, strict: bool) -> Lines:
+    """Returns lines that are sure to be UTF-8. Raises ValueError for a NUL, or as `strict` says."""
+    codes, offsets = string_buffers(lines.text)
+    content = codes.tobytes()
+
+    def error(position: int, cause: str) -> ValueError:
+        return lines.error(int(np.searchsorted(offsets, position, "right")) - 1, cause)
+
+    if b"\0" in content:
+        raise error(content.index(b"\0"), "a NUL byte: the file is damaged, or is not UTF-8 text.")
+    try:
+        mended = content.decode(errors="strict" if strict else "replace")
+    except UnicodeDecodeError as failure:
+        raise error(failure.start, "this is not UTF-8. Convert the file to UTF-8.") from None
+    if strict:
+        return lines
+    content = mended.encode()
+    return lines.with_text(cut_text(content, _line_offsets(content + b" ")))
 
 
 def _refuse_long_lines(lines: Lines, limit: int) -> None:
     """Raises ValueError if a line has more than `limit` characters."""
     # Only a line of more bytes than that can have more characters.
     for index in np.flatnonzero(lengths(lines.text) > limit):
-        if len(lines.text[index].as_py()) > limit:
-            raise lines.error(int(index), too_long(limit))
+        if len(lines.text[index].as_py().rstrip(LINE_ENDS)) > limit:
+            raise lines.error(int(index), _too_long(limit))
 
 
-def _split(path: Location, text: str, number: int, strict: bool) -> Lines:
-    """Splits text into lines, numbered from `number`. `strict` is as in `to_utf8`."""
-    encoded = pa.array([to_utf8(path, text, number, strict)], pa.binary())
-    lines = pc.split_pattern(encoded, b"\n").values.view(pa.string())
-    return Lines(path, lines, np.arange(number, number + len(lines)))
-
-
-def to_utf8(path: Location, text: str, number: int, strict: bool) -> bytes:
-    """Encodes text from the file `path` that starts on line `number`.
-
-    Raises ValueError for a NUL. Bytes that were not UTF-8 in the file are an error too if
-    `strict`, and otherwise become "?".
-    """
-
-    def error(position: int, cause: str) -> ValueError:
-        return line_error(path, number + text.count("\n", 0, position), cause)
-
-    if "\0" in text:
-        raise error(text.index("\0"), "a NUL byte: the file is damaged, or is not UTF-8 text.")
-    try:
-        return text.encode(errors="strict" if strict else "replace")
-    except UnicodeEncodeError as failure:
-        raise error(failure.start, "this is not UTF-8. Convert the file to UTF-8.") from None
-
-
-def too_long(limit: int) -> str:
+def _too_long(limit: int) -> str:
     """Returns the complaint about a line of more than `limit` characters."""
     return (
         f"the line is longer than {limit:,} characters. "
@@ -152,22 +187,23 @@ def too_long(limit: int) -> str:
 
 
 @contextlib.contextmanager
-def open_text(path: Location, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
-    """Opens a UTF-8 or UTF-16 file, which may be compressed. `newline` is as for `open`.
+def _open_as_utf8(path: Location, is_json: bool) -> Iterator[BinaryIO]:
+    """Opens a text file, which may be compressed, after any byte-order mark.
 
     Raises ValueError if the first bytes show another format, such as Parquet.
     """
     with path.open("rb") as raw, _decompressed(raw) as stream:
-        with naming_damage(path, 1):
+        with _naming_damage(path, 1):
             start = stream.read(START_BYTES)
-            stream.seek(0)
-        if description := describe_format(start):
+            stream.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
+        if description := describe_format(start, is_json):
             raise line_error(path, 1, description)
         if start.startswith(GZIP_MAGIC):
             raise line_error(path, 1, "this file is compressed twice. Unpack it once.")
-        encoding = "utf-16" if is_utf16(start) else "utf-8-sig"
-        with io.TextIOWrapper(stream, encoding, "surrogateescape", newline) as text:
-            yield text
+        if is_utf16(start):
+            yield cast(BinaryIO, codecs.EncodedFile(stream, "utf-8", "utf-16"))
+        else:
+            yield stream
 
 
 def _decompressed(raw: BinaryIO) -> BinaryIO:
@@ -183,7 +219,7 @@ def _decompressed(raw: BinaryIO) -> BinaryIO:
 
 
 @contextlib.contextmanager
-def naming_damage(path: Location, number: int) -> Iterator[None]:
+def _naming_damage(path: Location, number: int) -> Iterator[None]:
     """Turns the block's read and decompression errors into a ValueError about line `number`.
 
     An object store's errors pass unchanged, since they do not mean that the file is damaged.
@@ -192,6 +228,6 @@ def naming_damage(path: Location, number: int) -> Iterator[None]:
         yield
     except ObjectStoreError:
         raise
-    except (EOFError, OSError, UnicodeDecodeError, zlib.error, lzma.LZMAError) as failure:
+    except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError) as failure:
         cause = f"the file is cut short or damaged, here or further on ({failure}). Copy it again."
         raise line_error(path, number, cause) from None

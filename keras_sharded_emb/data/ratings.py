@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Literal
 
@@ -10,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keras_sharded_emb.data.cells import DECIMAL_COMMA, NUMBER, Cells, excerpt
-from keras_sharded_emb.data.fields import EMPTY_ROW, Fields, layout_without_title
-from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines, lengths, read_lines
+from keras_sharded_emb.data.cells import DECIMAL_COMMA, NUMBER, Cells, cast_if_plain, excerpt
+from keras_sharded_emb.data.delimited import EMPTY_ROW, TITLE_CURE, Dialect, read_records
+from keras_sharded_emb.data.lines import MAX_LINE_LENGTH, Lines
 from keras_sharded_emb.data.shares import Block, block_of_lines
 from keras_sharded_emb.format.locations import Location
 
@@ -33,6 +34,7 @@ _RARER_NAMES = {
 }
 _TYPE_SUFFIX = re.compile(r":\w+$")
 _SEPARATORS = ("\t", "::", ";", ",", "|")
+_ID = pa.int64()
 _SAMPLE_LINES = 100
 _HIGHEST_USUAL_RATING = 100
 _LOWEST_TIMESTAMP = 1e8
@@ -74,14 +76,16 @@ def _data_lines(
 
     `as_text` has the roles, of "user" and "item", whose ids are read as strings.
     """
-    find = functools.partial(_find_layout, columns=columns, as_text=as_text)
     layout = None
-    # A "?" in place of what is not UTF-8 would merge text ids.
-    for block in read_lines(path, max_line_length, strict=bool(as_text)):
-        lines = block.without_blanks(EMPTY_ROW)
-        if lines:
-            layout = layout or layout_without_title(lines.head(_SAMPLE_LINES), find)
-            yield layout, lines.after(layout.header_line)
+    # Replacing what is not UTF-8 would merge text ids.
+    blocks = read_records(path, _find_separator, max_line_length, strict=bool(as_text))
+    for delimiter, block in blocks:
+        lines = block.without_blanks(EMPTY_ROW + delimiter)
+        if lines and layout is None:
+            layout = _find_layout(lines[:_SAMPLE_LINES], Dialect(delimiter), columns, as_text)
+            lines = lines[1:] if layout.has_header else lines
+        if lines and layout is not None:
+            yield layout, lines
 
 
 class PaddedIds:
@@ -96,6 +100,7 @@ class PaddedIds:
         self._paths = paths
         # The columns, of "user" and "item", in which no id has two spellings.
         self._checked: set[str] = set()
+        self._lock = threading.Lock()
 
     def check(
         self, read_file: Callable[[Location], Iterator[tuple["_RatingsLayout", Lines]]], role: str
@@ -110,21 +115,26 @@ class PaddedIds:
                 for layout, lines in read_file(path):
                     yield layout.cells(lines)[role]
 
-        if role in self._checked:
-            return
-        spellings = _distinct(_digits(role, cells) for cells in ids())
-        numbers = np.asarray(spellings.cast(pa.int64()))
-        values, counts = np.unique(numbers, return_counts=True)
-        if (counts > 1).any():
-            same = spellings.filter(numbers == values[np.argmax(counts > 1)])
-            first, second = same[:2].to_pylist()
-            for cells in ids():
-                cells.require(
-                    pc.not_equal(_digits(role, cells), second),
-                    f"and an earlier one is {excerpt(first)}. As numbers they would be one "
-                    f"{role}. {_text_cure(role)}",
-                )
-        self._checked.add(role)
+        with self._lock:
+            if role not in self._checked:
+                _refuse_two_spellings(role, ids)
+                self._checked.add(role)
+
+
+def _refuse_two_spellings(role: str, ids: Callable[[], Iterator[Cells]]) -> None:
+    """Raises ValueError if two of the cells that `ids()` yields spell one number differently."""
+    spellings = _distinct(_digits(role, cells).drop_null() for cells in ids())
+    numbers = np.asarray(spellings.cast(pa.int64()))
+    values, counts = np.unique(numbers, return_counts=True)
+    if (counts > 1).any():
+        same = spellings.filter(numbers == values[np.argmax(counts > 1)])
+        first, second = same[:2].to_pylist()
+        for cells in ids():
+            cells.require(
+                pc.not_equal(_digits(role, cells), second).fill_null(True),
+                f"and an earlier one is {excerpt(first)}. As numbers they would be one "
+                f"{role}. {_text_cure(role)}",
+            )
 
 
 def _digits(role: str, ids: Cells) -> pa.StringArray:
@@ -133,7 +143,7 @@ def _digits(role: str, ids: Cells) -> pa.StringArray:
     Raises ValueError unless all are integers. `role` is "user" or "item", for the message.
     """
     ids.advising(_text_cure(role)).integers()
-    return pc.replace_substring_regex(ids.text, r"^\+|\.0*$", "")
+    return ids.trimmed().digits()
 
 
 def _distinct(parts: Iterable[pa.StringArray]) -> pa.LargeStringArray:
@@ -166,84 +176,76 @@ class _RatingsLayout:
     Attributes:
         width: The number of fields in a line.
         positions: The positions of the user, the item and the rating in a line.
-        header_line: The header's line number, or 0 if there is no header.
         as_text: The roles, of "user" and "item", whose ids are read as strings.
     """
 
-    separator: str
+    dialect: Dialect
     width: int
     positions: list[int]
-    header_line: int
+    has_header: bool
     as_text: tuple[str, ...]
 
-    def parse(
-        self, lines: Lines, check_padded: Callable[[str], None] | None = None
-    ) -> pa.RecordBatch:
+    def parse(self, lines: Lines, check_padded: Callable[[str], None]) -> pa.RecordBatch:
         """Returns the columns "user", "item" and "rating" of some lines.
 
         It calls `check_padded(role)` for a column of numeric ids that has leading zeros.
         """
         cells = self.cells(lines)
         ratings = cells["rating"]
-        if self.separator != "," and lines.may_contain(","):
+        if self.dialect.delimiter != ",":
             ratings = ratings.with_decimal_points()
-        scores = ratings.floats()
-        ratings.require(scores < _LOWEST_TIMESTAMP, f"which looks like a timestamp. {_CURE}")
-        columns: dict[str, pa.Array] = {}
+        scores = ratings.without_gaps(ratings.floats())
+        is_rating = np.asarray(scores) < _LOWEST_TIMESTAMP
+        ratings.require(is_rating, f"which looks like a timestamp. {_CURE}")
+        columns = {}
         for role in ("user", "item"):
             ids = cells[role]
-            ids.require(lengths(ids.text) > 0, "but a rating needs both ids.")
-            if role in self.as_text:
-                columns[role] = ids.text
-                continue
-            columns[role] = pa.array(ids.advising(_text_cure(role)).integers())
-            if check_padded and ids.matches("[+-]?0[0-9].*").any():
-                check_padded(role)
+            values = ids.trimmed().text if role in self.as_text else cast_if_plain(ids.text, _ID)
+            if values is None:
+                values = ids.advising(_text_cure(role)).integers()
+                if ids.trimmed().matches("[+-]?0[0-9].*").any():
+                    check_padded(role)
+            columns[role] = ids.without_gaps(values, "but a rating needs both ids.")
         return pa.record_batch({**columns, "rating": scores})
 
     def cells(self, lines: Lines) -> dict[str, Cells]:
         """Returns the cells of "user", "item" and "rating". Raises for a line of another width."""
-        fields = Fields(lines, self.separator)
-        fields.refuse_beyond(self.width)
-        short = np.flatnonzero(fields.counts < self.width)
-        if len(short):
-            count = fields.counts[short[0]]
-            raise lines.error(
-                short[0], f"the line has {count} field(s), but {self.width} are expected."
-            )
+
+        def error(role: str, index: int, complaint: str) -> ValueError:
+            return lines.error(index, f"the {role} {complaint}")
+
+        texts = self.dialect.split(lines, self.width, self.positions)
         return {
-            role: fields.cells({f"the {role}": position})
-            for role, position in zip(_HEADER_NAMES, self.positions, strict=True)
+            role: Cells(text, functools.partial(error, role))
+            for role, text in zip(_HEADER_NAMES, texts, strict=True)
         }
 
 
-def _find_separator(sample: Lines) -> str:
-    """Returns the commonest separator that makes three fields of the first line, else a space."""
-    lines = sample.text.to_pylist()
-    possible = [separator for separator in _SEPARATORS if lines[0].count(separator) >= 2]
+def _find_separator(line: str) -> str:
+    """Returns the commonest separator that makes three fields of a line, or "" for white space."""
+    possible = [separator for separator in _SEPARATORS if line.count(separator) >= 2]
     # Text may hold any number of commas, but hardly a tab or "::".
     if possible and possible[0] in ("\t", "::"):
         return possible[0]
-    return max(possible, key="".join(lines).count, default=" ")
+    return max(possible, key=line.count, default="")
 
 
 def _find_layout(
-    sample: Lines, columns: Sequence[str | int] | None, as_text: tuple[str, ...]
+    sample: Lines, dialect: Dialect, columns: Sequence[str | int] | None, as_text: tuple[str, ...]
 ) -> _RatingsLayout:
-    """Works out a file's separator, columns and header from `sample`, its first lines.
+    """Works out a file's columns and header from `sample`, its first lines.
 
     `columns` is the user's argument to `read_ratings`, and `as_text` has the roles of string ids.
     """
-    separator = _find_separator(sample)
-    rows = Fields(sample, separator).to_lists()
+    rows = [[field.strip() for field in row] for row in dialect.to_lists(sample)]
     first = rows[0]
     # Separators at the end of the first line do not make columns.
     width = max((index + 1 for index, field in enumerate(first) if field), default=0)
     if width < 3:
         raise sample.error(
             0,
-            f"{excerpt(sample.text[0].as_py())} is neither a header nor a user, an item and a "
-            'rating separated by commas, tabs, semicolons, spaces or "::".',
+            f"{excerpt(sample.to_list()[0])} is neither a header nor a user, an item and a "
+            f'rating separated by commas, tabs, semicolons, spaces or "::". {TITLE_CURE}',
         )
     has_header = not any(re.fullmatch(f"{NUMBER}|{DECIMAL_COMMA}", field) for field in first)
     if columns is not None:
@@ -253,8 +255,7 @@ def _find_layout(
     else:
         _refuse_unclear_columns(sample, rows, width)
         positions = [0, 1, 2]
-    header_line = int(sample.numbers[0]) if has_header else 0
-    return _RatingsLayout(separator, width, positions, header_line, as_text)
+    return _RatingsLayout(dialect, len(first), positions, has_header, as_text)
 
 
 def _position(sample: Lines, first: list[str], column: str | int) -> int:
@@ -293,7 +294,7 @@ def _position_of_role(sample: Lines, header: list[str], role: str) -> int:
     if len(found) != 1:
         shown = excerpt(", ".join(header))
         raise sample.error(
-            0, f"the header {shown} does not say which column is the {role}. {_CURE}"
+            0, f"the header {shown} does not say which column is the {role}. {_CURE} {TITLE_CURE}"
         )
     return found[0]
 

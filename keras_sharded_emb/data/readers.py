@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
 from typing_extensions import Unpack
 
 from keras_sharded_emb import keywords
-from keras_sharded_emb.data.columns import TypeName, choose_columns
+from keras_sharded_emb.data.columns import TypeName, by_name, choose_columns
 from keras_sharded_emb.data.criteo import criteo_blocks
-from keras_sharded_emb.data.csv_tables import csv_files
+from keras_sharded_emb.data.csv_tables import CsvOptions, CsvTable
 from keras_sharded_emb.data.files import Files, find_files
 from keras_sharded_emb.data.folders import find_table
+from keras_sharded_emb.data.json_lines import JsonTable
 from keras_sharded_emb.data.libsvm import libsvm_blocks
 from keras_sharded_emb.data.lines import MAX_LINE_LENGTH
 from keras_sharded_emb.data.parquet import ParquetFiles
 from keras_sharded_emb.data.ratings import PaddedIds, TextIds, ratings_blocks
-from keras_sharded_emb.data.records import CsvDialect
 from keras_sharded_emb.data.rows import RowOwners, Rows
 from keras_sharded_emb.data.selection import Selection, SelectionOptions
 from keras_sharded_emb.data.shares import FileSet, TextFiles
@@ -252,6 +253,7 @@ def read_csv(
     files: Files,
     batch_size: int,
     *,
+    names: Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
     types: Mapping[str, TypeName | type] | None = None,
     separators: Mapping[str, str] | None = None,
@@ -262,7 +264,7 @@ def read_csv(
     max_line_length: int = MAX_LINE_LENGTH,
     **selection: Unpack[SelectionOptions],
 ) -> tf.data.Dataset:
-    r"""Reads this rank's part of CSV or TSV files with a header. No other rank needs to call it.
+    r"""Reads this rank's part of CSV or TSV files. No other rank needs to call it.
 
     Quoted fields may hold delimiters and line breaks. The first 1,000 rows decide the type of a
     column that `types` does not name, and a later value that does not fit is an error:
@@ -281,6 +283,8 @@ def read_csv(
             sorted order, but a list keeps its own. Give every rank the same files. A folder such as
             `label=0` gives its rows a column.
         batch_size: The rows in each of this rank's batches. The last batch may have fewer.
+        names: For files without a header, a name for each field of a line. A field named `""` is
+            skipped. The default takes each file's first line for its header.
         columns: The columns to read. The default is all but an unnamed first column, such as pandas
             writes.
         types: By column, `"int64"`, `"float32"`, `"float64"`, `"bool"`, `"string"` or
@@ -291,8 +295,8 @@ def read_csv(
         defaults: By column, the value of an empty cell. Without one, an empty string is `""`, an
             empty list has no values, and any other empty cell is an error.
         missing: Words that stand for an empty cell in every column, such as `["NA", "NULL"]`.
-        delimiter: The character between fields. The default is a tab if the header has one, and
-            otherwise the header's commonest of comma, semicolon and `|`.
+        delimiter: The character between fields. The default is a tab if the first line has one,
+            and otherwise its commonest of comma, semicolon and `|`.
         quotes: `False` makes `"` a character like any other, as in many tab-separated files.
         max_line_length: A line with more characters is refused, before the rest of it is read.
         **selection: Which rows this rank gets, and in what order.
@@ -329,10 +333,85 @@ def read_csv(
     ```
     """
     choices = choose_columns(columns, types, defaults)
-    dialect = CsvDialect(delimiter, quotes, missing, max_line_length)
-    return _dataset(
-        csv_files(find_table(files), choices, separators, dialect), batch_size, selection
-    )
+    separators = by_name("separators", separators)
+    options = CsvOptions(names, separators, delimiter, quotes, missing, max_line_length)
+    listing = find_table(files)
+    table = CsvTable(listing, choices, options)
+    return _dataset(TextFiles(listing.paths, table.blocks), batch_size, selection)
+
+
+@keywords.with_options(SelectionOptions)
+def read_jsonl(
+    files: Files,
+    batch_size: int,
+    *,
+    columns: Sequence[str] | None = None,
+    types: Mapping[str, TypeName | type] | None = None,
+    defaults: Mapping[str, object] | None = None,
+    max_line_length: int = MAX_LINE_LENGTH,
+    **selection: Unpack[SelectionOptions],
+) -> tf.data.Dataset:
+    r"""Reads this rank's part of JSON Lines files. No other rank needs to call it.
+
+    Each line is one object. The first 1,000 rows decide the columns and their types, and a later
+    value that does not fit is an error:
+
+    - Numbers are int64 if none has a point or an exponent, and otherwise float64.
+    - `true` and `false` are bool, and strings are strings, dates included.
+    - An array of such values is a ragged column.
+    - An inner object's field is a column such as `"user.id"`.
+    - Arrays of arrays or of objects are an error. Leave them out with `columns`.
+
+    Args:
+        files: A file, a folder, a glob, an object store's URL, or a list of them. Files are read in
+            sorted order, but a list keeps its own. Give every rank the same files. A folder such as
+            `label=0` gives its rows a column.
+        batch_size: The rows in each of this rank's batches. The last batch may have fewer.
+        columns: The columns to read. An inner object's name stands for all its fields. The default
+            is all that the first rows have.
+        types: By column, `"int64"`, `"float32"`, `"float64"`, `"bool"`, `"string"` or
+            `"timestamp"`. The values are converted, so numbers in quotes can be read as numbers.
+            A column that is named here may be absent from the first rows.
+        defaults: By column, the value for a null, and for a row that lacks the field. Without one
+            these are errors, except that an array is then empty.
+        max_line_length: A line with more characters is refused, before the rest of it is read.
+        **selection: Which rows this rank gets, and in what order.
+
+            - `split`: `"all"` (the default), `"test"` for data rows 5, 10, 15 and so on, or
+              `"train"` for the others.
+            - `test_every`: The spacing of the test rows, 5 by default.
+            - `shuffle`: How many rows to hold in memory and shuffle at a time, differently in each
+              epoch. The default, 0, keeps the order.
+            - `seed`: Fixes the shuffling. The default is 0.
+            - `rank`, `size`: Which part to read, of how many. Give both, or neither for the job's.
+              `rank=0, size=1` reads every row.
+            - `shard_by`: `"rows"` (the default) deals the rows to the ranks in turn. `"files"`
+              gives each rank one stretch of the files.
+
+    Returns:
+        A batched dataset of dicts, by column. A column has the shape `(batch,)`, or is ragged
+            `(batch, None)` if it holds arrays.
+
+    Raises:
+        FileNotFoundError: If a path or a glob matches no file.
+        ValueError: If an argument is invalid, the files have no rows, a named column is absent, or
+            the first rows are malformed or mix types. A bad row further on raises
+            `tf.errors.InvalidArgumentError` when the dataset reaches it.
+
+    Example:
+
+    ```python
+    with open("reviews.jsonl", "w") as file:
+        file.write('{"user": {"id": "A1"}, "seen": [3, 17], "rating": 4.5}\n')
+
+    (batch,) = kse.data.read_jsonl("reviews.jsonl", 256, columns=["user.id", "seen"])
+    assert batch["user.id"][0] == "A1" and batch["seen"].to_list() == [[3, 17]]
+    ```
+    """
+    choices = choose_columns(columns, types, defaults)
+    listing = find_table(files)
+    table = JsonTable(listing, choices, max_line_length)
+    return _dataset(TextFiles(listing.paths, table.blocks), batch_size, selection)
 
 
 @keywords.with_options(SelectionOptions)
@@ -343,6 +422,7 @@ def read_parquet(
     columns: Sequence[str] | None = None,
     types: Mapping[str, TypeName | type] | None = None,
     defaults: Mapping[str, object] | None = None,
+    filter: pc.Expression | None = None,
     **selection: Unpack[SelectionOptions],
 ) -> tf.data.Dataset:
     """Reads this rank's part of Parquet files. No other rank needs to call it.
@@ -356,7 +436,8 @@ def read_parquet(
     - Timestamps and dates are int64 microseconds since 1970. Times of day and durations are
       microseconds too.
     - Decimals with a fraction are an error, unless `types` asks for a float or a string.
-    - Structs, maps and lists of lists are an error. Leave them out with `columns`.
+    - A struct's field is a column such as `"user.id"`.
+    - Maps, and lists of lists or of structs, are an error. Leave them out with `columns`.
 
     Parquet's own compression is read, but a file that was gzipped as a whole must be unpacked.
 
@@ -365,12 +446,16 @@ def read_parquet(
             sorted order, but a list keeps its own. Give every rank the same files. A folder such as
             `label=0` gives its rows a column.
         batch_size: The rows in each of this rank's batches. The last batch may have fewer.
-        columns: The columns to read. The default is all.
+        columns: The columns to read. A struct's name stands for all its fields. The default is all.
         types: By column, `"int64"`, `"float32"`, `"float64"`, `"bool"`, `"string"` or
             `"timestamp"`. A stored column is converted. A folder's column is by default int64 if
             all its values are plain integers, and else a string.
         defaults: By column, the value for a null, for a file that lacks the column, and for Hive's
             null folder. Without one these are errors, except that a null list is empty.
+        filter: A pyarrow expression, such as `pc.field("day") >= 3`, for the rows to read. It may
+            use any column, also a folder's, and sees the values as they are stored, before `types`
+            and `defaults`. Files and row groups that cannot match are skipped. `split` counts the
+            rows before the filter, so a test row is one under every filter.
         **selection: Which rows this rank gets, and in what order.
 
             - `split`: `"all"` (the default), `"test"` for data rows 5, 10, 15 and so on, or
@@ -407,7 +492,7 @@ def read_parquet(
     ```
     """
     choices = choose_columns(columns, types, defaults)
-    return _dataset(ParquetFiles(find_table(files), choices), batch_size, selection)
+    return _dataset(ParquetFiles(find_table(files), choices, filter), batch_size, selection)
 
 
 @keywords.with_options(SelectionOptions)

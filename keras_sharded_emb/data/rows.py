@@ -1,5 +1,6 @@
 """Deals the rows of some files to the ranks, and cuts one rank's share into batches."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -13,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from keras_sharded_emb import background
 from keras_sharded_emb.data.selection import Selection
 from keras_sharded_emb.data.shares import Block, FileSet, no_rows
 from keras_sharded_emb.format.locations import Location
@@ -24,6 +26,11 @@ SAMPLED_BYTES = 1 << 23
 SAMPLED_FILES = 32
 # When ranks share what is left of an earlier rank's rows, each takes runs of so many.
 RUN_LENGTH = 64
+# So many rows are parsed when a reader is made, to report a wrong file before any training.
+FIRST_ROWS = 1000
+# A shuffled window is handed on in pieces of so many rows, so that it is not held twice.
+SHUFFLED_ROWS = 1 << 14
+MOST_PARSING_THREADS = 4
 # The `Rows.position` of each rank, when a job ended in the middle of a pass.
 Positions = list[dict[str, Any]]
 # Takes parsed rows, and returns the rank that gets each.
@@ -41,12 +48,15 @@ class _PendingSeek(NamedTuple):
 class Rows:
     """One rank's batches, as Arrow data. Each iteration, or pass, reads the files once.
 
+    It yields blocks of whole batches, and then any smaller last batch by itself.
+
     Rows go to the ranks round-robin, unless each rank has its share of the files, or `owners`
     gives the rank of each parsed row.
 
     Attributes:
         passes: The iterations so far. Each is shuffled in its own way.
         schema: The columns of every batch.
+        threads: How many blocks are parsed at once.
     """
 
     def __init__(
@@ -72,6 +82,7 @@ class Rows:
         self._owners = owners
         # How many passes over the files have begun.
         self.passes = 0
+        self.threads = min(pa.cpu_count(), MOST_PARSING_THREADS)
         # What the next iteration is to skip, when a job resumes.
         self._seek = _PendingSeek()
         # The number of batches in each pass that has ended since the last `seek`.
@@ -90,14 +101,14 @@ class Rows:
 
     @functools.cached_property
     def contents(self) -> int:
-        """A 64-bit hash that identifies the data: the split, the files' sizes and sampled bytes."""
+        """A 64-bit hash that identifies the data: split, filter, file sizes and sampled bytes."""
         paths = self._files.paths
         sizes = [path.stat().st_size for path in paths]
         split = self._selection.split, int(self._selection.test_every)
         sampled = np.linspace(0, len(paths) - 1, min(len(paths), SAMPLED_FILES)).round().astype(int)
         bytes_per_file = SAMPLED_BYTES // len(sampled)
         digests = [_digest_of_ends(paths[index], sizes[index], bytes_per_file) for index in sampled]
-        description = repr((sizes, split, digests))
+        description = repr((sizes, split, digests)) + self._files.filter_digest
         return int.from_bytes(hashlib.sha256(description.encode()).digest()[:8], "little")
 
     def describe_files(self) -> tuple[list[str], str]:
@@ -170,7 +181,7 @@ class Rows:
             nonlocal total
             total = yield from self.rows_of_pass(pass_number, skip * size, earlier)
 
-        yield from _regroup(rows(), size)
+        yield from _whole_groups(rows(), size)
         return -(-total // size)
 
     def rows_of_pass(
@@ -209,7 +220,9 @@ class Rows:
                 for _ in range(skipped_windows):
                     random.permutation(window_size)
                 start = skipped_in_window
-            yield window.take(random.permutation(len(window))[start:])
+            order = random.permutation(len(window))
+            for first in range(start, len(order), SHUFFLED_ROWS):
+                yield window.take(order[first : first + SHUFFLED_ROWS])
         return total
 
     def _remainder(
@@ -248,6 +261,8 @@ class Rows:
         position = positions[rank]
         old = copy.copy(self)
         old.select(position["layout"])
+        # The rows of many old ranks may be read side by side, each with its own blocks in memory.
+        old.threads = 0
         yield from old.rows_of_pass(position["pass"], position["done"], before)
         if position["is_repeated"]:
             # Ranks with more rows had fallen behind the others.
@@ -256,32 +271,35 @@ class Rows:
 
     def _first_schema(self) -> tuple[Location, pa.Schema]:
         """Returns the first file that has rows, and their schema. Raises if no file has any."""
-        # Parsing the first block now reports a wrong file before any training starts.
         with contextlib.closing(self._files.share(0, 1)) as portions:
             for path, block, _, indices in portions:
-                if block.num_rows:
-                    return path, block.parse(indices).schema
-        raise no_rows(self._files.paths)
+                if len(indices):
+                    return path, block.parse(indices[:FIRST_ROWS]).schema
+        raise no_rows(self._files.paths, is_filtered=bool(self._files.filter_digest))
 
     def _own_rows(self, skip: int) -> Generator[pa.RecordBatch, None, int]:
         """Yields this rank's rows in file order, after the first `skip`.
 
         Returns how many rows it has in all, the skipped ones too.
         """
-        total = 0
-        for path, block, indices in self._dealt():
-            # Where the count is known without parsing, skipped rows are not parsed.
-            if self._owners is None and not block.cuts_rows:
-                unparsed = min(max(skip - total, 0), len(indices))
-                indices = indices[unparsed:]
-                total += unparsed
-            if len(indices):
-                rows = block.parse(indices)
-                self._check_schema(path, rows.schema)
-                rows = self._owned(rows)
-                yield rows[max(skip - total, 0) :]
-                total += len(rows)
-        return total
+        unparsed = 0
+
+        def parsers() -> Iterator[Callable[[], pa.RecordBatch]]:
+            nonlocal unparsed
+            for path, block, indices in self._dealt():
+                # Where the count is known without parsing, skipped rows are not parsed.
+                if self._owners is None and not block.cuts_rows:
+                    count = min(skip - unparsed, len(indices))
+                    indices = indices[count:]
+                    unparsed += count
+                if len(indices):
+                    yield functools.partial(self._parse, path, block, indices)
+
+        parsed = 0
+        for rows in map(self._owned, _results_in_order(parsers(), self.threads)):
+            yield rows[max(skip - unparsed - parsed, 0) :]
+            parsed += len(rows)
+        return unparsed + parsed
 
     def _dealt(self) -> Iterator[tuple[Location, Block, npt.NDArray[np.int64]]]:
         """Yields each block that this rank reads: its file, itself, and the rows to parse."""
@@ -313,13 +331,33 @@ class Rows:
             raise ValueError(f"owner_of must give one rank from 0 to {size - 1} for each id.")
         return rows.filter(owners == self._selection.rank)
 
-    def _check_schema(self, path: Location, schema: pa.Schema) -> None:
-        """Raises ValueError unless the file `path` has the same columns as the first file."""
-        if schema != self.schema:
+    def _parse(
+        self, path: Location, block: Block, indices: npt.NDArray[np.int64]
+    ) -> pa.RecordBatch:
+        """Parses rows of the file `path`. Raises unless they have the first file's columns."""
+        rows = block.parse(indices)
+        if rows.schema != self.schema:
             raise ValueError(
-                f"{path} has the columns {_describe_columns(schema)}, but {self._first_path} has "
-                f"{_describe_columns(self.schema)}. Read them separately."
+                f"{path} has the columns {_describe_columns(rows.schema)}, but {self._first_path} "
+                f"has {_describe_columns(self.schema)}. Read them separately."
             )
+        return rows
+
+
+def _results_in_order(
+    parsers: Iterable[Callable[[], pa.RecordBatch]], threads: int
+) -> Iterator[pa.RecordBatch]:
+    """Calls the parsers on other threads, a few ahead. With 0 `threads`, calls each in its turn."""
+    if not threads:
+        yield from (parse() for parse in parsers)
+        return
+    with background.Pool(threads, "parser") as pool:
+        pending: collections.deque[background.Task[pa.RecordBatch]] = collections.deque()
+        for parse in parsers:
+            pending.append(pool.submit(parse))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        yield from (task.result() for task in pending)
 
 
 def _digest_of_beginning(path: Location) -> str:
@@ -362,17 +400,22 @@ def _describe_columns(schema: pa.Schema) -> str:
 
 def _regroup(parts: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
     """Yields the same rows in groups of `size`. The last group may be smaller."""
+    for groups in _whole_groups(parts, size):
+        for start in range(0, len(groups), size):
+            yield groups.slice(start, size)
+
+
+def _whole_groups(parts: Iterable[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+    """Yields the same rows in multiples of `size`, and then any rest of fewer rows."""
     pending = []
     count = 0
     for part in parts:
         pending.append(part)
         count += len(part)
         if count >= size:
-            joined = pa.concat_batches(pending)
-            whole = count - count % size
-            for start in range(0, whole, size):
-                yield joined.slice(start, size)
-            pending = [joined.slice(whole)]
-            count = count - whole
+            joined = pa.concat_batches(pending) if pending[1:] else part
+            count %= size
+            yield joined[: len(joined) - count]
+            pending = [joined[-count:]] if count else []
     if count:
         yield pa.concat_batches(pending)

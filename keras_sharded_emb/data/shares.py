@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -12,10 +12,14 @@ import pyarrow as pa
 from keras_sharded_emb.data.lines import Lines
 from keras_sharded_emb.format.locations import Location
 
+# So many rows tell the types of a text file's columns.
+SAMPLE_ROWS = 1000
 # A cut moves by this part of a share to fall between two files, which saves a rank one scan.
 _SLACK = 0.05
 # Multiples of 2**32 over the golden ratio fill any part of the 32-bit range evenly.
 _GOLDEN_STEP = 2654435769
+
+_Layout = TypeVar("_Layout")
 
 
 class Block(NamedTuple):
@@ -44,7 +48,7 @@ class Portion(NamedTuple):
 
     Attributes:
         rows_before: How many rows the files have before the block.
-        indices: Which of the block's rows are in the share.
+        indices: Which of the block's rows are in the share, and pass any filter.
     """
 
     path: Location
@@ -54,9 +58,14 @@ class Portion(NamedTuple):
 
 
 class FileSet(Protocol):
-    """A reader's files, which can be divided among ranks."""
+    """A reader's files, which can be divided among ranks.
+
+    Attributes:
+        filter_digest: Identifies the filter that chooses among the rows, or is "" for none.
+    """
 
     paths: list[Location]
+    filter_digest: str
 
     def share(self, rank: int, size: int, numbered: bool = True) -> Generator[Portion, None, None]:
         """Yields share `rank` of `size` shares, which together hold each row once.
@@ -66,10 +75,33 @@ class FileSet(Protocol):
         """
 
 
-def no_rows(paths: Sequence[Location]) -> ValueError:
-    """Returns the error for files of which none has a data row."""
+def no_rows(paths: Sequence[Location], is_filtered: bool = False) -> ValueError:
+    """Returns the error for files of which none has a data row, or one that passes a filter."""
+    which = " that pass the filter" if is_filtered else ""
     others = f", nor have the {len(paths) - 1} other files" if paths[1:] else ""
-    return ValueError(f"{paths[0]} has no data rows{others}.")
+    return ValueError(f"{paths[0]} has no data rows{which}{others}.")
+
+
+def first_rows(
+    paths: Sequence[Location],
+    read_file: Callable[[Location], Generator[tuple[_Layout, Lines], None, None]],
+) -> list[tuple[_Layout, Lines]]:
+    """Returns the files' first `SAMPLE_ROWS` rows in blocks, each with its file's layout.
+
+    Raises ValueError if there are none.
+    """
+    sample = []
+    rows_needed = SAMPLE_ROWS
+    for path in paths:
+        with contextlib.closing(read_file(path)) as blocks:
+            for layout, lines in blocks:
+                sample.append((layout, lines[:rows_needed]))
+                rows_needed -= len(lines)
+                if rows_needed <= 0:
+                    return sample
+    if not sample:
+        raise no_rows(paths)
+    return sample
 
 
 class TextFiles:
@@ -81,6 +113,7 @@ class TextFiles:
     def __init__(self, paths: list[Location], read_file: FileReader) -> None:
         """Notes the files' sizes. `read_file(path)` yields a file's rows in unparsed blocks."""
         self.paths = paths
+        self.filter_digest = ""
         self._read_file = read_file
         # Where each file starts if all are laid end to end, and then their total of bytes.
         self._edges = [0, *itertools.accumulate(max(path.stat().st_size, 1) for path in paths)]

@@ -296,12 +296,8 @@ def _write_header(file: BinaryIO, dtype: str, shape: tuple[int, ...]) -> None:
 
 
 def _pyarrow() -> ModuleType:
-    """Imports and returns pyarrow, or raises ValueError that says how to install it."""
-    try:
-        import pyarrow.dataset
-        import pyarrow.parquet
-    except ImportError:
-        raise ValueError(
-            'Parquet needs pyarrow. Install it with: pip install "keras_sharded_emb[data]"'
-        ) from None
+    """Imports and returns pyarrow, which the other formats need not wait for."""
+    import pyarrow.dataset
+    import pyarrow.parquet
+
     return pyarrow

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.paths import REAL_DATA
 
 from keras_sharded_emb import data
-from keras_sharded_emb.data import csv_tables, lines, readers
+from keras_sharded_emb.data import lines, readers, shares
 from keras_sharded_emb.data.rows import Rows
 from keras_sharded_emb.data.selection import Selection
 
@@ -84,7 +84,7 @@ def test_any_text_that_python_writes_comes_back(tmp_path_factory, cells, delimit
     rows = [{"text": cell, "n": number} for number, cell in enumerate(cells)]
     path.write_bytes(written([rows[0], *map(dict.values, rows)], delimiter=delimiter).encode())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "BLOCK_LENGTH", block_length)
+        patch.setattr(lines, "BLOCK_BYTES", block_length)
         assert examples_in(path, types={"text": "string"}) == rows
 
 
@@ -144,18 +144,18 @@ def test_quotes_may_be_plain_text(read):
         ("1,2\n3,4\n", 1, "looks like data"),
         ("a,a\n1,2\n", 1, "'a' more than once"),
         ("a,b\n1,2\na,b\n", 3, "the header comes again"),
-        ("a,b\n1,2\n\n3\n", 4, "has 1 field(s), but the header has 2"),
+        ("a,b\n1,2\n\n3\n", 4, "has 1 field(s), but 2 are expected"),
         ('a,b\n"x\ny",2\nz,3,4\n', 4, "has 3 field(s)"),
         ('a,b\n"x,2\ny,3\n', 2, "none closes it"),
-        ('a,b\n"x"y,2\n', 2, "text follows its closing quote"),
+        ('a,b\n"x"y,2\n', 2, "a quoted field is malformed"),
         ("a,b\n1,2\n,3\n", 3, "defaults={'a': ...}"),
         ("a,b\n1,2\nNULL,3\n", 3, "list it in missing="),
-        ("Clicks, March\nAll shops\na\tb\tc\n1\t2\t3\n", 1, "delete what is above line 3"),
+        ("Clicks, March\nAll shops\na\tb\tc\n1\t2\t3\n", 2, "starts with a title"),
         ("Clicks\na;b\n1;2\n3;4\nSource: logs\n", 1, "delete what is above line 2"),
         ("```csv\na,b\n1,2\n```\n", 1, "delete what is above line 2"),
-        ("a;b\nNA;2\n3,5;2\n", 3, "column 'a' is '3,5', not a plain number"),
+        ("a;b\nNA;2\n3,5;2\n", 2, "column 'a' is 'NA', among numbers"),
         ("a,b\n$3,2\n$4,2\nTotal,4\n", 4, "column 'a' is 'Total', among numbers"),
-        ("tags\na;b\nc;d\n", 1, "If it is the header, put quotes around"),
+        ("tags\na;b\nc;d\n", 1, "If it is the header, name it in columns="),
         ("a,b\n0.5,2\n1.5,2\n#DIV/0!,3\n", 4, "column 'a' is '#DIV/0!', among numbers"),
         ("a,b\n1,2\n#DIV/0!,3\n#REF!,3\n", 3, "column 'a' is '#DIV/0!', among numbers"),
         ("a,b\n1,2\ninf,3\n", 3, "column 'a' is 'inf', among numbers"),
@@ -212,7 +212,7 @@ def test_numbers_after_a_thousand_gaps_never_become_strings(read, gap):
 
 @pytest.mark.parametrize("late", ["007", "3.5", "A1", "10000169349117863715"])
 def test_a_late_value_never_changes_a_columns_type(read, monkeypatch, late):
-    monkeypatch.setattr(csv_tables, "SAMPLE_ROWS", 2)
+    monkeypatch.setattr(shares, "SAMPLE_ROWS", 2)
     text = f"key\n1\n2\n{late}\n"
     with pytest.raises(ValueError, match=r"line 4: column 'key' .*types=\{'key': 'string'"):
         read(text)

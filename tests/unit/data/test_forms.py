@@ -109,7 +109,7 @@ WRAPPINGS = {
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 @pytest.mark.parametrize("kind", CLEAN)
 def test_wrappings_change_nothing(read, monkeypatch, kind, wrapping, block_length):
-    monkeypatch.setattr(lines, "BLOCK_LENGTH", block_length)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", block_length)
     read_file, text, expected = CLEAN[kind]
     assert read(read_file, WRAPPINGS[wrapping](text)) == expected
 
@@ -221,16 +221,16 @@ def test_missing_integers_take_the_chosen_value(read, form):
 @pytest.mark.parametrize(
     ("column", "value", "cause"),
     [
-        (0, "2", "the label is '2', not 0 or 1"),
-        (0, "", "the label is empty"),
+        (0, "2", "label is '2', not 0 or 1"),
+        (0, "", "label is empty"),
         (3, "n/a", "I3 is 'n/a', not a number"),
         (12, "3.157", "I12 is '3.157', not a whole number"),
         (13, "NaN", "I13 is 'NaN', not a finite"),
         (1, "1e39", "I1 is '1e39', not a finite"),
         (14, "abcdefgh", "C1 is 'abcdefgh', not 8 hexadecimal digits"),
         (39, "abc", "C26 is 'abc', not 8 hexadecimal digits"),
-        (39, "0000000a\t7", "has 41 fields, but 40 are expected"),
-        (20, '"0000000a', "quoted field is malformed"),
+        (39, "0000000a\t7", "has 41 field(s), but 40 are expected"),
+        (20, '"0000000a', "none closes it"),
     ],
 )
 def test_a_bad_criteo_field_is_named(read, column, value, cause):
@@ -241,8 +241,8 @@ def test_a_bad_criteo_field_is_named(read, column, value, cause):
 
 
 def test_line_numbers_go_on_across_blocks(read, monkeypatch):
-    monkeypatch.setattr(lines, "BLOCK_LENGTH", 1000)
-    with refused(38, "the label is 'label'"):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 1000)
+    with refused(38, "label is 'label'"):
         read(criteo_blocks, table([HEADER, *CLICKS * 3, HEADER]).replace("\n", "\r\n"))
 
 
@@ -343,7 +343,7 @@ def test_one_id_may_be_text(read):
     [
         ("sep=,\n", "'sep=,' is a sep= line"),
         ("Clicks of day 3\n\n", "'Clicks of day 3' looks like a title"),
-        ("Report,,,\nExported,2024-03-31,,\n", "Delete what is above line 3"),
+        ("Report,,,\nExported,2024-03-31,,\n", "a title"),
     ],
 )
 @pytest.mark.parametrize(
@@ -384,7 +384,7 @@ def test_ratings_columns_can_be_named(read, columns):
     ("text", "line", "cause"),
     [
         ("1,2,3\n1,2\n", 2, "has 2 field(s), but 3"),
-        ("1,2,3\n1,2,3,5\n", 2, "has 4 fields, but 3"),
+        ("1,2,3\n1,2,3,5\n", 2, "has 4 field(s), but 3"),
         ("1,2,3\n\nA7,2,3\n", 3, "the user is 'A7', not a whole number"),
         ("1,2.5,3\n", 1, "the item is '2.5'"),
         ("1,0x10,3\n", 1, "the item is '0x10'"),
@@ -396,7 +396,7 @@ def test_ratings_columns_can_be_named(read, columns):
         ("1,2,1260759144,4000\n", 1, "looks like a timestamp"),
         ("0,1,2,3.5\n1,1,3,4\n", 1, "do not look like user, item, rating"),
         ("who,what,mark\n1,2,3\n", 1, "does not say which column is the user"),
-        ("Ratings\n1,2,3\n", 1, "'Ratings' looks like a title"),
+        ("Ratings\n1,2,3\n", 1, "starts with a title"),
         ("1,2\n1,2\n", 1, "'1,2' is neither a header nor"),
     ],
 )
@@ -437,7 +437,7 @@ def test_libsvm_labels_as_written(read):
     ("line", "cause"),
     [
         ("2 1:1", "the label is '2', not 1, 0 or -1"),
-        ("-1 1:1", "earlier lines use 0 for no"),
+        ("-1 1:1", "other lines use 0 for no"),
         ("1:1 2:1", "the label is '1:1'"),
         ("1 1:1 7", "a feature is '7', not id:value"),
         ("1 1:2:3", "a feature is '1:2:3'"),

@@ -181,16 +181,20 @@ def test_sparks_old_timestamps_do_not_wrap_around(tmp_path):
         (["1", "A"], {"types": {"x": "int64"}}, "row 2: column 'x' is 'A'"),
         ([decimal.Decimal("1.5")], {}, "no tensor holds exactly"),
         ([[[1]]], {}, "column 'x' has the type list"),
-        ([{"a": 1}], {}, "column 'x' has the type struct"),
+        ([[{"a": 1}]], {}, "column 'x' has the type list<.*struct"),
         ([1], {"columns": ["y"]}, "no single column 'y'"),
         ([1], {"defaults": {"y": 0}}, "no single column 'y'"),
-        ([1, None], {"defaults": {"x": 0.5}}, "row 2: column 'x' .* 0.5"),
     ],
 )
 def test_bad_columns_are_named(tmp_path, monkeypatch, column, arguments, message):
-    monkeypatch.setattr(parquet, "BLOCK_ROWS", 4)
+    monkeypatch.setattr(parquet, "BLOCK_BYTES", 64)
     with pytest.raises(ValueError, match=f"table.*{message}"):
         examples_in(write(tmp_path / "table", x=column), **arguments)
+
+
+def test_a_default_must_fit_its_column(tmp_path):
+    with pytest.raises(ValueError, match="is 0.5, but the column is int64"):
+        examples_in(write(tmp_path / "table", x=[1, None]), defaults={"x": 0.5})
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,11 @@ from keras_sharded_emb import data
 from keras_sharded_emb.data import lines, parquet
 from keras_sharded_emb.data.columns import choose_columns
 from keras_sharded_emb.data.criteo import criteo_blocks
-from keras_sharded_emb.data.csv_tables import csv_files
+from keras_sharded_emb.data.csv_tables import CsvOptions, CsvTable
 from keras_sharded_emb.data.files import find_files
 from keras_sharded_emb.data.folders import find_table
 from keras_sharded_emb.data.parquet import ParquetFiles
 from keras_sharded_emb.data.ratings import ratings_blocks
-from keras_sharded_emb.data.records import CsvDialect
 from keras_sharded_emb.data.rows import Rows
 from keras_sharded_emb.data.selection import Selection
 from keras_sharded_emb.data.shares import TextFiles
@@ -61,7 +60,8 @@ def write_parts(folder, kind, counts):
         else:
             write_ratings(folder / f"part-{index}", users)
     if kind == "csv":
-        return csv_files(find_table(folder), choose_columns(None, None, None), None, CsvDialect())
+        table = CsvTable(find_table(folder), choose_columns(None, None, None), CsvOptions())
+        return text_files(folder, table.blocks)
     return parquet_files(folder) if kind == "parquet" else text_files(folder / "part-*")
 
 
@@ -82,15 +82,16 @@ def test_each_row_goes_to_one_rank(
     wanted = [n for n in numbers if split == "all" or (n % 5 == 0) == (split == "test")]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "BLOCK_LENGTH", 50)
-        patch.setattr(parquet, "BLOCK_ROWS", 6)
+        patch.setattr(lines, "BLOCK_BYTES", 50)
+        patch.setattr(parquet, "BLOCK_BYTES", 64)
         for rank in range(size):
             selection = Selection(batch_size, split, shuffle=shuffle, rank=rank, size=size)
             batches = list(Rows(files, selection))
             users = users_in(batches)
             assert (sorted(users) if shuffle else users) == wanted[rank::size]
-            assert all(len(batch) == batch_size for batch in batches[:-1])
-            assert all(0 < len(batch) <= batch_size for batch in batches[-1:])
+            assert all(len(block) % batch_size == 0 for block in batches[:-1])
+            assert all(len(x) < batch_size or len(x) % batch_size == 0 for x in batches[-1:])
+            assert all(map(len, batches))
 
 
 @settings(max_examples=50, deadline=None, derandomize=True, database=None)
@@ -108,8 +109,8 @@ def test_ranks_with_their_own_files_read_each_row_once_and_resume(
     files = write_parts(tmp_path_factory.mktemp("parts"), kind, counts)
     found = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "BLOCK_LENGTH", 700 if kind == "csv" else 100)
-        patch.setattr(parquet, "BLOCK_ROWS", 6)
+        patch.setattr(lines, "BLOCK_BYTES", 700 if kind == "csv" else 100)
+        patch.setattr(parquet, "BLOCK_BYTES", 64)
         for rank in range(size):
             selection = Selection(3, split, shuffle=shuffle, rank=rank, size=size, shard_by="files")
             rows = Rows(files, selection)
@@ -155,7 +156,7 @@ def test_resuming_counts_the_pieces_of_cut_lines(tmp_path):
     files = text_files(tmp_path / "text", functools.partial(text_blocks, max_words=1))
     rows = Rows(files, Selection(2))
     rows.seek(1, is_repeated=False)
-    assert [batch["words"].to_pylist() for batch in rows] == [[["c"], ["d"]], [["e"], ["f"]]]
+    assert [block["words"].to_pylist() for block in rows] == [[["c"], ["d"], ["e"], ["f"]]]
 
 
 def test_shuffling_is_seeded_and_new_in_each_epoch(tmp_path):
@@ -171,12 +172,13 @@ def test_shuffling_is_seeded_and_new_in_each_epoch(tmp_path):
     assert two_epochs(0) == (first, second) != two_epochs(1)
 
 
-def test_reading_is_lazy(tmp_path):
+def test_reading_is_lazy(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 6000)
     path = tmp_path / "ratings"
-    path.write_text("1,2,3\n" * 400_000 + "broken\n")
+    path.write_text("1,2,3\n" * 40_000 + "broken\n")
     batches = iter(Rows(text_files(path), Selection(1000)))
     assert len(next(batches)) == 1000
-    with pytest.raises(ValueError, match="line 400001"):
+    with pytest.raises(ValueError, match="line 40001"):
         list(batches)
 
 
@@ -237,11 +239,6 @@ def test_the_parsers_load_without_tensorflow():
     assert result.stdout == "False\n"
 
 
-def test_missing_pyarrow_is_explained():
-    result = run_python("import sys; sys.modules['pyarrow'] = None; import keras_sharded_emb.data")
-    assert 'pip install "keras_sharded_emb[data]"' in result.stderr
-
-
 def batches_of(dataset):
     def plain(tensor):
         return tensor.to_list() if hasattr(tensor, "to_list") else tensor.numpy().tolist()
@@ -263,7 +260,9 @@ def test_criteo_dataset(tmp_path):
     ]
 
 
-def test_a_pass_ends_when_its_iterator_is_dropped(tmp_path):
+def test_a_pass_ends_when_its_iterator_is_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 100)
+
     def reading_threads():
         return {thread for thread in threading.enumerate() if "data reader" in thread.name}
 
