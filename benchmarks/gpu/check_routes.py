@@ -157,7 +157,7 @@ def _expected(feature: Feature, struct: interface.Feature) -> Expected:
     firsts, request_of_id = rows if by_rows else parts
     if by_rows:
         sent = firsts
-        lengths = np.ones(len(firsts))
+        lengths = np.ones_like(firsts)
         weights = np.ones(len(firsts))
         pooling = {"ids": request_of_id, "splits": feature.splits, "weights": feature.weights}
     else:
@@ -195,5 +195,5 @@ def _requests(labels: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.nd
 
 def _words(values: np.ndarray, dtype: type, counts: np.ndarray) -> list[np.ndarray]:
     """Returns each rank's `counts` of the values, in `dtype`, as int32 words."""
-    pieces = np.split(values.astype(dtype), np.cumsum(counts)[:-1])
+    pieces: list[np.ndarray] = np.split(values.astype(dtype), np.cumsum(counts)[:-1])
     return [piece.view(np.int32) for piece in pieces]

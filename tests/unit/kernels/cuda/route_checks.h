@@ -20,6 +20,8 @@ struct RoutedSample {
     const bool is_hashed = partition.kind == kse::Partition::kHash;
     if (is_hashed) partition.rows = 0;
     for (int64_t& id : bags.ids) id = is_hashed ? kse::Mix(id) : id;
+    // An id out of range is routed like any other, and refused once the messages have arrived.
+    if (bags.ids.size() && !Below(5)) bags.ids[0] = OneOf<int64_t>({-1, rows, INT64_MIN});
     spec = {Below(4) != 0, !is_hashed && rows <= INT32_MAX, !bags.splits.empty(),
             !bags.weights.empty()};
   }
