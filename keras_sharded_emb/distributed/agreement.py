@@ -123,6 +123,13 @@ class Agreement(JobMember):
             self.sync_bytes += gathered.sent_bytes
         return _checked_values(gathered), gathered.messages
 
+    def send_to_each(
+        self, purpose: str, value: JsonValue, messages: list[memoryview]
+    ) -> tuple[list[JsonValue], list[memoryview]]:
+        """Does what `all_gather_and_send` does with its work's result, but counts as no step's."""
+        gathered = self._exchange(purpose, value, None, messages)
+        return _checked_values(gathered), gathered.messages
+
     @contextlib.contextmanager
     def fail_on_all_ranks(self, purpose: str) -> Iterator[None]:
         """Raises on every rank if the block, which has no collectives, fails on any.

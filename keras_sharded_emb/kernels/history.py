@@ -1,7 +1,8 @@
 """What an optimizer keeps of its past steps, so that its tables' rows can catch up."""
 
+import contextlib
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -44,7 +45,11 @@ class StepHistory:
         self._groups = [0] * members
         # The copies that `array` has made and that are still in use, by their newest row.
         self._copies: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
-        self._lay_out([np.zeros((1, self._width))] * members)
+        # Within `deferring_layout`, the loaded entries that the variables still lack, by member.
+        self._loaded: dict[int, np.ndarray] = {}
+        self._is_deferring = False
+        self._at_step_0 = np.zeros((1, self._width))
+        self._lay_out([self._at_step_0] * members)
 
     # In a step.
 
@@ -111,6 +116,8 @@ class StepHistory:
     @eagerly()
     def current(self, member: int) -> Timeline:
         """Returns a member's history, for NumPy's arithmetic. It is good until the next step."""
+        if member in self._loaded:
+            return Timeline.of(self._loaded[member])
         cursors = self.cursors.numpy()
         lanes = int(cursors[0])
         newest = int(cursors[1 + member])
@@ -125,6 +132,8 @@ class StepHistory:
     @eagerly()
     def array(self, member: int) -> np.ndarray:
         """Returns a copy of a member's entries, from step 0 on. One lane's members share it."""
+        if member in self._loaded:
+            return self._loaded[member]
         newest = int(self.cursors.numpy()[1 + member])
         copy = self._copies.get(newest)
         if copy is None:
@@ -136,9 +145,20 @@ class StepHistory:
         """Replaces a member's entries by a result of `array`, or with None starts it at step 0."""
         if history is None and not self.current(member).clock:
             return
-        histories = self._arrays()
-        histories[member] = np.zeros((1, self._width)) if history is None else history
-        self._lay_out(histories)
+        self._loaded[member] = self._at_step_0 if history is None else history
+        if not self._is_deferring:
+            self._lay_out(self._arrays())
+
+    @contextlib.contextmanager
+    def deferring_layout(self) -> Iterator[None]:
+        """Sets the variables once for all the block's calls of `load`. No trace may run in it."""
+        self._is_deferring = True
+        try:
+            yield
+        finally:
+            self._is_deferring = False
+            if self._loaded:
+                self._lay_out(self._arrays())
 
     def make_room(self) -> None:
         """Lengthens the lanes, but not beyond the most steps that a history can have."""
@@ -179,6 +199,16 @@ class StepHistory:
         self.entries.assign(entries.reshape(-1, self._width))
         self.cursors.assign([len(lanes), *newest])
         self._copies.clear()
+        self._loaded.clear()
+
+
+@contextlib.contextmanager
+def loading_together(histories: Iterable[StepHistory]) -> Iterator[None]:
+    """Lays out each of some histories once, after the block has loaded any number of members."""
+    with contextlib.ExitStack() as stack:
+        for history in histories:
+            stack.enter_context(history.deferring_layout())
+        yield
 
 
 def _rows_of(members: Collection[int]) -> list[int]:

@@ -1,12 +1,10 @@
 """Rewrites tables in one pass: other shards, another dtype, another format, no increments."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
-
-import numpy as np
 
 from keras_sharded_emb.format.conversion import hps, sok, vectors
 from keras_sharded_emb.format.conversion.foreign import Chunks
@@ -16,6 +14,7 @@ from keras_sharded_emb.format.conversion.sources import (
     TableFolder,
     open_source,
 )
+from keras_sharded_emb.format.dump.arrays import indices_by_value
 from keras_sharded_emb.format.dump.encoding import Encoder, combined_error
 from keras_sharded_emb.format.dump.files import allow_open_files
 from keras_sharded_emb.format.dump.manifest import ROWS, Manifest, StoredColumn, StoredTable, new_id
@@ -335,7 +334,7 @@ def _write_table(
     streams: dict[int, PieceStream] = {}
     for ids, stored in chunks:
         values = encoder(stored)
-        for shard, rows in _rows_by_shard(partition.owner(ids)):
+        for shard, rows in indices_by_value(partition.owner(ids)):
             if shard not in streams:
                 shard_ids = None if table.has_keys else partition.shard_ids(shard)
                 streams[shard] = PieceStream(writer, encoder.columns, shard_ids)
@@ -361,11 +360,3 @@ def _new_partition(table: StoredTable, options: Options) -> Partition:
     has_consecutive_ids = len(table.pieces) > 1 and table.pieces[0].step == 1
     kind = options.partition or ("div" if has_consecutive_ids else "mod")
     return Partition(kind, table.input_dim, shards, shards)
-
-
-def _rows_by_shard(shards: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Yields each shard that occurs in `shards`, with the ascending indices at which it does."""
-    order = np.argsort(shards, kind="stable")
-    for rows in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
-        if len(rows):
-            yield int(shards[rows[0]]), rows

@@ -1,6 +1,7 @@
 """Reads arrays that lie in files, a window at a time or through one lasting memory map."""
 
 import abc
+import itertools
 import math
 import mmap
 import os
@@ -40,6 +41,22 @@ def as_records(rows: np.ndarray) -> np.ndarray:
     return rows.view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
 
 
+def indices_by_value(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each number in `values`, ascending, with the ascending indices at which it occurs.
+
+    The numbers must not be negative.
+    """
+    if not len(values):
+        return
+    # NumPy sorts integers of up to 16 bits in linear time.
+    narrow = values.astype(np.min_scalar_type(values.max()))
+    order = np.argsort(narrow, kind="stable")
+    ascending = narrow[order]
+    starts = np.flatnonzero(ascending[1:] != ascending[:-1]) + 1
+    for start, stop in itertools.pairwise([0, *starts.tolist(), len(values)]):
+        yield int(ascending[start]), order[start:stop]
+
+
 class WindowedArray(abc.ABC):
     """An array that may be larger than memory."""
 
@@ -67,10 +84,15 @@ class WindowedArray(abc.ABC):
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         """Returns the rows at `positions`, which it reads in order, `WINDOW_BYTES` at a time."""
+        rows_per_window = max(1, WINDOW_BYTES // self.row_bytes)
+        if len(positions):
+            first = int(positions.min())
+            last = int(positions.max())
+            if last - first < rows_per_window:
+                return self.window(first, last + 1).take(positions - first, axis=0)
         result = np.empty((len(positions), *self.shape[1:]), self.dtype)
         order = np.argsort(positions, kind="stable")
         ascending = positions[order]
-        rows_per_window = max(1, WINDOW_BYTES // self.row_bytes)
         done = 0
         while done < len(ascending):
             start = int(ascending[done])

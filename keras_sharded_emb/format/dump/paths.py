@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, ClassVar
 
 from keras_sharded_emb.format.dump.arrays import MappedArray, WindowedArray
 from keras_sharded_emb.format.dump.errors import DumpError
@@ -17,7 +17,13 @@ CURE = "Copy it again, or use an earlier save."
 
 
 class SavePath(abc.ABC):
-    """A folder or a file of one save. `Storage.open_dump` gives the folder with the manifest."""
+    """A folder or a file of one save. `Storage.open_dump` gives the folder with the manifest.
+
+    Attributes:
+        is_mapped: Whether its arrays are mapped, so that reading some rows of a file is cheap.
+    """
+
+    is_mapped: ClassVar[bool]
 
     @abc.abstractmethod
     def __truediv__(self, name: str) -> "SavePath":
@@ -38,6 +44,10 @@ class SavePath(abc.ABC):
     @abc.abstractmethod
     def read_range(self, start: int, stop: int, part_bytes: int) -> Iterator[memoryview]:
         """Yields these bytes of the file, in parts that are each valid until the next."""
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
+        """Returns these bytes of the file."""
+        return b"".join(map(bytes, self.read_range(start, stop, max(stop - start, 1))))
 
     @abc.abstractmethod
     def check_file(self, file: File) -> None:
@@ -85,6 +95,8 @@ class LocalSavePath(SavePath):
         descriptor: Of this folder, if it is held open. Its files are then found wherever it goes.
         parent_descriptor: Of the folder that this file is in.
     """
+
+    is_mapped: ClassVar[bool] = True
 
     path: Path
     descriptor: int | None = None

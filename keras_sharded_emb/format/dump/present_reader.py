@@ -1,7 +1,6 @@
 """Reads the present values of a checkpoint's table whose stored rows lag behind its optimizer."""
 
 import copy
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -40,17 +39,28 @@ class PresentReader(TableReader):
         reader.stored = self.stored.with_initial_rows(rows)
         return reader
 
+    def without_keyed_pieces(self) -> "PresentReader":
+        reader = copy.copy(self)
+        reader.stored = self.stored.without_keyed_pieces()
+        return reader
+
+    def stored_names(self, names: Sequence[str]) -> list[str]:
+        return self._catch_up.columns_for(names)
+
+    def present(self, stored: Columns, names: Sequence[str]) -> Columns:
+        return self._catch_up.present(stored, names, self._timeline)
+
     def read(self, ids: np.ndarray) -> np.ndarray:
         ids = self.checked(ids)
         rows = decode(self.read_columns(ids.reshape(-1), [ROWS])[0])
         return rows.reshape(*ids.shape, self.output_dim)
 
     def read_columns(self, ids: np.ndarray, names: Sequence[str]) -> tuple[Columns, np.ndarray]:
-        values, lacking = self.stored.read_columns(ids, self._catch_up.columns_for(names))
-        return self._catch_up.present(values, names, self._timeline), lacking
+        values, lacking = self.stored.read_columns(ids, self.stored_names(names))
+        return self.present(values, names), lacking
 
     def read_range(self, ids: range, names: Sequence[str]) -> Columns:
-        return self._present(functools.partial(self.stored.read_range, ids), names)
+        return self.present(self.stored.read_range(ids, self.stored_names(names)), names)
 
     def read_into(self, ids: range, values: Columns) -> None:
         for start, stop in spans(len(ids), self.table.row_bytes):
@@ -58,17 +68,10 @@ class PresentReader(TableReader):
                 values[name][start:stop] = column
 
     def gather(self, positions: np.ndarray, names: Sequence[str]) -> Columns:
-        return self._present(functools.partial(self.stored.gather, positions), names)
+        return self.present(self.stored.gather(positions, self.stored_names(names)), names)
 
     def unordered_chunks(self) -> Iterator[tuple[np.ndarray, Columns]]:
         return self.chunks(self.table.vector_columns)
-
-    def _present(
-        self, read_stored: Callable[[list[str]], Columns], names: Sequence[str]
-    ) -> Columns:
-        """Returns the present values of some columns, given a way to read stored ones."""
-        stored = read_stored(self._catch_up.columns_for(names))
-        return self._catch_up.present(stored, names, self._timeline)
 
 
 def _without_lag(table: StoredTable, initial_factor: float) -> StoredTable:

@@ -14,11 +14,22 @@ RUN_KEYS = 1 << 21
 MERGE_KEYS = 1 << 20
 # A key and its position in a scratch file, as two int64.
 _PAIR_BYTES = 16
+_LARGEST_KEY = np.iinfo(np.int64).max
 
 
-def keys_per_stream(streams: int) -> int:
-    """Returns how many keys each of so many streams should hand to `merge` at a time."""
-    return max(1, MERGE_KEYS // max(streams, 1))
+def keys_per_stream(sizes: Sequence[int]) -> list[int]:
+    """Returns how many keys each stream should hand to `merge` at a time, given their sizes.
+
+    Their chunks then cover about the same range of keys.
+    """
+    total = max(sum(sizes), 1)
+    return [max(1, MERGE_KEYS * size // total) for size in sizes]
+
+
+def join(chunks: Sequence[Keyed]) -> Keyed:
+    """Returns the keys of some chunks end to end, and their positions."""
+    keys, positions = zip(*chunks, strict=True)
+    return np.concatenate(keys), np.concatenate(positions)
 
 
 def merge(streams: Sequence[Iterator[Keyed]]) -> Iterator[Keyed]:
@@ -27,27 +38,33 @@ def merge(streams: Sequence[Iterator[Keyed]]) -> Iterator[Keyed]:
     A key's copies arrive in the same chunk, the first stream's first.
     """
     empty = np.empty(0, np.int64)
-    # For each stream that has not ended, what is left of its present chunk.
+    # For each stream that has keys left, those that have been read from it.
     heads = dict.fromkeys(range(len(streams)), (empty, empty))
+    # For each stream that has not ended, the length of its last chunk.
+    lengths = dict.fromkeys(heads, 0)
     while True:
-        used_up = [index for index, (keys, _) in heads.items() if not len(keys)]
-        for index in used_up:
-            head = next((chunk for chunk in streams[index] if len(chunk[0])), None)
-            if head is None:
-                del heads[index]
+        for index, length in list(lengths.items()):
+            # If only empty heads were filled, a round would pass just one stream's chunk.
+            if 2 * len(heads[index][0]) > length:
+                continue
+            chunk = next((chunk for chunk in streams[index] if len(chunk[0])), None)
+            if chunk is None:
+                del lengths[index]
             else:
-                heads[index] = head
+                lengths[index] = len(chunk[0])
+                heads[index] = join([heads[index], chunk])
+        heads = {index: head for index, head in heads.items() if len(head[0])}
         if not heads:
             return
         # No later chunk of any stream can have a key below this.
-        bound = min(keys[-1] for keys, _ in heads.values())
+        bound = min((heads[index][0][-1] for index in lengths), default=_LARGEST_KEY)
         taken = []
         for index, (keys, positions) in heads.items():
             # The first test keeps the merge moving even on keys that are out of order.
             cut = len(keys) if keys[-1] == bound else int(keys.searchsorted(bound, "right"))
             taken.append((keys[:cut], positions[:cut]))
             heads[index] = keys[cut:], positions[cut:]
-        keys, positions = (np.concatenate(parts) for parts in zip(*taken, strict=True))
+        keys, positions = join(taken)
         order = np.argsort(keys, kind="stable")
         yield keys[order], positions[order]
 
@@ -80,9 +97,9 @@ def sort_keyed(chunks: Iterable[Keyed], scratch: Path) -> Iterator[Keyed]:
             runs.append((total, total + len(keys)))
             total += len(keys)
         file.flush()
-        step = keys_per_stream(len(runs))
+        steps = keys_per_stream([stop - start for start, stop in runs])
 
-        def read_run(start: int, stop: int) -> Iterator[Keyed]:
+        def read_run(start: int, stop: int, step: int) -> Iterator[Keyed]:
             """Yields the keys and positions `start` to `stop` of the scratch file, in chunks."""
             for first in range(start, stop, step):
                 count = min(step, stop - first)
@@ -90,4 +107,4 @@ def sort_keyed(chunks: Iterable[Keyed], scratch: Path) -> Iterator[Keyed]:
                 pairs = np.frombuffer(data, np.int64)
                 yield pairs[0::2].copy(), pairs[1::2].copy()
 
-        yield from merge([read_run(*run) for run in runs])
+        yield from merge([read_run(*run, step) for run, step in zip(runs, steps, strict=True)])

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_sharded_emb.format.dump import sorting
+from keras_sharded_emb.format.dump import arrays, sorting
 from keras_sharded_emb.format.dump.arrays import (
     MappedArray,
     WindowedArray,
     as_array,
     as_records,
+    indices_by_value,
     spans,
     take_strings,
 )
@@ -33,6 +34,9 @@ from keras_sharded_emb.text import quoted
 Select = Callable[[np.ndarray], np.ndarray]
 # The position of a row that the files do not have.
 ABSENT = -1
+# Visiting so many pieces takes about as long as copying a chunk. With more, chunks are joined.
+PIECES_PER_CHUNK = 64
+MOST_JOINED_CHUNKS = 8
 
 
 class _Overlap(NamedTuple):
@@ -69,7 +73,7 @@ class TableReader:
         # The position of each piece's first row.
         self._offsets = np.cumsum([0] + [piece.size for piece in self._pieces])
         # The indices of the pieces that have keys, newest first.
-        self._keyed = [index for index, piece in enumerate(self._pieces) if piece.keys][::-1]
+        self.keyed = [index for index, piece in enumerate(self._pieces) if piece.keys][::-1]
         # For each piece, whether it is a list of deleted keys.
         self._lists_deletions = np.array([not piece.columns for piece in self._pieces], bool)
         files = table.files()
@@ -88,12 +92,29 @@ class TableReader:
         reader.initial_rows = rows
         return reader
 
+    def without_keyed_pieces(self) -> "TableReader":
+        """Returns a copy that reads a fixed table as it would be without the pieces that have keys.
+
+        That is its last full save or, if the table is sparse, its initial rows.
+        """
+        reader = copy.copy(self)
+        reader.keyed = []
+        return reader
+
+    def stored_names(self, names: Sequence[str]) -> list[str]:
+        """Returns the columns of the files from which `present` makes the columns `names`."""
+        return list(names)
+
+    def present(self, stored: dict[str, np.ndarray], names: Sequence[str]) -> dict[str, np.ndarray]:
+        """Returns the columns `names` as this reader gives them, from what the files have."""
+        return stored
+
     def read(self, ids: np.ndarray) -> np.ndarray:
         """Returns the rows of `ids`, of any shape, as floats. Unknown keys give zeros."""
         ids = self.checked(ids)
         names = [name for name in (ROWS, SCALE) if name in self.table.columns]
         # One file has all rows in the order of their ids, so no search is needed.
-        if len(self._pieces) == 1 and not self._keyed:
+        if len(self._pieces) == 1 and not self.keyed:
             files = self._pieces[0].columns
             values = {name: self._array(files[name]).take(ids.reshape(-1)) for name in names}
         else:
@@ -166,10 +187,10 @@ class TableReader:
         names = list(self.table.columns) if names is None else names
         if self.input_dim is None or (only_held and self.table.has_keys):
             for keys, positions in self.keys(select):
-                for start, stop in spans(len(keys), self.table.row_bytes):
+                for start, stop in self._spans(len(keys)):
                     yield keys[start:stop], self.gather(positions[start:stop], names)
             return
-        for start, stop in spans(self.input_dim, self.table.row_bytes):
+        for start, stop in self._spans(self.input_dim):
             ids = as_array(range(start, stop))
             kept = slice(None) if select is None else select(ids)
             values = self.read_range(range(start, stop), names)
@@ -196,12 +217,12 @@ class TableReader:
     def read_range(self, ids: range, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Returns stored columns for evenly spaced ids of a fixed table. They may be read-only."""
         overlaps = self._overlaps(ids)
-        if len(overlaps) == 1 and overlaps[0].in_piece.step == 1 and not self._keyed:
+        if len(overlaps) == 1 and overlaps[0].in_piece.step == 1 and not self.keyed:
             # The rows are side by side in one piece, and so need no copy.
             piece, _, rows = overlaps[0]
-            arrays = {name: self._array(piece.columns[name]) for name in names}
             return {
-                name: arrays[name].window(rows.start, rows.stop, populate=True) for name in names
+                name: self._array(piece.columns[name]).window(rows.start, rows.stop, populate=True)
+                for name in names
             }
         values = {name: self._allocate(len(ids), name) for name in names}
         self.read_into(ids, values)
@@ -217,7 +238,7 @@ class TableReader:
         for piece, targets, rows in self._overlaps(ids):
             for name, column in values.items():
                 self._copy_rows(piece.columns[name], rows, as_records(column)[targets])
-        for index in reversed(self._keyed):
+        for index in reversed(self.keyed):
             self._overlay_keyed_piece(self._pieces[index], ids, values)
 
     def keys(self, select: Select | None = None) -> Iterator[sorting.Keyed]:
@@ -226,9 +247,9 @@ class TableReader:
         Each key comes once, with its newest row, and deleted keys are left out. `select` returns a
         mask of the keys to keep.
         """
-        step = sorting.keys_per_stream(len(self._keyed))
+        steps = sorting.keys_per_stream([self._pieces[index].size for index in self.keyed])
 
-        def stream(index: int) -> Iterator[sorting.Keyed]:
+        def stream(index: int, step: int) -> Iterator[sorting.Keyed]:
             """Yields the selected keys of one piece in chunks, with their positions."""
             piece = self._pieces[index]
             for start in range(0, piece.size, step):
@@ -238,7 +259,7 @@ class TableReader:
                 del keys  # Its map holds a descriptor, and there may be hundreds of streams.
                 yield chunk
 
-        for keys, positions in sorting.merge([stream(index) for index in self._keyed]):
+        for keys, positions in sorting.merge(list(map(stream, self.keyed, steps))):
             # Of a key's copies, the first is the newest.
             live = np.concatenate([[True], keys[1:] != keys[:-1]])
             live &= ~self._lists_deletions[self._piece_at(positions)]
@@ -258,8 +279,8 @@ class TableReader:
             else:
                 positions = self._offsets[ids % step] + ids // step
         # Ascending queries walk each file of keys once, which spares the caches and the disk.
-        pending = np.argsort(ids, kind="stable") if self._keyed else ids[:0]
-        for index in self._keyed:
+        pending = np.argsort(ids, kind="stable") if self.keyed else ids[:0]
+        for index in self.keyed:
             if not len(pending):
                 break
             piece = self._pieces[index]
@@ -279,34 +300,50 @@ class TableReader:
         A position, as `locate` gives it, counts through the rows of all pieces (sets of files).
         """
         values = {name: self._allocate(len(positions), name, zeros=True) for name in names}
-        piece_indices = self._piece_at(positions)
-        # Each piece that is needed. ABSENT has the index -1, which is left out.
-        for index in np.flatnonzero(np.bincount(piece_indices + 1)[1:]):
-            chosen = np.flatnonzero(piece_indices == index)
-            in_piece = positions[chosen] - self._offsets[index]
+        for piece, chosen, in_piece in self._by_piece(positions):
             for name in names:
                 if name == STRING_KEY_COLUMN:
-                    values[name][chosen, 0] = self._string_keys(self._pieces[index], in_piece)
+                    values[name][chosen, 0] = self._string_keys(piece, in_piece)
                     continue
-                rows = self._array(self._pieces[index].columns[name]).take(in_piece)
+                rows = self._array(piece.columns[name]).take(in_piece)
                 as_records(values[name])[chosen] = as_records(rows)
         return values
+
+    def ids_at(self, positions: np.ndarray) -> np.ndarray:
+        """Returns the id of the row at each position, none of which may be ABSENT."""
+        ids = np.empty(len(positions), np.int64)
+        for piece, chosen, in_piece in self._by_piece(positions):
+            if piece.keys:
+                ids[chosen] = self._array(piece.keys).take(in_piece)
+            else:
+                ids[chosen] = piece.start + piece.step * in_piece
+        return ids
+
+    def _by_piece(self, positions: np.ndarray) -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
+        """Yields each piece that has some of the positions, with their indices and their rows."""
+        # ABSENT is in the piece -1.
+        for number, chosen in indices_by_value(self._piece_at(positions) + 1):
+            if number:
+                yield (
+                    self._pieces[number - 1],
+                    chosen,
+                    positions[chosen] - self._offsets[number - 1],
+                )
 
     def _string_keys(self, piece: Piece, rows: np.ndarray) -> np.ndarray:
         """Returns the string keys of these rows of a piece, as `bytes`."""
         end_offsets = self._array(piece.columns[STRING_KEY_COLUMN])
-        data = self._array(piece.texts)
         ends = end_offsets.take(rows)[:, 0]
         # A key starts where the one before it ends.
         starts = end_offsets.take(np.maximum(rows - 1, 0))[:, 0]
         starts[rows == 0] = 0
-        lengths = ends - starts
-        is_valid = (starts >= 0) & (ends <= len(data)) & (lengths >= 0) & (lengths <= MAX_KEY_BYTES)
-        if not is_valid.all():
-            raise DumpError(
-                f"{piece.columns[STRING_KEY_COLUMN].name} has places outside its keys. {CURE}"
-            )
-        return take_strings(data, starts, ends)
+        check_string_places(piece, starts, ends)
+        return take_strings(self._array(piece.texts), starts, ends)
+
+    def _spans(self, count: int) -> Iterator[tuple[int, int]]:
+        """Cuts `count` rows into chunks, which are longer if each must visit many pieces."""
+        chunks = min(len(self._pieces) // PIECES_PER_CHUNK + 1, MOST_JOINED_CHUNKS)
+        return spans(count, self.table.row_bytes, chunks * arrays.CHUNK_BYTES)
 
     def _overlaps(self, ids: range) -> list[_Overlap]:
         """Returns what `ids` shares with each piece of the full save, or [] if those have keys."""
@@ -385,6 +422,17 @@ class TableReader:
         column = self.table.columns[name]
         make = np.zeros if zeros else np.empty
         return make((count, column.width), numpy_dtype(column.dtype))
+
+
+def check_string_places(piece: Piece, starts: np.ndarray, ends: np.ndarray) -> None:
+    """Raises DumpError unless these offsets can be those of string keys in the piece's `texts`."""
+    assert piece.texts is not None
+    lengths = ends - starts
+    is_inside = (starts >= 0) & (ends <= piece.texts.shape[0])
+    if not (is_inside & (lengths >= 0) & (lengths <= MAX_KEY_BYTES)).all():
+        raise DumpError(
+            f"{piece.columns[STRING_KEY_COLUMN].name} has places outside its keys. {CURE}"
+        )
 
 
 def _overlap(ids: range, piece: Piece) -> _Overlap | None:

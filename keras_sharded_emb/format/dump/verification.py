@@ -12,6 +12,7 @@ from keras_sharded_emb.format.dump.checksums import crc32
 from keras_sharded_emb.format.dump.errors import DumpError
 from keras_sharded_emb.format.dump.manifest import File, Manifest
 from keras_sharded_emb.format.dump.paths import CURE, SavePath, as_save_path
+from keras_sharded_emb.format.objects.errors import ObjectStoreError
 from keras_sharded_emb.format.objects.requests import attempt
 
 # Is told each number of bytes that has been done.
@@ -69,8 +70,7 @@ def find_problems(
     def check(file: File, block: int) -> int:
         """Notes any problem in one block of a file, and returns the block's bytes."""
         path = save / file.name
-        start = spec.HEADER_BYTES + block * spec.BLOCK_BYTES
-        stop = min(start + spec.BLOCK_BYTES, spec.HEADER_BYTES + file.data_bytes)
+        start, stop = _block_span(file, block)
         has_keys = file.name in limits
         # A block's first key is compared with the one before the block.
         keys = _key_before(path, start) if has_keys and block else np.zeros(0, np.int64)
@@ -127,9 +127,28 @@ def verify(
         raise DumpError(problems[0] + more)
 
 
+def checksum_error(path: SavePath, file: File, block: int) -> Exception:
+    """Reads a failed block again, and returns an error that blames the transfer or the file.
+
+    A sound save must not be set aside for what a network did.
+    """
+    checksum = 0
+    for data in path.read_range(*_block_span(file, block), READ_BYTES):
+        checksum = crc32(data, checksum)
+    if checksum == file.crc32[block]:
+        return ObjectStoreError(f"{path} was damaged on its way here. Try again.")
+    return DumpError(f"{path} fails its checksum. Use an earlier save.")
+
+
+def _block_span(file: File, block: int) -> tuple[int, int]:
+    """Returns where in a file, counting its header, the bytes of one checksum start and stop."""
+    start = spec.HEADER_BYTES + block * spec.BLOCK_BYTES
+    return start, min(start + spec.BLOCK_BYTES, spec.HEADER_BYTES + file.data_bytes)
+
+
 def _key_before(path: SavePath, offset: int) -> np.ndarray:
     """Returns the key that ends at this byte of a file, as an array."""
-    return np.frombuffer(b"".join(map(bytes, path.read_range(offset - 8, offset, 8))), "<i8")
+    return np.frombuffer(path.read_bytes(offset - 8, offset), "<i8")
 
 
 def _in_order(keys: np.ndarray, limit: int | None) -> bool:

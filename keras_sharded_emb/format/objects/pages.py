@@ -2,6 +2,7 @@
 
 import collections
 import io
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -114,6 +115,31 @@ class PagedFile:
 
     def _check_page(self, number: int, data: memoryview) -> None:
         """Lets a subclass check a page that has arrived, and raise before any reader sees it."""
+
+
+def read_ahead(read: ReadRange, start: int, stop: int, part_bytes: int) -> Iterator[memoryview]:
+    """Returns an iterator over a file's bytes `start` to `stop`, with some parts on their way.
+
+    The first parts are requested at once, so that several files' can travel side by side.
+    """
+    requests = (
+        Pending(read, first, min(first + part_bytes, stop))
+        for first in range(start, stop, part_bytes)
+    )
+    started = collections.deque(itertools.islice(requests, PAGES_AHEAD))
+
+    def results() -> Iterator[memoryview]:
+        try:
+            while started:
+                data = started.popleft().result()
+                started.extend(itertools.islice(requests, 1))
+                yield data
+        finally:
+            # After a failure, queued requests would delay an exit.
+            for request in started:
+                request.cancel()
+
+    return results()
 
 
 class RangeFile(io.RawIOBase):

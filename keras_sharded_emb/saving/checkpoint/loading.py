@@ -8,6 +8,7 @@ import numpy as np
 from keras_sharded_emb.embedding.tables.disk.tier import free_bytes
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
 from keras_sharded_emb.embedding.tables.memory import check_room
+from keras_sharded_emb.format.dump.arrays import as_array
 from keras_sharded_emb.format.dump.encoding import decode
 from keras_sharded_emb.format.dump.initial import InitialRows
 from keras_sharded_emb.format.dump.manifest import (
@@ -19,9 +20,11 @@ from keras_sharded_emb.format.dump.manifest import (
 )
 from keras_sharded_emb.format.dump.present_reader import PresentReader
 from keras_sharded_emb.format.dump.reader import Dump
+from keras_sharded_emb.format.dump.table_reader import TableReader
 from keras_sharded_emb.format.specs.catch_up import STAMPS
 from keras_sharded_emb.format.specs.plan import format_bytes
 from keras_sharded_emb.format.specs.string_keys import STRING_KEY_COLUMN
+from keras_sharded_emb.saving.checkpoint.row_exchange import OwnRows, RowExchange
 from keras_sharded_emb.saving.checkpoint.table_save import TableSave
 from keras_sharded_emb.text import quoted
 
@@ -53,7 +56,7 @@ class TableLoad:
         Raises:
             ValueError: If the saved rows do not fit the table.
         """
-        self.reader = getattr(dump, section)[saved_name]
+        self.reader: TableReader = getattr(dump, section)[saved_name]
         self._local_table = local_table
         self._name = quoted(name)
         # The name under which the table will record its changes since this save.
@@ -84,20 +87,21 @@ class TableLoad:
         if saved.initial is not None:
             self._plan_initial_rows(saved.initial)
 
-    def run(self) -> None:
+    def run(self, exchange: RowExchange) -> None:
         """Replaces this rank's rows, and the keys that await admission, by the saved ones.
 
-        The table then records its changes, so that an incremental save can build on this one.
+        It is collective. The table then records its changes, so that an incremental save can build
+        on this one.
         """
         local_table = self._local_table
         if self._candidates is not None:
-            self._candidates.run()
+            self._candidates.run(exchange)
         elif local_table.candidates is not None:
             local_table.candidates.clear()
         self._load_state()
         self._clear_rows()
         local_table.settler.load_history(self._history)
-        self._load_rows()
+        self._load_rows(exchange)
         local_table.changes.note_restored(self.reader.table.state)
         exact = local_table.shards_of(filter(self._is_exact, self._columns))
         if self._history is None and local_table.lag and local_table.lag.catch_up.moves_every_row:
@@ -206,43 +210,61 @@ class TableLoad:
                 covered = held_ids[held_ids < self.reader.table.input_dim]
                 local_table.write(covered, {ROWS: local_table.initial_rows(covered)})
 
-    def _load_rows(self) -> None:
-        """Writes this rank's saved rows: by id range if both tables allow, and else by key."""
+    def _load_rows(self, exchange: RowExchange) -> None:
+        """Writes this rank's saved rows: by id range where that is cheap, and the rest by key."""
         local_table = self._local_table
+        reader = self.reader
+        names = list(self._columns)
+        if SCALE in reader.table.columns:
+            names.append(SCALE)
+        is_read_by_range = self._can_read_by_range()
+        needs_initial_rows = reader.table.initial is not None and not self._has_same_initial_rows
+        if is_read_by_range or needs_initial_rows:
+            self._load_ranges(names)
+        stored = reader.stored if isinstance(reader, PresentReader) else reader
+        own_rows = OwnRows(exchange, self._path, stored.table, local_table.partition)
+        for ids, values in own_rows.chunks(reader.stored_names(names), not is_read_by_range):
+            self._write(ids, reader.present(values, names))
+
+    def _can_read_by_range(self) -> bool:
+        """Returns whether each rank can copy its rows of the full save straight into its shards.
+
+        The answer is the same on all ranks.
+        """
         saved = self.reader.table
-        if not local_table.rows_are_weights or saved.input_dim is None:
-            self._load_rows_by_key()
+        partition = self._local_table.partition
+        if saved.has_keys or not self._local_table.rows_are_weights:
+            return False
+        if self._path.is_mapped:
+            return True
+        # In a bucket, every shard that needs some of a piece's rows would fetch them all.
+        for piece in saved.pieces:
+            # Those tell whether all its ids are in one shard, under "mod" and under "div".
+            ids = np.append(as_array(piece.ids[:2]), piece.ids[-1])
+            if len(np.unique(partition.locate(ids)[0])) > 1:
+                return False
+        return True
+
+    def _load_ranges(self, names: list[str]) -> None:
+        """Writes the rows that a saved fixed table has before any piece with keys changes them."""
+        local_table = self._local_table
+        reader = self.reader.without_keyed_pieces()
+        if not local_table.rows_are_weights:
+            for keys, values in reader.chunks(names, local_table.owns):
+                if len(keys):
+                    self._write(keys, values)
             return
         # A segment is a shard, with the range of ids that it holds.
         for index, segment in enumerate(local_table.segments()):
             held = segment.ids or range(0)
-            ids = range(held.start, min(held.stop, saved.input_dim), held.step)
+            ids = range(held.start, min(held.stop, reader.num_rows()), held.step)
             for name in self._columns:
-                local_table.write_segment(index, name, len(ids), partial(self._fill, ids, name))
+                local_table.write_segment(index, name, len(ids), partial(_fill, reader, ids, name))
 
-    def _load_rows_by_key(self) -> None:
-        """Reads the saved keys that this rank owns, a chunk at a time, and writes their rows."""
-        local_table = self._local_table
-        names = list(self._columns)
-        if SCALE in self.reader.table.columns:
-            names.append(SCALE)
-        chunks = self.reader.chunks(names, local_table.owns, self._has_same_initial_rows)
-        for keys, values in chunks:
-            if len(keys):
-                rows = {ROWS: decode(values)} if ROWS in values else {}
-                local_table.write(keys, {name: values[name] for name in self._columns} | rows)
-
-    def _fill(self, ids: range, name: str, start: int, target: np.ndarray) -> None:
-        """Fills `target` with the saved column `name` for the ids from `ids[start]` on."""
-        ids = ids[start : start + len(target)]
-        saved = self.reader.table.columns
-        # Rows that were saved as int8 need their scales to be decoded.
-        names = [name, SCALE] if name == ROWS and SCALE in saved else [name]
-        if names == [name] and saved[name].dtype == target.dtype:
-            self.reader.read_into(ids, {name: target})
-        else:
-            values = self.reader.read_range(ids, names)
-            target[:] = decode(values) if name == ROWS else values[name]
+    def _write(self, ids: np.ndarray, values: dict[str, np.ndarray]) -> None:
+        """Writes the columns to load for some of this rank's ids, from values in saved types."""
+        rows = {ROWS: decode(values)} if ROWS in values else {}
+        self._local_table.write(ids, {name: values[name] for name in self._columns} | rows)
 
     def _check_rows(self) -> None:
         """Raises ValueError unless the saved keys, width, values and row count fit the table."""
@@ -286,6 +308,19 @@ class TableLoad:
                     f"Table {self._name} has {local_table.input_dim:,} rows, but was saved with "
                     f"key {keys[outside[0]]}. Raise input_dim, or use DynamicEmbedding."
                 )
+
+
+def _fill(reader: TableReader, ids: range, name: str, start: int, target: np.ndarray) -> None:
+    """Fills `target` with the saved column `name` for the ids from `ids[start]` on."""
+    ids = ids[start : start + len(target)]
+    saved = reader.table.columns
+    # Rows that were saved as int8 need their scales to be decoded.
+    names = [name, SCALE] if name == ROWS and SCALE in saved else [name]
+    if names == [name] and saved[name].dtype == target.dtype:
+        reader.read_into(ids, {name: target})
+    else:
+        values = reader.read_range(ids, names)
+        target[:] = decode(values) if name == ROWS else values[name]
 
 
 def _describe_optimizer(table: StoredTable) -> str:

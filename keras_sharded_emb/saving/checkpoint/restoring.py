@@ -1,11 +1,12 @@
 """Restores the training state, into the saved model, a changed one, or a new one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_sharded_emb.background import uninterrupted
+from keras_sharded_emb.distributed.agreement import Disagreement
 from keras_sharded_emb.distributed.job import Job, current_job
 from keras_sharded_emb.embedding.layers.discovery import named_tables
 from keras_sharded_emb.embedding.layers.variables import local_table_of
@@ -16,6 +17,7 @@ from keras_sharded_emb.format.dump.manifest import File
 from keras_sharded_emb.format.dump.reader import Dump
 from keras_sharded_emb.format.dump.verification import verify
 from keras_sharded_emb.format.locations import LocationLike
+from keras_sharded_emb.kernels.history import loading_together
 from keras_sharded_emb.profiling import stage
 from keras_sharded_emb.saving.checkpoint.background import finish_saves
 from keras_sharded_emb.saving.checkpoint.loading import TableLoad, plan_loads
@@ -27,6 +29,7 @@ from keras_sharded_emb.saving.checkpoint.optimizers.load import (
     OptimizerLoad,
 )
 from keras_sharded_emb.saving.checkpoint.provenance import note_restore
+from keras_sharded_emb.saving.checkpoint.row_exchange import RowExchange
 from keras_sharded_emb.saving.checkpoint.shared_folder import checking_files, shared_dump
 from keras_sharded_emb.saving.checkpoint.state import ReplicatedState, SavedState
 from keras_sharded_emb.saving.checkpoint.state_load import StateLoad
@@ -223,12 +226,16 @@ def restore_dump(
         if dense is not None:
             dense.layers.plan(names)
             dense.optimizers.plan(dense.layers.sources, names)
+    # Without `strict`, a rank leaves out a table for which it has no room.
+    job.agree(RESTORE, list(loads), _describe_unequal_tables)
     loaded = [local_tables[name] for name in loads]
     # From here on, a failure leaves the tables marked as half restored.
     with restoring(job, loaded):
-        with stage("restore/load_rows"), checking_files(job, RESTORE):
+        exchange = RowExchange(job, RESTORE)
+        histories = {table.lag.history for table in loaded if table.lag is not None}
+        with stage("restore/load_rows"), exchange.sharing_errors(), loading_together(histories):
             for load in loads.values():
-                load.run()
+                load.run(exchange)
             dump.finish_reading()
         # Only once every rank has its rows, so that a failure leaves the replicas equal.
         with stage("restore/load_dense"), job.fail_on_all_ranks(RESTORE), uninterrupted():
@@ -241,6 +248,15 @@ def restore_dump(
     with stage("restore/count_rows"):
         count_rows(job, RESTORE, local_tables.values())
     return _report(dump, wanted, names, dense)
+
+
+def _describe_unequal_tables(found: Disagreement) -> str:
+    """Returns the error message for two ranks that would load different tables."""
+    return (
+        f"Rank {found.first_rank} would restore the tables [{_quoted_list(found.first)}], but rank "
+        f"{found.rank} [{_quoted_list(found.other)}]. Build the same model on every rank, and pass "
+        "the same arguments. With strict=True, the error says why a table does not fit."
+    )
 
 
 def _verify_tables(job: Job, dump: Dump, names: dict[str, str]) -> None:
@@ -347,5 +363,5 @@ def _refuse_lost_slots(
             )
 
 
-def _quoted_list(names: Mapping[str, object]) -> str:
+def _quoted_list(names: Iterable[str]) -> str:
     return ", ".join(map(quoted, names))

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_sharded_emb.format.dump import sorting
 from keras_sharded_emb.format.dump.arrays import as_array, spans
-from keras_sharded_emb.format.dump.table_reader import TableReader
+from keras_sharded_emb.format.dump.table_reader import ABSENT, TableReader
 from keras_sharded_emb.format.specs.string_keys import STRING_KEY_COLUMN
 from keras_sharded_emb.serving.store import layout
 from keras_sharded_emb.serving.store.connection import (
@@ -60,10 +60,10 @@ class BucketWriter:
         """
         done = 0
         with tempfile.TemporaryDirectory() as scratch:
-            for buckets, ids in _ids_by_bucket(generation, reader, Path(scratch)):
+            for buckets, positions in _positions_by_bucket(generation, reader, Path(scratch)):
                 for first, last in _batches(buckets):
                     stop = int(buckets[last - 1]) + 1
-                    records = self._export_records(generation, reader, ids[first:last])
+                    records = self._export_records(generation, reader, positions[first:last])
                     self._write_buckets(generation, np.arange(done, stop), records, version)
                     done = stop
         empty = np.zeros(0, generation.record)
@@ -85,7 +85,9 @@ class BucketWriter:
             if old is None:
                 return False
             unchanged = old[~np.isin(old[ID], changed)]
-            records = np.concatenate([unchanged, self._export_records(generation, reader, changed)])
+            positions = reader.locate(changed)
+            new = self._export_records(generation, reader, positions[positions != ABSENT])
+            records = np.concatenate([unchanged, new])
             self._write_buckets(generation, touched, records, version)
         # The list of ids tells readers which cached rows are stale, and the cleaner what to trim.
         self._write(_SET, [generation.changes_key(version)], [ids.astype("<i8").tobytes()])
@@ -108,17 +110,14 @@ class BucketWriter:
         return np.frombuffer(b"".join(contents), generation.record)
 
     def _export_records(
-        self, generation: Generation, reader: TableReader, ids: np.ndarray
+        self, generation: Generation, reader: TableReader, positions: np.ndarray
     ) -> np.ndarray:
-        """Returns the rows of those `ids` that the export has, as records for their buckets."""
-        positions = reader.locate(ids)
-        ids = ids[positions >= 0]
-        positions = positions[positions >= 0]
-        records = np.zeros(len(ids), generation.record)
-        records[ID] = ids
+        """Returns the export's rows at `positions`, as records for their buckets."""
+        records = np.zeros(len(positions), generation.record)
+        records[ID] = reader.ids_at(positions)
         for name, values in reader.gather(positions, list(generation.table.columns)).items():
             records[name] = layout.digests(values[:, 0]) if name == STRING_KEY_COLUMN else values
-        self.rows += len(ids)
+        self.rows += len(positions)
         return records
 
     def _write_buckets(
@@ -185,10 +184,10 @@ class BucketCleaner:
             self._lock.write(_DELETE, list(map(generation.changes_key, versions[start:stop])))
 
 
-def _ids_by_bucket(
+def _positions_by_bucket(
     generation: Generation, reader: TableReader, scratch: Path
 ) -> Iterator[sorting.Keyed]:
-    """Yields `(buckets, ids)` for all rows, by ascending bucket. No bucket lies in two chunks.
+    """Yields all rows' buckets, ascending, and their positions. No bucket lies in two chunks.
 
     `generation` is the table's set of hash buckets, and `scratch` a folder for sorting on disk.
     """
@@ -197,35 +196,35 @@ def _ids_by_bucket(
         rows = reader.num_rows()
         ids_per_bucket = layout.divide_rounding_up(rows, generation.buckets)
         runs = (as_array(range(*span)) for span in spans(rows, 1, ids_per_bucket * BATCH))
-        yield from ((generation.buckets_of(ids), ids) for ids in runs)
+        yield from ((generation.buckets_of(ids), reader.locate(ids)) for ids in runs)
         return
-    unsorted = ((generation.buckets_of(keys), keys) for keys in _key_runs(reader))
+    unsorted = ((generation.buckets_of(keys), positions) for keys, positions in _key_runs(reader))
     buckets = np.zeros(0, np.int64)
-    ids = np.zeros(0, np.int64)
-    for more_buckets, more_ids in sorting.sort_keyed(unsorted, scratch):
+    positions = np.zeros(0, np.int64)
+    for more_buckets, more_positions in sorting.sort_keyed(unsorted, scratch):
         buckets = np.concatenate([buckets, more_buckets])
-        ids = np.concatenate([ids, more_ids])
+        positions = np.concatenate([positions, more_positions])
         # The last bucket may go on in the next chunk.
         cut = buckets.searchsorted(buckets[-1])
-        yield buckets[:cut], ids[:cut]
+        yield buckets[:cut], positions[:cut]
         buckets = buckets[cut:]
-        ids = ids[cut:]
-    yield buckets, ids
+        positions = positions[cut:]
+    yield buckets, positions
 
 
-def _key_runs(reader: TableReader) -> Iterator[np.ndarray]:
-    """Yields the keys in long runs. Increments cut them into short ones, which sort slowly."""
-    parts: list[np.ndarray] = []
+def _key_runs(reader: TableReader) -> Iterator[sorting.Keyed]:
+    """Yields the keys with their positions in long runs, since many short ones sort slowly."""
+    parts: list[sorting.Keyed] = []
     count = 0
-    for keys, _ in reader.keys(None):
-        parts.append(keys)
-        count += len(keys)
+    for part in reader.keys(None):
+        parts.append(part)
+        count += len(part[0])
         if count >= sorting.RUN_KEYS:
-            yield np.concatenate(parts)
+            yield sorting.join(parts)
             parts = []
             count = 0
     if count:
-        yield np.concatenate(parts)
+        yield sorting.join(parts)
 
 
 def _batches(buckets: np.ndarray) -> Iterator[tuple[int, int]]:

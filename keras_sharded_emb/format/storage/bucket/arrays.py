@@ -9,9 +9,9 @@ import numpy as np
 from keras_sharded_emb.format.dump import manifest as spec
 from keras_sharded_emb.format.dump.arrays import WindowedArray
 from keras_sharded_emb.format.dump.checksums import crc32
-from keras_sharded_emb.format.dump.errors import DumpError
 from keras_sharded_emb.format.dump.manifest import HEADER_BYTES, File, little_endian
-from keras_sharded_emb.format.objects.errors import ObjectStoreError
+from keras_sharded_emb.format.dump.paths import SavePath
+from keras_sharded_emb.format.dump.verification import checksum_error
 from keras_sharded_emb.format.objects.pages import PAGES_AHEAD, PageCache, PagedFile, ReadRange
 
 CACHE_BYTES = 256 << 20
@@ -36,11 +36,13 @@ class CheckedPages(PagedFile):
     used before its block is known to be sound. `finish` settles that.
     """
 
-    def __init__(self, name: str, read: ReadRange, file: File, size: int, cache: PageCache) -> None:
+    def __init__(
+        self, path: SavePath, read: ReadRange, file: File, size: int, cache: PageCache
+    ) -> None:
         """Prepares to read a file's bytes after its header.
 
         Args:
-            name: What messages call the file.
+            path: The file.
             read: `read(start, stop)` fetches those bytes of the whole file, counting the header.
             file: Its entry in the manifest, with a checksum for each block of `BLOCK_BYTES`.
             size: The bytes in a page, which must divide a block.
@@ -51,7 +53,7 @@ class CheckedPages(PagedFile):
             return read(HEADER_BYTES + start, HEADER_BYTES + stop)
 
         super().__init__(after_header, file.data_bytes, size, cache)
-        self._shown = name
+        self._path = path
         self._file = file
         self._pages_per_block = spec.BLOCK_BYTES // size
         # For each block that was begun, the checksum before its first page and after each.
@@ -90,24 +92,12 @@ class CheckedPages(PagedFile):
         checksum = crc32(data, checksums[position])
         was_summed = position + 1 < len(checksums)
         if was_summed and checksum != checksums[position + 1]:
-            raise self._checksum_error(block)
+            raise checksum_error(self._path, self._file, block)
         is_last = number == self._pages_of(block)[-1]
         if is_last and checksum != self._file.crc32[block]:
-            raise self._checksum_error(block)
+            raise checksum_error(self._path, self._file, block)
         if not was_summed:
             checksums.append(checksum)
-
-    def _checksum_error(self, block: int) -> Exception:
-        """Reads a failed block again, and returns an error that blames the network or the file.
-
-        A sound save must not be set aside for what a network did.
-        """
-        checksum = 0
-        for start in (number * self.page_bytes for number in self._pages_of(block)):
-            checksum = crc32(self._read(start, min(start + self.page_bytes, self.size)), checksum)
-        if checksum == self._file.crc32[block]:
-            return ObjectStoreError(f"{self._shown} was damaged on its way here. Try again.")
-        return DumpError(f"{self._shown} fails its checksum. Use an earlier save.")
 
 
 class ObjectArray(WindowedArray):

@@ -11,7 +11,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from typing import BinaryIO, ClassVar
 
 import msgspec
 
@@ -24,7 +24,7 @@ from keras_sharded_emb.format.dump.manifest import MANIFEST_NAME, File
 from keras_sharded_emb.format.dump.paths import CURE, SavePath, size_problem
 from keras_sharded_emb.format.objects.client import ObjectMetadata
 from keras_sharded_emb.format.objects.errors import ObjectStoreError
-from keras_sharded_emb.format.objects.pages import PageCache, RangeFile
+from keras_sharded_emb.format.objects.pages import PageCache, RangeFile, read_ahead
 from keras_sharded_emb.format.objects.requests import map_concurrently
 from keras_sharded_emb.format.objects.url import ObjectUrl
 from keras_sharded_emb.format.storage.bucket import arrays
@@ -152,6 +152,8 @@ class BucketSavePath(SavePath):
         inner: The path relative to the save's folder, which is empty for that folder itself.
     """
 
+    is_mapped: ClassVar[bool] = False
+
     save: ObjectSave
     inner: str = ""
 
@@ -185,9 +187,7 @@ class BucketSavePath(SavePath):
             raise DumpError(f"{problem} {CURE}")
 
     def read_range(self, start: int, stop: int, part_bytes: int) -> Iterator[memoryview]:
-        parts = self.parts()
-        for first in range(start, stop, part_bytes):
-            yield parts.read(first, min(first + part_bytes, stop))
+        return read_ahead(self.parts().read, start, stop, part_bytes)
 
     @property
     def entry(self) -> Entry:
@@ -217,7 +217,7 @@ class BucketSavePath(SavePath):
         opened = self.save.arrays
         if path.inner not in opened:
             size = arrays.page_bytes(files_beside)
-            pages = arrays.CheckedPages(str(path), path.parts().read, file, size, self.save.cache)
+            pages = arrays.CheckedPages(path, path.parts().read, file, size, self.save.cache)
             opened[path.inner] = arrays.ObjectArray(pages, file)
         return opened[path.inner]
 

@@ -122,10 +122,10 @@ def case_a_half_restored_model_is_refused_until_a_restore_succeeds(folder):
     top_k = kse.TopK(items, 1)
     run = TableLoad.run
 
-    def fail_at_the_second_table(load):
+    def fail_at_the_second_table(load, exchange):
         if load.reader.table.name == "users" and is_last_rank():
             raise OSError(errno.EIO, "Input/output error")
-        run(load)
+        run(load, exchange)
 
     failing = mock.patch.object(TableLoad, "run", fail_at_the_second_table)
     with failing, pytest.raises(OSError, match="Input/output error"):
