@@ -13,8 +13,8 @@ from keras_sharded_emb.format.locations import Location
 
 SHARDS = "shards"
 STEP = re.compile(r"step-([0-9]{9,18})")
-# The saves in a `Checkpoint` callback's directory.
-IN_A_RUN = re.compile(r"(step|early-stopping)-[0-9]+|best")
+# The saves in a `Checkpoint` callback's directory. Group 1 is the step, which `best` lacks.
+IN_A_RUN = re.compile(r"(?:step|early-stopping)-([0-9]+)|best")
 # In a bucket, the folder inside a save's own for its index and its leases.
 SAVES = ".saves"
 # That, and what file systems and file browsers leave in any folder.

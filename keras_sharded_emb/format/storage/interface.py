@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -225,16 +225,23 @@ class Storage(abc.ABC):
     # A `Checkpoint` callback's directory
 
     @abc.abstractmethod
-    def saved_steps(self) -> list[int]:
-        """Returns the steps at which the callback has saved there, oldest first."""
+    def saved_steps(self, newest: int | None = None) -> list[int]:
+        """Returns the steps at which the callback has saved there, oldest first.
+
+        With `newest`, it looks only for so many of the last ones.
+        """
 
     @abc.abstractmethod
     def remove_unfinished(self) -> None:
         """Removes what killed saves left, where `sweep_run` does not. No save may be running."""
 
     @abc.abstractmethod
-    def sweep_run(self) -> None:
-        """Frees the space of the discarded saves, but for the files that other saves share."""
+    def sweep_run(self, discarded: Collection[str]) -> None:
+        """Frees the space of the discarded saves, but for the files that other saves share.
+
+        This object may remember the saves that it has seen, so as not to ask for each again. So
+        `discarded` must name the folders whose saves were discarded since its last call.
+        """
 
 
 def refusal(location: Location, reason: str) -> FileExistsError:

@@ -1,5 +1,7 @@
 """The numbered saves in a `Checkpoint` callback's directory: which to add to, and which to drop."""
 
+from collections.abc import Collection
+
 from keras_sharded_emb.format.dump.errors import DumpError
 from keras_sharded_emb.format.dump.folders import step_folder
 from keras_sharded_emb.format.dump.manifest import MANIFEST_NAME, Manifest, new_id
@@ -14,9 +16,9 @@ KEPT_WEIGHTS = "early_stopping"
 RUN_STEP = "run_step"
 
 
-def saved_steps(directory: Location) -> list[int]:
-    """Returns the steps at which the callback has saved in `directory`, oldest first."""
-    return storage_at(directory).saved_steps()
+def saved_steps(directory: Location, newest: int | None = None) -> list[int]:
+    """Returns the steps of the callback's saves, or of the `newest` few, oldest first."""
+    return storage_at(directory).saved_steps(newest)
 
 
 def kept_weights_folder(directory: Location, step: int) -> Location:
@@ -31,7 +33,8 @@ def base_step(directory: Location, step: int, keep: int | None) -> int | None:
     alternate between two chains. `keep` is how many saves the callback keeps: with 1, the newest
     is the base. None is returned if a full save is needed.
     """
-    steps = saved_steps(directory)
+    # A bucket's sweep relies on no save sharing a later one's files.
+    steps = [saved for saved in saved_steps(directory, newest=3) if saved <= step]
     others = [saved for saved in steps if saved != step]
     if keep == 1 or not others:
         return max(steps, default=None)
@@ -44,32 +47,57 @@ def base_step(directory: Location, step: int, keep: int | None) -> int | None:
     return None
 
 
-def prune_steps(directory: Location, keep: int | None) -> None:
-    """Deletes what killed saves left, and all but the newest `keep` checkpoints."""
-    storage = storage_at(directory)
-    storage.remove_unfinished()
-    if keep:
-        for step in storage.saved_steps()[:-keep]:
-            _discard(step_folder(directory, step))
-    storage.sweep_run()
+class Pruner:
+    """Deletes the saves that a run no longer needs. One serves a job from its first save on.
 
+    It remembers the older saves, so that its work for each new one does not grow with their number.
+    """
 
-def prune_kept_weights(directory: Location, wanted: list[int]) -> None:
-    """Deletes `EarlyStopping`'s saved weights, unless their step is `wanted` or a save names it."""
-    if not directory.is_dir():
-        return
-    folders = {entry for entry in directory.iterdir() if entry.name.startswith("early-stopping-")}
-    folders -= {kept_weights_folder(directory, step) for step in wanted}
-    if not folders:
-        return
-    for step in saved_steps(directory):
-        if manifest := _manifest_at(step_folder(directory, step)):
-            kept_steps = manifest.metadata.get(KEPT_WEIGHTS, [])
-            folders -= {kept_weights_folder(directory, kept or 0) for kept in kept_steps}
-    for folder in folders:
-        _discard(folder)
-    if folders:
-        storage_at(directory).sweep_run()
+    def __init__(self, directory: Location, keep: int | None) -> None:
+        """`keep` is how many of the newest checkpoints stay, or None for all."""
+        self._directory = directory
+        self._keep = keep
+        self._storage = storage_at(directory)
+        # For each step but the newest, which may be saved again, the kept weights that it names.
+        self._weights_by_step: dict[int, set[Location]] = {}
+
+    def prune_steps(self) -> None:
+        """Deletes what killed saves left, and all but the newest `keep` checkpoints."""
+        self._storage.remove_unfinished()
+        steps = self._storage.saved_steps()[: -self._keep] if self._keep else []
+        self._delete([step_folder(self._directory, step) for step in steps])
+
+    def prune_kept_weights(self, wanted: list[int]) -> None:
+        """Deletes `EarlyStopping`'s saved weights, unless their step is `wanted` or in a save."""
+        directory = self._directory
+        if not directory.is_dir():
+            return
+        folders = {path for path in directory.iterdir() if path.name.startswith("early-stopping-")}
+        folders -= {kept_weights_folder(directory, step) for step in wanted}
+        if not folders:
+            return
+        steps = self._storage.saved_steps()
+        for step in steps:
+            folders -= self._weights_named_by(step, is_newest=step == steps[-1])
+        if folders:
+            self._delete(folders)
+
+    def _weights_named_by(self, step: int, is_newest: bool) -> set[Location]:
+        """Returns the folders of the `EarlyStopping` weights that the save of this step needs."""
+        if step in self._weights_by_step:
+            return self._weights_by_step[step]
+        manifest = _manifest_at(step_folder(self._directory, step))
+        kept_steps = manifest.metadata.get(KEPT_WEIGHTS, []) if manifest else []
+        folders = {kept_weights_folder(self._directory, kept or 0) for kept in kept_steps}
+        if not is_newest:
+            self._weights_by_step[step] = folders
+        return folders
+
+    def _delete(self, folders: Collection[Location]) -> None:
+        """Discards the saves in some folders, and frees all space that no save needs."""
+        for folder in folders:
+            _discard(folder)
+        self._storage.sweep_run([folder.name for folder in folders])
 
 
 def step_of(directory: Location, save_id: str | None) -> int | None:

@@ -10,7 +10,7 @@ import dataclasses
 import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import BinaryIO, ClassVar
 
 import msgspec
@@ -82,12 +82,29 @@ def has_marker(folder: ObjectUrl) -> bool:
     return any((folder / name).is_file() for name in MARKERS[::-1])
 
 
-def committed_steps(directory: ObjectUrl) -> list[int]:
-    """Returns the steps of the committed saves in a callback's directory, oldest first."""
+def committed_steps(
+    directory: ObjectUrl, newest: int | None = None, known: Container[str] = ()
+) -> list[int]:
+    """Returns the steps of the committed saves in a callback's directory, oldest first.
+
+    Args:
+        newest: If given, only so many of the newest are looked for.
+        known: The names of folders that need no request, since they are known to be committed.
+    """
+
+    def is_committed(step: int) -> bool:
+        folder = step_folder(directory, step)
+        return folder.name in known or (folder / MANIFEST_NAME).is_file()
+
     matches = (STEP.fullmatch(url.name) for url in directory.iterdir())
-    steps = [int(match[1]) for match in matches if match]
-    markers = [step_folder(directory, step) / MANIFEST_NAME for step in steps]
-    return sorted(itertools.compress(steps, map_concurrently(ObjectUrl.is_file, markers)))
+    unseen = sorted(int(match[1]) for match in matches if match)
+    wanted = newest or len(unseen)
+    found: list[int] = []
+    while unseen and len(found) < wanted:
+        batch = unseen[len(found) - wanted :]
+        del unseen[-len(batch) :]
+        found[:0] = itertools.compress(batch, map_concurrently(is_committed, batch))
+    return found
 
 
 class ObjectSave:
@@ -321,7 +338,7 @@ def _find_marker(url: ObjectUrl) -> CommitMarker:
     A callback's saves are newer than one beside them; see `folders.find_dump`. Raises
     FileNotFoundError if there is no save.
     """
-    while steps := committed_steps(url):
+    while steps := committed_steps(url, newest=1):
         if marker := read_marker(step_folder(url, steps[-1])):
             return marker
     if marker := read_marker(url):

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import BinaryIO
 
@@ -46,6 +46,7 @@ class BucketStorage(Storage):
 
     def __init__(self, url: ObjectUrl) -> None:
         self.location = url
+        self._sweeper = sweeping.RunSweeper(url)
 
     def __truediv__(self, name: str) -> "BucketStorage":
         return BucketStorage(self.location / name)
@@ -92,7 +93,7 @@ class BucketStorage(Storage):
     def holds_dump(self) -> bool:
         """Returns whether it is a save, an export's shards, or a callback's directory of saves."""
         is_shards = self.location.name == SHARDS and has_marker(self.location.parent)
-        return is_shards or has_marker(self.location) or bool(committed_steps(self.location))
+        return is_shards or has_marker(self.location) or bool(self.saved_steps(newest=1))
 
     def open_dump(self, *, keep: bool = True) -> contextlib.AbstractContextManager[SavePath]:
         # Objects are read where they are, and so are always kept.
@@ -176,15 +177,15 @@ class BucketStorage(Storage):
         """Deletes the objects of a discarded checkpoint that shares none with another."""
         sweeping.sweep_alone(self.location)
 
-    def saved_steps(self) -> list[int]:
-        return committed_steps(self.location)
+    def saved_steps(self, newest: int | None = None) -> list[int]:
+        return committed_steps(self.location, newest, self._sweeper.committed)
 
     def remove_unfinished(self) -> None:
         """Does nothing, since `sweep_run` also deletes what killed saves have left."""
 
-    def sweep_run(self) -> None:
+    def sweep_run(self, discarded: Collection[str]) -> None:
         """Deletes what a callback's discarded and killed saves left. A failure only warns."""
         try:
-            sweeping.sweep_run(self.location)
+            self._sweeper.sweep(discarded)
         except (ObjectStoreError, DumpError) as error:
             warnings.warn(f"The saves are whole, but older objects remain. {error}", stacklevel=1)

@@ -10,7 +10,7 @@ that it was discarded.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from keras_sharded_emb.format.dump.errors import DumpError
 from keras_sharded_emb.format.dump.export_format import GRAPH_NAME
@@ -64,36 +64,87 @@ def sweep_replaced(folder: ObjectUrl, save_id: str, listed: dict[str, ObjectUrl]
     # Leases that have ended since the listing. A missing key makes a batch of deletions slow.
     garbage -= {url for url in garbage if url.parent == folder / SAVES} - bookkeeping
     has_rows = any(index.ROW_OBJECT.fullmatch(url.name) for url in garbage)
-    if has_rows and STEP.fullmatch(folder.name):
-        garbage -= _needed_in(folder.parent, excluded={folder})
+    if has_rows and IN_A_RUN.fullmatch(folder.name):
+        sharers = [other for other in _folders_in(folder.parent) if _may_share(other, folder)]
+        garbage -= set().union(*map_concurrently(_needed_by, sharers))
     delete(garbage)
 
 
-def sweep_run(directory: ObjectUrl) -> None:
-    """Empties the folders of a callback's discarded and killed saves, but for what others share."""
-    folders = [
-        url for url in directory.iterdir() if not url.metadata and IN_A_RUN.fullmatch(url.name)
-    ]
-    abandoned = {}
-    for folder, is_committed in zip(folders, map_concurrently(has_marker, folders), strict=True):
-        if not is_committed:
+class RunSweeper:
+    """Empties the folders of a callback's discarded and killed saves, but for what others share.
+
+    A job changes only its newest step and `best`. So what one sweep has learnt of the other saves
+    serves the next, whose requests then do not grow with their number.
+
+    Attributes:
+        committed: The names of the folders that were seen to have a save.
+    """
+
+    def __init__(self, directory: ObjectUrl) -> None:
+        self._directory = directory
+        self.committed: set[str] = set()
+        # The names of the swept folders that hold only what other saves need.
+        self._shared: set[str] = set()
+        # By the name of a save's folder, the names of the folders that its objects are in.
+        self._sources: dict[str, set[str]] = {}
+
+    def sweep(self, discarded: Collection[str]) -> None:
+        """Sweeps once. `discarded` names the folders whose saves have gone since the last time."""
+        for name in discarded:
+            self.committed.discard(name)
+            self._sources.pop(name, None)
+            self._shared.clear()
+        folders = _folders_in(self._directory)
+        abandoned = self._find_abandoned(folders)
+        if not abandoned:
+            return
+        others = [folder for folder in folders if folder not in abandoned]
+        needed = self._needed_from({folder.name for folder in abandoned}, others)
+        for folder, listed in abandoned.items():
+            ours = {url for name, url in listed.items() if _SAVE_OBJECT.fullmatch(name)}
+            bookkeeping = {url for url in ours if url.parent == folder / SAVES}
+            delete(ours - bookkeeping - needed)
+            # The bookkeeping shows that the folder is ours, and so goes last.
+            if ours.isdisjoint(needed):
+                delete(bookkeeping)
+            else:
+                self._shared.add(folder.name)
+
+    def _find_abandoned(self, folders: list[ObjectUrl]) -> dict[ObjectUrl, dict[str, ObjectUrl]]:
+        """Returns those of the folders that have a save's remains, each with its objects."""
+        known = self.committed | self._shared
+        unknown = [url for url in folders if IN_A_RUN.fullmatch(url.name) and url.name not in known]
+        abandoned = {}
+        for folder, is_committed in zip(
+            unknown, map_concurrently(has_marker, unknown), strict=True
+        ):
+            if is_committed:
+                self.committed.add(folder.name)
+                continue
             listed = folder.objects()
             if _is_abandoned(folder, listed):
                 abandoned[folder] = listed
-    if not abandoned:
-        return
-    needed = _needed_in(directory, excluded=set(abandoned))
-    for folder, listed in abandoned.items():
-        ours = {url for name, url in listed.items() if _SAVE_OBJECT.fullmatch(name)}
-        bookkeeping = {url for url in ours if url.parent == folder / SAVES}
-        delete(ours - bookkeeping - needed)
-        # The bookkeeping shows that the folder is ours, and so goes last.
-        if ours.isdisjoint(needed):
-            delete(bookkeeping)
+        return abandoned
+
+    def _needed_from(self, names: set[str], others: list[ObjectUrl]) -> set[ObjectUrl]:
+        """Returns objects that the saves in `others` need, with all those in the named folders."""
+        steps = (_step_of(name) or 0 for name in self.committed if STEP.fullmatch(name))
+        newest = max(steps, default=0)
+        sharers = [
+            url for url in others if not names.isdisjoint(self._sources.get(url.name, names))
+        ]
+        needed: set[ObjectUrl] = set()
+        for folder, objects in zip(sharers, map_concurrently(_needed_by, sharers), strict=True):
+            needed |= objects
+            step = _step_of(folder.name)
+            if folder.name in self.committed and step is not None and step < newest:
+                depth = len(self._directory.parts)
+                self._sources[folder.name] = {url.parts[depth] for url in objects}
+        return needed
 
 
 def discard(folder: ObjectUrl) -> None:
-    """Deletes a checkpoint's manifest. `sweep_run` or `sweep_alone` deletes its objects."""
+    """Deletes a checkpoint's manifest. `RunSweeper` or `sweep_alone` deletes its objects."""
     # A later sweep deletes only from a folder that has something in `.saves`.
     (folder / SAVES / _REMOVED).write_bytes(b"")
     delete([folder / MANIFEST_NAME])
@@ -149,19 +200,32 @@ def _is_abandoned(folder: ObjectUrl, listed: dict[str, ObjectUrl]) -> bool:
     return not has_marker(folder)
 
 
-def _needed_in(directory: ObjectUrl, excluded: set[ObjectUrl]) -> set[ObjectUrl]:
-    """Returns the objects that any index names, in a directory's folders but the `excluded`."""
+def _folders_in(directory: ObjectUrl) -> list[ObjectUrl]:
+    return [url for url in directory.iterdir() if not url.metadata]
 
-    def needed_by(folder: ObjectUrl) -> set[ObjectUrl]:
-        """Returns the objects that any of a folder's indexes names, with those indexes."""
-        needed: set[ObjectUrl] = set()
-        for url in (folder / SAVES).iterdir():
-            if match := index.INDEX.fullmatch(url.name):
-                needed |= _objects_of(folder, match[1]) or set()
-        return needed
 
-    folders = [url for url in directory.iterdir() if not url.metadata and url not in excluded]
-    return set().union(*map_concurrently(needed_by, folders))
+def _step_of(name: str) -> int | None:
+    """Returns the step in the name of a folder in a callback's directory, if it has one."""
+    match = IN_A_RUN.fullmatch(name)
+    return int(match[1]) if match and match[1] else None
+
+
+def _may_share(other: ObjectUrl, folder: ObjectUrl) -> bool:
+    """Returns whether a save in `other` can name objects in `folder`, which is beside it."""
+    if not STEP.fullmatch(folder.name):
+        # Only a step is the base of increments. Any other save is shared by being set aside.
+        return f"-{folder.name}-" in other.name
+    other_step = _step_of(other.name)
+    return other != folder and (other_step is None or other_step >= (_step_of(folder.name) or 0))
+
+
+def _needed_by(folder: ObjectUrl) -> set[ObjectUrl]:
+    """Returns the objects that any of a folder's indexes names, with those indexes."""
+    needed: set[ObjectUrl] = set()
+    for url in (folder / SAVES).iterdir():
+        if match := index.INDEX.fullmatch(url.name):
+            needed |= _objects_of(folder, match[1]) or set()
+    return needed
 
 
 def _objects_of(folder: ObjectUrl, save_id: str) -> set[ObjectUrl] | None:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import BinaryIO
 
@@ -170,8 +170,9 @@ class FolderStorage(Storage):
     def sweep_save(self) -> None:
         """Does nothing, since `discard` has deleted the files."""
 
-    def saved_steps(self) -> list[int]:
-        return steps_in(self.location)
+    def saved_steps(self, newest: int | None = None) -> list[int]:
+        steps = steps_in(self.location)
+        return steps[-newest:] if newest else steps
 
     def remove_unfinished(self) -> None:
         """Deletes the hidden folders that killed saves have left in a callback's directory."""
@@ -180,7 +181,7 @@ class FolderStorage(Storage):
                 # The second path only gives the name for a folder that a reader still holds.
                 discard_folder(self.location / name, step_folder(self.location, 0))
 
-    def sweep_run(self) -> None:
+    def sweep_run(self, discarded: Collection[str]) -> None:
         """Does nothing, since the file system frees a shared file with its last link."""
 
     def _copy_export(self, folder: Path, destination: Storage, progress: StartProgress) -> None:

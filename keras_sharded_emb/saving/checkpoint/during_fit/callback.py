@@ -540,7 +540,7 @@ class Checkpoint(keras.callbacks.Callback):
                 # As text, since a manifest's numbers have fewer bits than a checksum.
                 "contents": msgspec.json.encode(self._monitored_data).decode(),
             }
-            self._run.save_beside(self.directory / BEST, metadata)
+            self._run.save_beside(self.directory / BEST, self._steps, metadata)
             self._best = value
 
     def _save_or_defer(self) -> None:

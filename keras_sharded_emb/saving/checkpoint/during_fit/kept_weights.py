@@ -55,7 +55,7 @@ class KeptWeights:
         Call it before the model changes again: a callback's new best is the model as it is.
         """
         self._run.prune_kept_weights([kept for kept in self.steps if kept is not None])
-        self._run.save_beside(kept_weights_folder(self._run.path, step), {})
+        self._run.save_beside(kept_weights_folder(self._run.path, step), step, {})
         for index, callback in enumerate(self.callbacks):
             if callback.best_weights is not self._saved[index]:
                 self.steps[index] = step

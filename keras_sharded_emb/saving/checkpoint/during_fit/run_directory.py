@@ -59,7 +59,7 @@ def has_saves(job: Job, path: Location) -> bool:
 
     def look() -> bool:
         storage_at(path).check_writable()
-        return bool(saved_steps(path))
+        return bool(saved_steps(path, newest=1))
 
     return job.all_gather_result(PURPOSE, lambda: job.rank == 0 and look())[0]
 
@@ -91,6 +91,7 @@ class RunDirectory:
         self._model = model
         self.path = path
         self._keep = keep
+        self._pruner = series.Pruner(path, keep)
         self._incremental = incremental
         self._background = background
         self.saving: BackgroundSave | None = None
@@ -170,23 +171,25 @@ class RunDirectory:
             """Removes, on rank 0, the saves beyond `keep`, unless the new one awaits a rewrite."""
             with stage("save/prune"), job.fail_on_all_ranks(PURPOSE):
                 if job.rank == 0 and not metadata.get(PROVISIONAL):
-                    series.prune_steps(self.path, self._keep)
-                    series.prune_kept_weights(self.path, [])
+                    self._pruner.prune_steps()
+                    self._pruner.prune_kept_weights([])
 
         arrays = {FIT: json_array(states)}
         folder = step_folder(self.path, step)
         self._write(folder, base, metadata=metadata, arrays=arrays, afterwards=prune)
 
-    def save_beside(self, folder: Location, metadata: dict[str, Any]) -> None:
-        """Writes a checkpoint that no run resumes from, such as the best, to `folder`."""
+    def save_beside(self, folder: Location, step: int, metadata: dict[str, Any]) -> None:
+        """Writes a checkpoint of this step that no run resumes from, such as the best."""
         self.finish()
-        steps = self._on_rank_0(lambda: saved_steps(self.path)) if self._incremental else []
-        self._write(folder, max(steps, default=None), metadata=metadata)
+        base = None
+        if self._incremental:
+            base = self._on_rank_0(lambda: series.base_step(self.path, step, keep=1))
+        self._write(folder, base, metadata=metadata)
 
     def prune_kept_weights(self, wanted: list[int]) -> None:
         """Removes the `EarlyStopping` weights that no save names, but for the `wanted` steps."""
         self.finish()
-        self._on_rank_0(lambda: series.prune_kept_weights(self.path, wanted))
+        self._on_rank_0(lambda: self._pruner.prune_kept_weights(wanted))
 
     def finish(self) -> None:
         """Waits for the background save, if there is one, and raises its failure on every rank."""
@@ -243,7 +246,7 @@ class RunDirectory:
             if problem is not None:
                 warnings.warn(f"Resuming from step {resumed}. {problem}", stacklevel=1)
         # Before the first save needs the room that a killed one still takes.
-        series.prune_steps(self.path, self._keep)
+        self._pruner.prune_steps()
 
     def _on_rank_0(self, work: Callable[[], Result]) -> Result:
         """Calls `work` on rank 0 alone, and returns its result or raises its error on all ranks."""

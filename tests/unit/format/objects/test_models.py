@@ -18,7 +18,7 @@ from keras_sharded_emb.format.dump.parsing import read_manifest
 from keras_sharded_emb.format.locations import locate
 from keras_sharded_emb.format.storage.bucket import leases
 from keras_sharded_emb.format.storage.choice import storage_at
-from keras_sharded_emb.format.storage.series import discard_save, prune_steps, saved_steps
+from keras_sharded_emb.format.storage.series import Pruner, discard_save, saved_steps
 
 
 def row_bytes(counter):
@@ -99,7 +99,7 @@ def test_a_run_shares_objects_cleans_up_and_goes_back_past_damage(proxy, monkeyp
         assert fit(7, keep=1) == fit(7)
     (aside,) = (x for x in run.iterdir() if x.name.startswith("damaged-10-"))
     discard_save(aside)
-    prune_steps(run, 1)
+    Pruner(run, 1).prune_steps()
     assert saved_steps(run) == [14] and not unneeded()
 
 
