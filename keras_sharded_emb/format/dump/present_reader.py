@@ -44,6 +44,9 @@ class PresentReader(TableReader):
         reader.stored = self.stored.without_keyed_pieces()
         return reader
 
+    def count_stored_rows(self) -> int:
+        return self.stored.count_stored_rows()
+
     def stored_names(self, names: Sequence[str]) -> list[str]:
         return self._catch_up.columns_for(names)
 

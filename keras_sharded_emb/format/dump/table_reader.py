@@ -1,9 +1,9 @@
 """Reads one table of a dump by id, or all its rows in order, through any increments."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,8 @@ ABSENT = -1
 # Visiting so many pieces takes about as long as copying a chunk. With more, chunks are joined.
 PIECES_PER_CHUNK = 64
 MOST_JOINED_CHUNKS = 8
+# The index of the increments' keys takes 16 bytes for each.
+MOST_INDEXED_CHANGES = 1 << 24
 
 
 class _Overlap(NamedTuple):
@@ -48,7 +50,7 @@ class _Overlap(NamedTuple):
 
 
 class TableReader:
-    """One table of a dump. It never changes, so threads may share it.
+    """One table of a dump. Its answers never change, so threads may share it.
 
     A row's *position* is its number when all pieces are laid end to end, oldest first.
     """
@@ -68,14 +70,15 @@ class TableReader:
         # Computes the never-written rows that the files leave out, before rounding.
         self.initial_rows: Callable[[np.ndarray], np.ndarray] | None
         self.initial_rows = (
-            partial(table.initial.rows, width=table.output_dim) if table.initial else None
+            functools.partial(table.initial.rows, width=table.output_dim) if table.initial else None
         )
         # The position of each piece's first row.
         self._offsets = np.cumsum([0] + [piece.size for piece in self._pieces])
         # The indices of the pieces that have keys, newest first.
         self.keyed = [index for index, piece in enumerate(self._pieces) if piece.keys][::-1]
-        # For each piece, whether it is a list of deleted keys.
-        self._lists_deletions = np.array([not piece.columns for piece in self._pieces], bool)
+        # Whether `locate` may keep the increments' keys in memory, to search them all at once.
+        changed_keys = self._offsets[-1] - self._offsets[len(table.pieces)]
+        self._indexes_changes = not streaming and 0 < changed_keys <= MOST_INDEXED_CHANGES
         files = table.files()
         self._arrays = {file.name: folder.array(file, streaming, len(files)) for file in files}
 
@@ -170,6 +173,11 @@ class TableReader:
         """Returns how many ids have a row in the files, which may take reading all keys."""
         if not (self.table.has_keys and self.table.increments):
             return sum(piece.size for piece in self.table.pieces)
+        return self._live_keys
+
+    @functools.cached_property
+    def _live_keys(self) -> int:
+        """The number of keys that no increment has deleted."""
         return sum(len(keys) for keys, _ in self.keys())
 
     def chunks(
@@ -247,7 +255,13 @@ class TableReader:
         Each key comes once, with its newest row, and deleted keys are left out. `select` returns a
         mask of the keys to keep.
         """
-        steps = sorting.keys_per_stream([self._pieces[index].size for index in self.keyed])
+        for keys, positions in self._newest_rows(self.keyed, select):
+            is_live = positions != ABSENT
+            yield keys[is_live], positions[is_live]
+
+    def _newest_rows(self, indices: list[int], select: Select | None) -> Iterator[sorting.Keyed]:
+        """Yields what `keys` does for some pieces, newest first, but deleted keys with ABSENT."""
+        steps = sorting.keys_per_stream([self._pieces[index].size for index in indices])
 
         def stream(index: int, step: int) -> Iterator[sorting.Keyed]:
             """Yields the selected keys of one piece in chunks, with their positions."""
@@ -255,15 +269,16 @@ class TableReader:
             for start in range(0, piece.size, step):
                 keys = self._array(piece.keys).window(start, min(start + step, piece.size))
                 kept = np.arange(len(keys)) if select is None else np.flatnonzero(select(keys))
-                chunk = keys[kept], kept + (self._offsets[index] + start)
+                positions = kept + (self._offsets[index] + start)
+                # A piece without columns lists deleted keys.
+                chunk = keys[kept], positions if piece.columns else np.full_like(kept, ABSENT)
                 del keys  # Its map holds a descriptor, and there may be hundreds of streams.
                 yield chunk
 
-        for keys, positions in sorting.merge(list(map(stream, self.keyed, steps))):
+        for keys, positions in sorting.merge(list(map(stream, indices, steps))):
             # Of a key's copies, the first is the newest.
-            live = np.concatenate([[True], keys[1:] != keys[:-1]])
-            live &= ~self._lists_deletions[self._piece_at(positions)]
-            yield keys[live], positions[live]
+            is_newest = np.concatenate([[True], keys[1:] != keys[:-1]])
+            yield keys[is_newest], positions[is_newest]
 
     def locate(self, ids: np.ndarray) -> np.ndarray:
         """Returns the position of each id's newest row, or ABSENT.
@@ -280,19 +295,29 @@ class TableReader:
                 positions = self._offsets[ids % step] + ids // step
         # Ascending queries walk each file of keys once, which spares the caches and the disk.
         pending = np.argsort(ids, kind="stable") if self.keyed else ids[:0]
-        for index in self.keyed:
+        unsearched = self.keyed
+        if self._indexes_changes and unsearched:
+            changed_keys, changed_positions = self._changes
+            found, places = _find(changed_keys, ids[pending])
+            positions[pending[found]] = changed_positions[places]
+            pending = pending[~found]
+            unsearched = [index for index in unsearched if index < len(self.table.pieces)]
+        for index in unsearched:
             if not len(pending):
                 break
             piece = self._pieces[index]
-            wanted = ids[pending]
-            keys = self._array(piece.keys)
-            in_piece = np.minimum(keys.searchsorted(wanted), piece.size - 1)
-            found = keys.take(in_piece) == wanted
+            found, in_piece = _find(self._array(piece.keys), ids[pending])
             # A piece without columns lists deleted keys, which stay ABSENT.
             if piece.columns:
-                positions[pending[found]] = self._offsets[index] + in_piece[found]
+                positions[pending[found]] = self._offsets[index] + in_piece
             pending = pending[~found]
         return positions
+
+    @functools.cached_property
+    def _changes(self) -> sorting.Keyed:
+        """The keys in the increments, ascending, each with its newest position or ABSENT."""
+        indices = [index for index in self.keyed if index >= len(self.table.pieces)]
+        return sorting.join(list(self._newest_rows(indices, None)))
 
     def gather(self, positions: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Returns the stored columns `names` at `positions`, with zeros for ABSENT.
@@ -321,8 +346,8 @@ class TableReader:
 
     def _by_piece(self, positions: np.ndarray) -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
         """Yields each piece that has some of the positions, with their indices and their rows."""
-        # ABSENT is in the piece -1.
-        for number, chosen in indices_by_value(self._piece_at(positions) + 1):
+        # The pieces are counted from 1 here, and ABSENT gets 0.
+        for number, chosen in indices_by_value(self._offsets.searchsorted(positions, "right")):
             if number:
                 yield (
                     self._pieces[number - 1],
@@ -408,10 +433,6 @@ class TableReader:
             )
         return ids
 
-    def _piece_at(self, positions: np.ndarray) -> np.ndarray:
-        """Returns the index of the piece that has each position, or -1 for ABSENT."""
-        return self._offsets.searchsorted(positions, "right") - 1
-
     def _array(self, file: File | None) -> WindowedArray | MappedArray:
         """Returns the open array of one of the table's files."""
         assert file is not None
@@ -422,6 +443,15 @@ class TableReader:
         column = self.table.columns[name]
         make = np.zeros if zeros else np.empty
         return make((count, column.width), numpy_dtype(column.dtype))
+
+
+def _find(
+    keys: np.ndarray | WindowedArray | MappedArray, wanted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a mask of the `wanted` keys that are among ascending `keys`, and where those are."""
+    places = np.minimum(keys.searchsorted(wanted), len(keys) - 1)
+    found = keys.take(places) == wanted
+    return found, places[found]
 
 
 def check_string_places(piece: Piece, starts: np.ndarray, ends: np.ndarray) -> None:

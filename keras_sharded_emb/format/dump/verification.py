@@ -1,6 +1,6 @@
 """Checks a dump's files against its manifest."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ StartProgress = Callable[[int], Progress]
 # Large enough to keep a disk busy, and small enough to stay in the processor's cache.
 READ_BYTES = 4 << 20
 THREADS = 2
+MOST_BATCHED_FILES = 32
 
 
 class Verdict(NamedTuple):
@@ -89,9 +90,12 @@ def find_problems(
             problems.setdefault(file.name, f"{path} has keys out of order or range. {CURE}")
         return stop - start
 
+    def check_all(batch: list[tuple[File, int]]) -> int:
+        return sum(check(file, block) for file, block in batch)
+
     rank, size = part
     with background.Pool(THREADS, "verification") as pool:
-        tasks = [pool.submit(attempt, check, file, block) for file, block in blocks[rank::size]]
+        tasks = [pool.submit(attempt, check_all, batch) for batch in _batches(blocks[rank::size])]
         for task in tasks:
             # `attempt` gives a function, which redoes the check here if a request needs a retry.
             finish = task.result()
@@ -138,6 +142,21 @@ def checksum_error(path: SavePath, file: File, block: int) -> Exception:
     if checksum == file.crc32[block]:
         return ObjectStoreError(f"{path} was damaged on its way here. Try again.")
     return DumpError(f"{path} fails its checksum. Use an earlier save.")
+
+
+def _batches(blocks: list[tuple[File, int]]) -> Iterator[list[tuple[File, int]]]:
+    """Yields the blocks in lists, since a small file takes less time to check than to hand over."""
+    batch = []
+    batch_bytes = 0
+    for file, block in blocks:
+        batch.append((file, block))
+        batch_bytes += file.data_bytes
+        if batch_bytes >= READ_BYTES or len(batch) == MOST_BATCHED_FILES:
+            yield batch
+            batch = []
+            batch_bytes = 0
+    if batch:
+        yield batch
 
 
 def _block_span(file: File, block: int) -> tuple[int, int]:

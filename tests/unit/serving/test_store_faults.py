@@ -10,12 +10,14 @@ import tempfile
 import time
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from support.fixtures import stored
+from support.increments import rewrite_table, scattered_keys
 from support.paths import FIXTURES
 from support.redis_server import RedisServer
 from support.release_fixtures import batch
@@ -25,6 +27,7 @@ import keras_sharded_emb as kse
 from benchmarks.server.processes import wait_until
 from keras_sharded_emb.cli.main import main
 from keras_sharded_emb.format.dump import sorting
+from keras_sharded_emb.format.dump.table_reader import TableReader
 from keras_sharded_emb.serving.server.settings import ServerSettings
 from keras_sharded_emb.serving.server.version import ModelVersion
 from keras_sharded_emb.serving.store import buckets, leases, lock, reading
@@ -352,6 +355,21 @@ def test_increments_do_not_multiply_the_runs_to_sort(tmp_path, server, monkeypat
     monkeypatch.setattr(sorting, "sort_keyed", counting_sort)
     assert items.publish() == 0 and len(runs) == 4
     items.assert_served(0)
+
+
+def test_a_publication_of_all_rows_searches_for_none(tmp_path, server):
+    items = Items(tmp_path / "export", server).export(0)
+    ids, rows = rewrite_table(items.path, scattered_keys(2000), 4, 8, changed=0.1, deleted=0.05)
+    with mock.patch.object(TableReader, "locate", side_effect=AssertionError):
+        assert items.publish() == 0
+    np.testing.assert_array_equal(items.predictor().read_rows("items", ids), rows)
+    stored = [
+        data
+        for key, value in server.contents().items()
+        if ":rows:" in key
+        for data in value.values()
+    ]
+    assert sum(map(len, stored)) == ids.nbytes + rows.nbytes
 
 
 def test_an_increment_that_would_swell_the_buckets_is_sent_in_full(tmp_path, server):

@@ -88,6 +88,20 @@ def test_a_conversion_visits_many_pieces_in_few_rounds(tmp_path, monkeypatch, ki
     np.testing.assert_array_equal(table.read(ids), rows)
 
 
+def test_a_predictor_without_its_library_searches_all_increments_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("keras_sharded_emb.serving.mapped.native_library", lambda: None)
+    kse.export(new_model("dynamic")[0], path := tmp_path / "export")
+    keys = scattered_keys(KEYS)
+    ids, rows = rewrite_table(path, keys, 8, 6, changed=0.1, deleted=0.1)
+    expected = np.zeros((KEYS, 4), np.float32)
+    expected[np.isin(keys, ids)] = rows
+    predictor = kse.Predictor(path)
+    with spy(arrays.MappedArray, "searchsorted") as searches:
+        np.testing.assert_array_equal(predictor.read_rows("items", keys), expected)
+    # One for each piece of the full save.
+    assert searches.call_count == 8
+
+
 def test_a_merges_rounds_do_not_grow_with_its_streams(tmp_path, monkeypatch):
     monkeypatch.setattr(sorting, "MERGE_KEYS", 4000)
     keys = np.random.default_rng(0).integers(2**40, size=20_000)
