@@ -1,5 +1,6 @@
 """Metrics for lists of retrieved ids. Each is a mean, so it is right across ranks."""
 
+import math
 import numbers
 from typing import Any
 
@@ -73,11 +74,11 @@ class RetrievalMetric(keras.metrics.Mean):
         if self.padding_id is not None:
             is_target &= is_present(targets, self.padding_id)
         is_target &= ~_is_repeat(targets)
-        pairs = tf.equal(ids[..., None], targets[..., None, :]) & is_target[..., None, :]
+        matches = tf.equal(targets[..., None], ids[..., None, :])
         # Only a target's first position in the list counts.
-        pairs &= tf.cumsum(tf.cast(pairs, tf.int32), -2, exclusive=True) < 1
+        positions = tf.reduce_min(tf.where(matches, _one_to_length(ids), math.inf), -1)
         counts = tf.reduce_sum(tf.cast(is_target, tf.float32), -1)
-        values = self._score_lists(tf.cast(tf.reduce_any(pairs, -1), tf.float32), counts)
+        values = self._score_lists(tf.where(is_target, positions, math.inf), counts, ids)
         weights = tf.sign(counts) * (1.0 if mask is None else tf.cast(mask, tf.float32))
         if sample_weight is not None:
             given = tf.cast(sample_weight, tf.float32)
@@ -90,11 +91,11 @@ class RetrievalMetric(keras.metrics.Mean):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "k": self.k, "padding_id": self.padding_id}
 
-    def _score_lists(self, hits: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
-        """Returns each list's value.
+    def _score_lists(self, positions: tf.Tensor, counts: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        """Returns the value of each list of `ids`.
 
-        `hits` is 1 at each position that holds a target, and `counts` has each list's number of
-        targets.
+        `positions` has each target's position in its list, counted from 1, or infinity if it is not
+        there. `counts` has each list's number of targets.
         """
         raise NotImplementedError
 
@@ -161,8 +162,9 @@ class RecallAtK(RetrievalMetric):
 
     default_name = "recall"
 
-    def _score_lists(self, hits: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
-        return tf.math.divide_no_nan(tf.reduce_sum(hits, -1), counts)
+    def _score_lists(self, positions: tf.Tensor, counts: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        hits = tf.reduce_sum(tf.cast(positions < math.inf, tf.float32), -1)
+        return tf.math.divide_no_nan(hits, counts)
 
 
 @keras.saving.register_keras_serializable("keras_sharded_emb")
@@ -200,11 +202,12 @@ class NDCGAtK(RetrievalMetric):
 
     default_name = "ndcg"
 
-    def _score_lists(self, hits: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
-        positions = _list_positions(hits)
-        gains = 1 / tf.math.log1p(positions)
-        most = tf.reduce_sum(tf.where(positions <= counts[..., None], gains, 0.0), -1)
-        return tf.math.divide_no_nan(tf.reduce_sum(hits * gains, -1), most)
+    def _score_lists(self, positions: tf.Tensor, counts: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        gains = tf.reduce_sum(1 / tf.math.log1p(positions), -1)
+        # The best list starts with as many of the targets as it has room for.
+        most_by_count = tf.pad(tf.cumsum(1 / tf.math.log1p(_one_to_length(ids))), [[1, 0]])
+        most = tf.gather(most_by_count, tf.minimum(tf.cast(counts, tf.int32), tf.shape(ids)[-1]))
+        return tf.math.divide_no_nan(gains, most)
 
 
 @keras.saving.register_keras_serializable("keras_sharded_emb")
@@ -241,17 +244,17 @@ class MeanReciprocalRank(RetrievalMetric):
 
     default_name = "mrr"
 
-    def _score_lists(self, hits: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_max(hits / _list_positions(hits), -1)
+    def _score_lists(self, positions: tf.Tensor, counts: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        return 1 / tf.reduce_min(positions, -1)
 
 
 def _as_tensor(values: AnyTensor | ArrayLike) -> AnyTensor:
     return values if tf.is_tensor(values) else tf.convert_to_tensor(values)
 
 
-def _list_positions(hits: tf.Tensor) -> tf.Tensor:
+def _one_to_length(ids: tf.Tensor) -> tf.Tensor:
     """Returns 1, 2, ... up to the length of a list, as floats."""
-    return tf.cast(tf.range(tf.shape(hits)[-1]) + 1, tf.float32)
+    return tf.cast(tf.range(tf.shape(ids)[-1]) + 1, tf.float32)
 
 
 def _is_repeat(bags: tf.Tensor) -> tf.Tensor:

@@ -52,3 +52,22 @@ def test_every_position_of_a_sequence_counts_unless_it_is_masked():
 def test_a_wrong_list_is_refused(k, ids, message):
     with pytest.raises((TypeError, ValueError), match=message):
         kse.RecallAtK(k)(np.arange(4), ids)
+
+
+@pytest.mark.parametrize("length, most_targets", [(1, 1), (4, 12), (30, 5), (3, 0)])
+def test_random_lists_score_as_the_definitions_say(length, most_targets):
+    random = np.random.default_rng(length)
+    lists = random.integers(-1, 15, (200, length))
+    sizes = random.integers(most_targets + 1, size=len(lists))
+    bags = [random.integers(15, size=size).tolist() for size in sizes]
+    scores = {kind: [] for kind in EXPECTED}
+    for ids, targets in zip(lists.tolist(), map(set, bags), strict=True):
+        if targets:
+            found = np.array([1 + ids.index(target) for target in targets if target in ids])
+            best = 1 + np.arange(min(len(targets), length))
+            gain = sum(1 / np.log2(1 + found)) / sum(1 / np.log2(1 + best))
+            scores[kse.RecallAtK].append(len(found) / len(targets))
+            scores[kse.NDCGAtK].append(gain)
+            scores[kse.MeanReciprocalRank].append(max(1 / found, default=0))
+    for kind, values in scores.items():
+        close(kind()(ragged(bags), lists), np.mean(values or 0))
