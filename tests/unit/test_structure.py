@@ -223,7 +223,8 @@ import {PACKAGE}.format.conversion.conversion
 import {PACKAGE}.format.specs.plan
 from {PACKAGE}.cli.main import main
 assert main("plan --ranks 64 --table items 1e9 64 1".split()) == 0
-print(sorted({{"tensorflow", "keras", "horovod", "pyarrow", "obstore"}} & sys.modules.keys()))
+slow = {{"tensorflow", "keras", "horovod", "pyarrow", "obstore", "ml_dtypes"}}
+print(sorted(slow & sys.modules.keys()))
 """
     result = subprocess.run(
         [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, timeout=120

@@ -7,6 +7,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
+from keras_sharded_emb.format.specs.layout import numpy_dtype
 from keras_sharded_emb.format.specs.partition import GOLDEN_RATIO_BITS, mix
 
 # The probability of a normal value below -2.
@@ -36,6 +37,10 @@ class InitialRows:
     dtype: Annotated[str, Meta(pattern=r"^(float32|b?float16)\Z")]
     seed: int
     fills: dict[str, float]
+
+    def __post_init__(self) -> None:
+        # Readers give NumPy the type's name, and may have met no file of that type.
+        numpy_dtype(self.dtype)
 
     def times(self, factor: float) -> "InitialRows":
         """Returns the description of these rows multiplied by `factor`, which is not negative."""

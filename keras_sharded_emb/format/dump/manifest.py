@@ -15,7 +15,7 @@ from msgspec import Meta
 from keras_sharded_emb.format.dump.arrays import FileArray
 from keras_sharded_emb.format.dump.initial import InitialRows
 from keras_sharded_emb.format.specs.catch_up import STAMPS, CatchUp
-from keras_sharded_emb.format.specs.layout import STORAGE_DTYPES
+from keras_sharded_emb.format.specs.layout import BFLOAT16, numpy_dtype
 from keras_sharded_emb.format.specs.string_keys import (
     CHUNK_BYTES_PER_STRING,
     STRING,
@@ -25,7 +25,6 @@ from keras_sharded_emb.format.specs.string_keys import (
 FORMAT = "keras_sharded_emb.dump"
 # Version 2 adds `layers`, 3 sparse tables and bfloat16, 4 string keys, and 5 rows that lag.
 VERSION = 5
-BFLOAT16 = STORAGE_DTYPES[-1]
 MANIFEST_NAME = "manifest.json"
 HEADER_BYTES = 256
 # One checksum covers this much, so that ranks and threads can share a large file.
@@ -57,7 +56,7 @@ def new_id() -> str:
 def little_endian(dtype: str) -> np.dtype:
     """Returns the NumPy type in which files hold values of `dtype`."""
     # NumPy's casts do not know a bfloat16 whose order has been set.
-    return np.dtype(dtype) if dtype == BFLOAT16 else np.dtype(dtype).newbyteorder("<")
+    return numpy_dtype(dtype) if dtype == BFLOAT16 else np.dtype(dtype).newbyteorder("<")
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class File:
     @property
     def data_bytes(self) -> int:
         """The file's size without its header."""
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
 
     @property
     def header(self) -> bytes:
@@ -104,7 +103,7 @@ class StoredColumn:
     @property
     def row_bytes(self) -> int:
         """The bytes of one row's values, for sizing chunks. A string's are an estimate."""
-        size = CHUNK_BYTES_PER_STRING if self.dtype == STRING else np.dtype(self.dtype).itemsize
+        size = CHUNK_BYTES_PER_STRING if self.dtype == STRING else numpy_dtype(self.dtype).itemsize
         return self.width * size
 
 

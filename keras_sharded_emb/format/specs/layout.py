@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from keras_sharded_emb.format.specs.string_keys import BYTES_PER_STRING, STRING
 
 # The type of arithmetic, of optimizer state, and of the rows that users read and write.
 ROW_DTYPE = "float32"
-# The types that a table may hold its rows in. NumPy knows the last once ml_dtypes is imported.
-STORAGE_DTYPES = (ROW_DTYPE, "float16", ml_dtypes.bfloat16.__name__)
+# NumPy knows this name only once `numpy_dtype` has been asked for it, or TensorFlow is imported.
+BFLOAT16 = "bfloat16"
+# The types that a table may hold its rows in.
+STORAGE_DTYPES = (ROW_DTYPE, "float16", BFLOAT16)
 # The size of one value of a pooled vector or a gradient, however the rows are held.
 VECTOR_VALUE_BYTES = 4
 # A dynamic row's key, count and age, and its part of an index that is half full.
@@ -31,12 +32,17 @@ class Column(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        size = BYTES_PER_STRING if self.dtype == STRING else np.dtype(self.dtype).itemsize
+        size = BYTES_PER_STRING if self.dtype == STRING else numpy_dtype(self.dtype).itemsize
         return self.width * size
 
 
 def numpy_dtype(name: str) -> np.dtype:
     """Returns NumPy's type for a column's `dtype`. Strings are Python objects."""
+    if name == BFLOAT16:
+        # The import takes longer than all the rest of a small command.
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
     return np.dtype(object if name == STRING else name)
 
 
@@ -47,7 +53,7 @@ def record_bytes(width: int, dtype: str, state_width: int) -> int:
 
 def first_overflow(values: np.ndarray, dtype: str) -> float | None:
     """Returns the first finite value that would be infinite in `dtype`, or None."""
-    if np.can_cast(values.dtype, dtype):
+    if np.can_cast(values.dtype, numpy_dtype(dtype)):
         return None
     with np.errstate(over="ignore", invalid="ignore"):
         lost = values[np.isinf(values.astype(dtype)) & np.isfinite(values)]

@@ -6,11 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 from support.dump_builders import all_rows, as_lists, random_rows, write_dump
 from support.fixtures import stored
 
+import keras_sharded_emb as kse
 from keras_sharded_emb.cli.main import main
 from keras_sharded_emb.format.dump.reader import Dump
 
@@ -121,6 +123,7 @@ def test_long_work_shows_progress(run, monkeypatch):
 def test_no_command_imports_tensorflow(run):
     script = """
 import sys
+import keras_sharded_emb as kse
 from keras_sharded_emb.cli.main import main
 for line in ["convert saved s --to sok", "convert s h --to hps", "reshard h d --shards 2"]:
     assert main(line.split()) == 0
@@ -129,3 +132,15 @@ for name in "shd":
 assert not {"tensorflow", "keras", "horovod"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_new_process_converts_bfloat16_without_tensorflow(tmp_path, on_disk):
+    """A table on disk that was never written has no file of rows to name the type."""
+    disk = kse.Disk(tmp_path / "disk", 2**20) if on_disk else None
+    table = kse.ShardedEmbedding(20, 3, storage_dtype="bfloat16", disk=disk, name="items")
+    kse.save(keras.Sequential([keras.Input((), dtype="int64"), table]), tmp_path / "save")
+    words = ["convert", "--to", "npy", tmp_path / "save", tmp_path / "out"]
+    subprocess.run([sys.executable, "-m", "keras_sharded_emb", *words], check=True)
+    found = np.load(tmp_path / "out" / "items.rows.npy")
+    np.testing.assert_array_equal(found, table.read_rows(np.arange(20)))
