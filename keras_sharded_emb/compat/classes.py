@@ -6,8 +6,20 @@ A wrapper model would lose the user's own methods, and every reference that they
 import functools
 
 import keras
+from typing_extensions import Self
 
 _inserted: set[type] = set()
+
+
+class WithoutAutoConfig:
+    """A first base for a layer that has its own `get_config`, and may get large arguments.
+
+    Keras's `__new__` visits every value in the lists and dicts among the arguments, to see whether
+    it could make a config of them.
+    """
+
+    def __new__(cls, *args: object, **kwargs: object) -> Self:
+        return super().__new__(cls)
 
 
 def set_untracked(owner: object, name: str, value: object) -> None:

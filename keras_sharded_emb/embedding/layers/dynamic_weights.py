@@ -4,11 +4,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from keras_sharded_emb.embedding.layers.fixed_weights import TOO_LARGE
 from keras_sharded_emb.embedding.tables import by_key
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
-from keras_sharded_emb.embedding.tables.memory import check_room
-from keras_sharded_emb.format.specs.layout import ROW_DTYPE, row_chunks
+from keras_sharded_emb.format.specs.layout import ROW_DTYPE, Column, row_chunks
 from keras_sharded_emb.format.specs.string_keys import STRING_KEY_COLUMN
 
 
@@ -19,21 +17,14 @@ class DynamicWeights:
     """
 
     def __init__(self, local_table: LocalTable) -> None:
-        """Copies the table and its candidates for admission. Raises if memory would not suffice."""
-        columns = {
-            name: column
-            for name, column in local_table.columns().items()
-            if name not in local_table.slot_names
-        }
-        size = local_table.local_rows() * sum(column.row_bytes for column in columns.values())
-        check_room(size, f"{local_table.label}, as get_weights copies it,", TOO_LARGE)
+        """Copies the table and its candidates for admission."""
         self._label = local_table.label
         # How the keys are spread over the ranks, or None if this copy has all of them.
         self._partition = local_table.partition if local_table.is_remote else None
         # The table's seed and step count.
         self._state = local_table.get_state()
         self._ids = _held_ids(local_table)
-        self._columns = local_table.read_columns(self._ids, list(columns))
+        self._columns = local_table.read_columns(self._ids, list(copied_columns(local_table)))
         self._candidates = (
             None if local_table.candidates is None else DynamicWeights(local_table.candidates)
         )
@@ -107,6 +98,12 @@ class DynamicWeights:
             f"{self._label} is dynamic, so its entry in get_weights is not an array, and is only "
             "for set_weights. For its values use read_rows or local_rows."
         )
+
+
+def copied_columns(local_table: LocalTable) -> dict[str, Column]:
+    """Returns the columns that a copy holds, which are all but the optimizer's state."""
+    columns = local_table.columns()
+    return {name: columns[name] for name in columns if name not in local_table.slot_names}
 
 
 def _held_ids(local_table: LocalTable) -> np.ndarray:

@@ -106,15 +106,24 @@ class ShardedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
 def read_fixed(local_table: LocalTable) -> np.ndarray | ShardedArray:
     """Returns a copy of the table. It is not collective."""
-    shape = (local_table.local_rows(), local_table.output_dim)
-    size = shape[0] * shape[1] * np.dtype(ROW_DTYPE).itemsize
-    check_room(size, f"{local_table.label}, as get_weights copies it,", TOO_LARGE)
-    rows = np.empty(shape, ROW_DTYPE)
+    rows = _own_rows(local_table)
+    return ShardedArray(local_table, rows) if local_table.is_remote else rows
+
+
+def _own_rows(local_table: LocalTable) -> np.ndarray:
+    """Returns this rank's present rows: in its local order, or in id order if it has them all."""
+    rows = np.empty((local_table.local_rows(), local_table.output_dim), ROW_DTYPE)
+    if len(local_table.shards) == 1 and local_table.lag is None:
+        # The shard holds just these values in this order, so no row has to be looked up.
+        local_table.require_not_half_restored()
+        for start, stop in row_chunks(*rows.shape):
+            rows[start:stop] = local_table.read_segment(0, "rows", start, stop)
+        return rows
     for ids in local_table.all_ids(local_table.partition.rows):
         # `key` gives an id's position among this rank's rows.
         positions = local_table.partition.key(ids) if local_table.is_remote else ids
         rows[positions] = local_table.read(ids)
-    return ShardedArray(local_table, rows) if local_table.is_remote else rows
+    return rows
 
 
 def check_fixed(local_table: LocalTable, value: ArrayLike) -> np.ndarray | ShardedArray:

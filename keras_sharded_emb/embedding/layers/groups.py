@@ -8,10 +8,12 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 from typing_extensions import Unpack
 
 from keras_sharded_emb.analysis.regions import declared
 from keras_sharded_emb.analysis.values import SAME
+from keras_sharded_emb.compat.classes import WithoutAutoConfig
 from keras_sharded_emb.compat.graphs import custom_gradient
 from keras_sharded_emb.distributed.errors import require
 from keras_sharded_emb.embedding.layers.arguments import (
@@ -106,7 +108,7 @@ class Memberships:
 
 
 @keras.saving.register_keras_serializable("keras_sharded_emb")
-class GroupEmbedding(BorrowingLayer):
+class GroupEmbedding(WithoutAutoConfig, BorrowingLayer):
     """Maps a group's id to the pooled rows of its members, in another layer's table.
 
     The layer has no rows of its own. Its gradients join those of the table's other lookups in one
@@ -273,42 +275,50 @@ def _sorted_groups(
         ids = np.arange(groups.nrows())
         lengths = groups.row_lengths().numpy()
         members: Any = np.asarray(groups.values)
+    elif isinstance(groups, Mapping):
+        ids, order = _sorted_ids(list(groups))
+        lists = list(groups.values())
+        lengths, members = _joined([lists[position] for position in order.tolist()], local_table)
     else:
-        try:
-            items = list(groups.items() if isinstance(groups, Mapping) else enumerate(groups))
-            ids, order = _sorted_ids([key for key, _ in items])
-            lists = [items[position][1] for position in order]
-            if any(isinstance(group, str | bytes) for group in lists):
-                raise TypeError("A group is a string.")
-            lengths = list(map(len, lists))
-            members = list(itertools.chain.from_iterable(lists))
-            if not local_table.has_string_keys:
-                members = np.array(members)
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                "groups must be a dict of lists, a list of lists or a ragged tensor."
-            ) from error
+        lengths, members = _joined(groups, local_table)
+        ids = np.arange(len(lengths))
     if not len(ids):
         raise ValueError("groups is empty. Give at least one group.")
     splits = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
     if local_table.has_string_keys:
-        members = as_bytes(members, local_table.label)
-    else:
-        members = _as_int64("members", members)
-    if ids.dtype != object:
-        ids = _as_int64("group ids", ids)
-    return ids, splits, members
+        return ids, splits, as_bytes(members, local_table.label)
+    return ids, splits, _as_int64("members", members)
+
+
+def _joined(groups: Iterable[Members], local_table: LocalTable) -> tuple[np.ndarray, ArrayLike]:
+    """Returns each group's length, and all their members end to end."""
+    try:
+        lists = list(groups)
+        if _has_strings(lists):
+            raise TypeError("A group is a string.")
+        lengths = np.fromiter(map(len, lists), np.int64)
+        members = list(itertools.chain.from_iterable(lists))
+        return lengths, members if local_table.has_string_keys else np.array(members)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            "groups must be a dict of lists, a list of lists or a ragged tensor."
+        ) from error
 
 
 def _sorted_ids(keys: list[Any]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the group ids sorted, strings by key hash, and the position in `keys` of each."""
-    if not any(isinstance(key, str | bytes) for key in keys):
-        order = np.array(sorted(range(len(keys)), key=keys.__getitem__), np.int64)
-        return np.array(keys)[order], order
-    with tf.init_scope():
-        ids = as_bytes(keys, "A GroupEmbedding")
-        order = np.argsort(key_hashes_of(ids).numpy())
+    if _has_strings(keys):
+        with tf.init_scope():
+            ids = as_bytes(keys, "A GroupEmbedding")
+            order = np.argsort(key_hashes_of(ids).numpy())
+    else:
+        ids = _as_int64("group ids", np.array(keys))
+        order = np.argsort(ids)
     return ids[order], order
+
+
+def _has_strings(values: list[Any]) -> bool:
+    return any(issubclass(kind, str | bytes) for kind in set(map(type, values)))
 
 
 def _as_int64(what: str, array: np.ndarray) -> np.ndarray:

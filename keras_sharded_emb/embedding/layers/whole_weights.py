@@ -9,8 +9,9 @@ import numpy as np
 
 from keras_sharded_emb.compat.graphs import eagerly
 from keras_sharded_emb.distributed.job import Job
-from keras_sharded_emb.embedding.layers.dynamic_weights import DynamicWeights
+from keras_sharded_emb.embedding.layers.dynamic_weights import DynamicWeights, copied_columns
 from keras_sharded_emb.embedding.layers.fixed_weights import (
+    TOO_LARGE,
     ShardedArray,
     check_fixed,
     read_fixed,
@@ -19,6 +20,8 @@ from keras_sharded_emb.embedding.layers.fixed_weights import (
 from keras_sharded_emb.embedding.layers.variables import Shard
 from keras_sharded_emb.embedding.tables.census import count_rows
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
+from keras_sharded_emb.embedding.tables.memory import check_room
+from keras_sharded_emb.format.specs.layout import Column
 from keras_sharded_emb.text import quoted
 
 PURPOSE = "set_weights"
@@ -31,7 +34,10 @@ WeightCopy: TypeAlias = np.ndarray | ShardedArray | DynamicWeights
 @eagerly()
 def get_weights(layer: keras.Layer) -> list[WeightCopy]:
     """Returns a copy of each weight and table. It is not collective."""
-    return [_read(target) for target in _targets(layer)]
+    targets = _targets(layer)
+    size = sum(_copy_bytes(target) for target in targets if isinstance(target, LocalTable))
+    check_room(size, f"A copy of the tables of {quoted(layer.name)}, for get_weights,", TOO_LARGE)
+    return list(map(_read, targets))
 
 
 @eagerly()
@@ -73,6 +79,15 @@ def _targets(layer: keras.Layer) -> list[Target]:
         elif id(weight.local_table) not in targets:
             targets.update({id(local_table): local_table for local_table in weight.layer_tables})
     return list(targets.values())
+
+
+def _copy_bytes(local_table: LocalTable) -> int:
+    """Returns the size of a copy of this rank's part of a table, with any candidates."""
+    if local_table.input_dim is not None:
+        return local_table.local_rows() * Column(local_table.output_dim).row_bytes
+    row_bytes = sum(column.row_bytes for column in copied_columns(local_table).values())
+    candidates = 0 if local_table.candidates is None else _copy_bytes(local_table.candidates)
+    return local_table.local_rows() * row_bytes + candidates
 
 
 def _read(target: Target) -> WeightCopy:

@@ -64,17 +64,34 @@ def owners(local_table: LocalTable, keys: np.ndarray) -> np.ndarray:
     return local_table.partition.owner(numbers(local_table, keys)).astype(np.int64)
 
 
-def own_positions(local_table: LocalTable, keys: np.ndarray) -> np.ndarray:
-    """Returns the positions in flat `keys` of those that this rank owns.
+def _own_distinct(local_table: LocalTable, keys: np.ndarray) -> np.ndarray | slice:
+    """Returns an index into flat `keys` for those that this rank owns.
 
-    Of a repeated key, only the last position is returned.
+    Of a repeated key, it takes only the last. It is a slice if it takes all, so that the keys'
+    rows need no copy.
     """
+    if not local_table.is_remote:
+        return _last_of_each(keys) if _has_repeats(keys) else slice(None)
     positions = np.flatnonzero(owners(local_table, keys) == local_table.job.rank)
-    if local_table.has_string_keys:
-        last_position_of = dict(zip(keys[positions], positions, strict=True))
+    own = keys[positions]
+    return positions[_last_of_each(own)] if _has_repeats(own) else positions
+
+
+def _has_repeats(keys: np.ndarray) -> bool:
+    """Returns whether a key comes twice, which is far quicker to learn than where it does."""
+    if keys.dtype == object:
+        return len(set(keys)) < len(keys)
+    ascending = np.sort(keys)
+    return bool(np.any(ascending[1:] == ascending[:-1]))
+
+
+def _last_of_each(keys: np.ndarray) -> np.ndarray:
+    """Returns the last position of each distinct key."""
+    if keys.dtype == object:
+        last_position_of = dict(zip(keys, range(len(keys)), strict=True))
         return np.fromiter(last_position_of.values(), np.int64)
-    _, from_the_end = np.unique(keys[positions][::-1], return_index=True)
-    return positions[len(positions) - 1 - from_the_end]
+    _, from_the_end = np.unique(keys[::-1], return_index=True)
+    return len(keys) - 1 - from_the_end
 
 
 def ids_for(local_table: LocalTable, keys: np.ndarray, create: bool = False) -> np.ndarray:
@@ -93,7 +110,7 @@ def ids_for(local_table: LocalTable, keys: np.ndarray, create: bool = False) -> 
 
 def write(local_table: LocalTable, keys: np.ndarray, rows: np.ndarray) -> None:
     """Sets the row of `keys[i]` to `rows[i]`, for the keys that this rank owns."""
-    positions = own_positions(local_table, keys)
+    positions = _own_distinct(local_table, keys)
     own = keys[positions]
     if not len(own):
         return
@@ -109,7 +126,7 @@ def delete(local_table: LocalTable, keys: np.ndarray) -> None:
     Every rank logs the deletion, even one that owns none of the keys. Later saves then do not build
     on files that may still hold them.
     """
-    own = keys[own_positions(local_table, keys)]
+    own = keys[_own_distinct(local_table, keys)]
     if local_table.candidates is not None:
         # A string that waits for admission has only an id: its key hash, or the number after it.
         ids = numbers(local_table, own)

@@ -1,6 +1,7 @@
 """Moves rows between a table and files of vectors, an array or a stock Keras embedding."""
 
 import collections
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from keras_sharded_emb.distributed.job import current_job
 from keras_sharded_emb.embedding.layers.arguments import LayerOptions
 from keras_sharded_emb.embedding.layers.collection import CollectionTable
 from keras_sharded_emb.embedding.layers.embedding import OneTable
+from keras_sharded_emb.embedding.layers.fixed_weights import read_fixed
 from keras_sharded_emb.embedding.tables import by_key
 from keras_sharded_emb.embedding.tables.census import count_rows
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
@@ -137,9 +139,7 @@ def to_keras_embedding(
             range(local_table.input_dim or 0) if ids is None else _as_key_list(local_table, ids)
         )
         is_masked = "mask_zero" not in kwargs and _masks_first_row(table, wanted)
-    rows = np.empty((len(wanted), local_table.output_dim), ROW_DTYPE)
-    for start, stop in spans(len(wanted), 8 * (local_table.output_dim + 1)):
-        rows[start:stop] = table.read_rows(as_array(wanted[start:stop]))
+    rows = _read_all(table, wanted)
     owner = table.collection if isinstance(table, CollectionTable) else table
     # With mask_zero the masked id gives its row, and otherwise a padding id gives zeros.
     if is_masked and not getattr(table, "mask_zero", False):
@@ -160,6 +160,17 @@ def to_keras_embedding(
         # For clones of the layer. Building with it would have drawn a second table.
         layer.embeddings_initializer = local_table.table.embeddings_initializer
     return layer
+
+
+def _read_all(table: AnyTable, wanted: range | np.ndarray) -> np.ndarray:
+    """Returns the rows of the `wanted` ids, of which a range is the whole table. Collective."""
+    local_table = table.local_table
+    if isinstance(wanted, range) and not local_table.is_remote:
+        return np.asarray(read_fixed(local_table))
+    rows = np.empty((len(wanted), local_table.output_dim), ROW_DTYPE)
+    for start, stop in spans(len(wanted), 8 * (local_table.output_dim + 1)):
+        rows[start:stop] = table.read_rows(as_array(wanted[start:stop]))
+    return rows
 
 
 def _masks_first_row(table: AnyTable, wanted: range | np.ndarray) -> bool:
@@ -298,34 +309,43 @@ def _as_key_list(local_table: LocalTable, ids: ArrayLike) -> np.ndarray:
 def _check_source(local_table: LocalTable, chunks: Callable[[], Vectors]) -> None:
     """Reads the whole source, and raises if a key is invalid or repeated, or a value too large.
 
-    Integer keys that ascend cannot repeat, so only others need a further pass.
+    Integer keys that ascend cannot repeat. Others take 8 bytes for each key of this rank.
     """
+
+    def key_chunks() -> Iterator[np.ndarray]:
+        return (by_key.as_keys(local_table, given) for given, _ in chunks())
+
     last = np.zeros(0, np.int64)
     is_ascending = not local_table.has_string_keys
+    ascending_chunks = 0
+    numbers = []
     for given, rows in chunks():
         keys = by_key.as_keys(local_table, given)
         local_table.check_range(rows)
         if is_ascending:
-            keys = np.concatenate([last, keys])
-            is_ascending = bool(np.all(keys[1:] > keys[:-1]))
-            last = keys[-1:]
-    if not is_ascending:
-        _refuse_repeats(
-            local_table, lambda: (by_key.as_keys(local_table, given) for given, _ in chunks())
-        )
+            joined = np.concatenate([last, keys])
+            is_ascending = bool(np.all(joined[1:] > joined[:-1]))
+            last = joined[-1:]
+        if is_ascending:
+            ascending_chunks += 1
+        else:
+            numbers.append(_own_numbers(local_table, keys))
+    if numbers:
+        for keys in itertools.islice(key_chunks(), ascending_chunks):
+            numbers.append(_own_numbers(local_table, keys))
+        _refuse_repeats(local_table, np.concatenate(numbers), key_chunks)
 
 
-def _refuse_repeats(local_table: LocalTable, chunks: Callable[[], Iterator[np.ndarray]]) -> None:
-    """Raises ValueError if a key that this rank owns comes twice in a pass over `chunks`.
+def _own_numbers(local_table: LocalTable, keys: np.ndarray) -> np.ndarray:
+    """Returns the integer keys that this rank owns, or the key hashes of its strings."""
+    own = keys[by_key.owners(local_table, keys) == local_table.job.rank]
+    return by_key.numbers(local_table, own)
 
-    It holds 8 bytes for each of this rank's keys.
-    """
-    own_chunks = (
-        keys[by_key.owners(local_table, keys) == local_table.job.rank] for keys in chunks()
-    )
-    numbers = np.concatenate(
-        [np.zeros(0, np.int64), *(by_key.numbers(local_table, keys) for keys in own_chunks)]
-    )
+
+def _refuse_repeats(
+    local_table: LocalTable, numbers: np.ndarray, chunks: Callable[[], Iterator[np.ndarray]]
+) -> None:
+    """Raises ValueError if a key comes twice in `chunks`, given their `_own_numbers`."""
     numbers.sort()
     repeated = numbers[1:][numbers[1:] == numbers[:-1]][:1024]
     if not len(repeated):
