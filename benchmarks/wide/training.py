@@ -46,7 +46,7 @@ def step_on_disk(batch_size: int, bench: Bench) -> Timing:
     return _race_steps(samples.our_model(_ROWS, disk=disk), samples.our_model(_ROWS), batch_size, 8)
 
 
-@case("distribute", peer="stock Keras", sizes=(8, 100), unit="tables")
+@case("distribute", peer="stock Keras", sizes=(4, 26), unit="tables")
 def first_step(count: int, bench: Bench) -> Timing:
     """Makes a model, compiles it and trains on one batch, which is mostly tracing."""
     rows = samples.random_rows(1_000)
