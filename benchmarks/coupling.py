@@ -5,18 +5,14 @@ them, by BatchNormalization or by a layer that makes the step joined, is timed a
 coupling="local" and checked against one process.
 """
 
-import io
-import subprocess
-import tarfile
 from pathlib import Path
 
 from benchmarks import workloads
-from benchmarks.harness.environments import REPOSITORY
+from benchmarks.harness.environments import PACKAGE, REPOSITORY, extract_package
 from benchmarks.harness.heats import Entry, Measurement
 from benchmarks.harness.launch import Launch
 from benchmarks.harness.session import Session, Verdict, make_parser, open_session, print_heat
 
-_PACKAGE = "keras_sharded_emb"
 _TWO_RANKS = Launch(ranks=2)
 _TINY_BATCH_SIZE = 256
 # The largest comes first, while no idle workers take up memory.
@@ -40,28 +36,15 @@ _COUPLED_MODELS = {
 Heat = dict[str, Measurement]
 
 
-def _extract_package(commit: str, folder: Path) -> None:
-    """Writes the package as it was at `commit` into `folder`."""
-    command = ["git", "archive", "--format=tar", commit, _PACKAGE]
-    archive = subprocess.run(command, cwd=REPOSITORY, capture_output=True)
-    if archive.returncode:
-        raise SystemExit(
-            f"git could not archive {commit}: {archive.stderr.decode().strip()}\n"
-            "Give --against a commit that this clone has."
-        )
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-
-
 def _entry(session: Session, model: str, launch: Launch) -> Entry:
     scale = session.flags.scale
     if model == "dlrm":
         path = session.share("one-hot", workloads.named("one-hot", scale))
-        return Entry("our_dlrm:OurDlrm", launch).using(workload=path)
+        return Entry("our_dlrm:UnstackedDlrm", launch).using(workload=path)
     if model == "tiny":
         batch_size = workloads.scaled(_TINY_BATCH_SIZE, scale)
         return Entry("our_models:Tiny", launch).using(batch_size=batch_size)
-    package = (launch.checkout or REPOSITORY) / _PACKAGE
+    package = (launch.checkout or REPOSITORY) / PACKAGE
     entry = Entry("our_recommenders:OurRecommender", launch)
     return entry.using(name=model, scale=scale, package=str(package))
 
@@ -113,7 +96,7 @@ def main() -> None:
     with open_session("coupling", flags) as session:
         checkout = session.scratch / "earlier"
         if any(model in _SPLIT_MODELS for model in chosen):
-            _extract_package(flags.against, checkout)
+            extract_package(flags.against, checkout)
         for model in chosen:
             if model in _SPLIT_MODELS:
                 heat, verdict = _against_commit(session, model, checkout)

@@ -70,6 +70,11 @@ def _ordinary(run: _Run) -> Iterator[Verdict]:
     yield from run.compare("Ordinary model's fit", run.model("our_models:Ordinary", 500), None)
 
 
+def _many_features(run: _Run) -> Iterator[Verdict]:
+    entry = run.model("our_models:ManyFeatures", 512)
+    yield from run.compare("Fit of 40 features, with a callback after each batch", entry, 1.5)
+
+
 def _tiny(run: _Run) -> Iterator[Verdict]:
     entry = run.model("our_models:Tiny", 256)
     yield from run.compare("Tiny model's fit", entry, 5)
@@ -98,6 +103,7 @@ _CASES: dict[str, Callable[[_Run], Iterator[Verdict]]] = {
     "one-hot": _one_hot,
     "dlrm": _dlrm,
     "ordinary": _ordinary,
+    "many-features": _many_features,
     "tiny": _tiny,
     "steps-per-execution": _steps_per_execution,
 }

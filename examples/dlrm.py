@@ -65,12 +65,9 @@ def build_model(
         )
         for name in CATEGORIES
     }
-    pooled = kse.EmbeddingCollection(features, name="embeddings")(bags)
+    vectors = kse.EmbeddingCollection(features, output="stack", name="embeddings")(bags)
 
-    vectors = keras.ops.stack([dense, *(pooled[name] for name in CATEGORIES)], axis=1)
-    products = keras.layers.Flatten()(keras.layers.Dot(axes=2)([vectors, vectors]))
-    each_pair_once = np.flatnonzero(np.tri(1 + len(CATEGORIES), k=-1)).tolist()
-    hidden = keras.layers.Concatenate()([dense, keras.ops.take(products, each_pair_once, axis=1)])
+    hidden = keras.layers.Concatenate()([dense, kse.DotInteraction()([dense, vectors])])
     for units in top:
         hidden = keras.layers.Dense(units, activation="relu")(hidden)
     # Starting at a usual click rate, 3%, saves the first steps from having to learn it.

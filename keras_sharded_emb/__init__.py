@@ -16,6 +16,7 @@ __all__ = [  # noqa: F405
     "Checkpoint",
     "Disk",
     "DistributedOptimizer",
+    "DotInteraction",
     "DynamicEmbedding",
     "EmbeddingCollection",
     "Feature",

@@ -7,6 +7,7 @@ from keras_sharded_emb.embedding.layers.collection import EmbeddingCollection as
 from keras_sharded_emb.embedding.layers.embedding import DynamicEmbedding as DynamicEmbedding
 from keras_sharded_emb.embedding.layers.embedding import ShardedEmbedding as ShardedEmbedding
 from keras_sharded_emb.embedding.layers.groups import GroupEmbedding as GroupEmbedding
+from keras_sharded_emb.embedding.layers.interaction import DotInteraction as DotInteraction
 from keras_sharded_emb.embedding.retrieval.metrics import MeanReciprocalRank as MeanReciprocalRank
 from keras_sharded_emb.embedding.retrieval.metrics import NDCGAtK as NDCGAtK
 from keras_sharded_emb.embedding.retrieval.metrics import RecallAtK as RecallAtK

@@ -1,5 +1,6 @@
 """TorchRec's DLRM as a Keras model, trained by `fit`."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -13,20 +14,32 @@ from benchmarks.contenders.tensorflow_step import cycle
 
 
 class OurDlrm(FitContender, Collection, Dlrm):
+    collection_options: Mapping[str, Any] = {"output": "stack"}
+
+    def __init__(
+        self, workload: str, bottom: Sequence[int] = BOTTOM_LAYERS, top: Sequence[int] = TOP_LAYERS
+    ) -> None:
+        self.bottom_units = bottom
+        self.top_units = top
+        super().__init__(workload)
+
+    def interact(self, summary: Any, pooled: Any) -> Any:
+        """Returns the products of each pair of vectors, in the order of `np.tril_indices`."""
+        return kse.DotInteraction()([summary, pooled])
+
     def make_step(self) -> None:
-        bottom = [
-            keras.layers.Dense(units, "relu") for units in (*BOTTOM_LAYERS, self.tables[0].width)
-        ]
-        top = [keras.layers.Dense(units, "relu") for units in TOP_LAYERS[:-1]]
-        top.append(keras.layers.Dense(TOP_LAYERS[-1]))
+        width = self.tables[0].width
+        bottom = [keras.layers.Dense(units, "relu") for units in (*self.bottom_units, width)]
+        top = [keras.layers.Dense(units, "relu") for units in self.top_units[:-1]]
+        top.append(keras.layers.Dense(self.top_units[-1]))
+        self.first_top_layer = top[0]
         self.dense_layers = bottom + top
 
         ids = {name: keras.Input((), dtype="int64", name=name) for name in self.names}
         dense = keras.Input((DENSE_FEATURES,), name="numbers")
         summary = _chain(bottom, dense)
-        pooled = self.collection(ids)
-        vectors = keras.ops.stack([summary, *(pooled[name] for name in self.names)], axis=1)
-        logits = _chain(top, keras.ops.concatenate([summary, _pairwise_dots(vectors)], axis=1))
+        products = self.interact(summary, self.collection(ids))
+        logits = _chain(top, keras.ops.concatenate([summary, products], axis=1))
         self.model = kse.distribute(keras.Model({**ids, "numbers": dense}, logits))
         self.model.compile(adagrad(), keras.losses.BinaryCrossentropy(from_logits=True))
 
@@ -43,21 +56,37 @@ class OurDlrm(FitContender, Collection, Dlrm):
 
     def write_layers(self, kernels: list[np.ndarray]) -> None:
         for layer, kernel in zip(self.dense_layers, kernels, strict=True):
-            layer.set_weights([kernel, np.zeros(layer.units)])
+            layer.set_weights([kernel[self._their_rows(layer)], np.zeros(layer.units)])
 
     def read_kernels(self) -> list[np.ndarray]:
-        return [layer.get_weights()[0] for layer in self.dense_layers]
+        return [
+            layer.get_weights()[0][np.argsort(self._their_rows(layer))]
+            for layer in self.dense_layers
+        ]
+
+    def _their_rows(self, layer: keras.layers.Dense) -> np.ndarray:
+        """Returns TorchRec's number for each row of a kernel. Its pairs are an upper triangle."""
+        rows = np.arange(layer.kernel.shape[0])
+        if layer is self.first_top_layer:
+            later, earlier = np.tril_indices(1 + len(self.tables), -1)
+            width = self.tables[0].width
+            rows[width:] = width + np.argsort(np.lexsort((later, earlier)))
+        return rows
+
+
+class UnstackedDlrm(OurDlrm):
+    """The same model from a dict of vectors and stock layers, as earlier commits can run it."""
+
+    collection_options: Mapping[str, Any] = {}
+
+    def interact(self, summary: Any, pooled: Any) -> Any:
+        vectors = keras.ops.stack([summary, *(pooled[name] for name in self.names)], axis=1)
+        count = vectors.shape[1]
+        squares = keras.ops.reshape(keras.layers.Dot(axes=2)([vectors, vectors]), (-1, count**2))
+        return keras.ops.take(squares, np.flatnonzero(np.tri(count, k=-1)), axis=1)
 
 
 def _chain(layers: list[keras.Layer], values: Any) -> Any:
     for layer in layers:
         values = layer(values)
     return values
-
-
-def _pairwise_dots(vectors: Any) -> Any:
-    count = vectors.shape[1]
-    dots = keras.layers.Dot(axes=2)([vectors, vectors])
-    rows, columns = np.triu_indices(count, 1)
-    flat = keras.ops.reshape(dots, (-1, count * count))
-    return keras.ops.take(flat, rows * count + columns, axis=1)

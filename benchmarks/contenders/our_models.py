@@ -30,6 +30,8 @@ _ORDINARY_FEATURES = {
     "country": (190, 5, 1, None),
 }
 _ORDINARY_NUMBERS = 9
+_MANY_FEATURES = 40
+_MANY_ROWS = 100_000
 
 
 class Tiny(Ours, TinyModel):
@@ -85,6 +87,30 @@ class Ordinary(Ours, WholeModel):
             (self.model.get_layer(f"{name}_table"), self.inputs[name])
             for name in _ORDINARY_FEATURES
         ]
+
+
+class ManyFeatures(Ours, WholeModel):
+    """A small model with many features, whose `fit` has a callback after each batch."""
+
+    has_batch_callback = True
+
+    def __init__(self, batch_size: int) -> None:
+        names = [f"feature_{index}" for index in range(_MANY_FEATURES)]
+        inputs = {name: keras.Input((), dtype="int64", name=name) for name in names}
+        features = {name: kse.Feature(kse.Table(name, _MANY_ROWS, 16)) for name in names}
+        self.collection = kse.EmbeddingCollection(features, output="concat")
+        hidden = self.collection(inputs)
+        for units in (128, 64):
+            hidden = keras.layers.Dense(units, "relu")(hidden)
+        model = kse.distribute(keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(hidden)))
+        model.compile(keras.optimizers.Adagrad(0.05), "binary_crossentropy")
+        random = np.random.default_rng(0)
+        ids = {name: random.zipf(1.05, BATCHES * batch_size) % _MANY_ROWS for name in names}
+        labels = (ids[names[0]][:, None] % 3 == 0).astype(np.float32)
+        super().__init__(model, (ids, labels), kse.rank(), kse.size())
+
+    def tables(self) -> list[tuple[Any, np.ndarray]]:
+        return [(table, self.inputs[name]) for name, table in self.collection.tables.items()]
 
 
 def _ordinary_model() -> keras.Model:

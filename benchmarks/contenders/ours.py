@@ -34,6 +34,7 @@ class Collection(Ours, TensorFlowContender):
     """All tables in one `EmbeddingCollection`."""
 
     table_options: Mapping[str, Any] = {}
+    collection_options: Mapping[str, Any] = {}
 
     def __init__(
         self,
@@ -60,7 +61,9 @@ class Collection(Ours, TensorFlowContender):
                 **self.table_options,
             )
             features[shape.name] = kse.Feature(table, combiner="sum", ids_per_bag=shape.mean_bag)
-        self.collection = kse.EmbeddingCollection(features, batch_size=self.whole.batch_size)
+        self.collection = kse.EmbeddingCollection(
+            features, batch_size=self.whole.batch_size, **self.collection_options
+        )
         self.layers: list[Any] = [self.collection]
         self.storage: list[Any] = [self.collection.tables[name] for name in self.names]
 

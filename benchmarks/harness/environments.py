@@ -1,12 +1,15 @@
 """Python environments for the peers, which cannot share one with this project's TensorFlow."""
 
+import io
 import json
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
+PACKAGE = "keras_sharded_emb"
 
 # Each inner list is one `pip install`.
 _INSTALLS = {
@@ -53,3 +56,16 @@ def python_for(environment: str) -> Path:
         subprocess.run([*pip, *arguments], check=True)
     stamp.write_text(installs)
     return python
+
+
+def extract_package(commit: str, folder: Path) -> None:
+    """Writes the package as it was at `commit` into `folder`."""
+    command = ["git", "archive", "--format=tar", commit, PACKAGE]
+    archive = subprocess.run(command, cwd=REPOSITORY, capture_output=True)
+    if archive.returncode:
+        raise SystemExit(
+            f"git could not archive {commit}: {archive.stderr.decode().strip()}\n"
+            "Give --against a commit that this clone has."
+        )
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")

@@ -17,13 +17,14 @@ from keras_sharded_emb.kernels.keys import KeyIndex as KeyIndex
 from keras_sharded_emb.kernels.keys import KeyKernels
 from keras_sharded_emb.kernels.keys import KeyQuery as KeyQuery
 from keras_sharded_emb.kernels.lag import Lag, LagLink
+from keras_sharded_emb.kernels.matrices import SumMatrices
 from keras_sharded_emb.kernels.rules import Rule
 from keras_sharded_emb.kernels.shards import Shards, Uniform
 
 # For each table of a lookup, its link, or None if its rows never lag. With no entries, none lag.
 Links = Sequence[LagLink | None]
-# A float32 matrix, or what `Kernels.unpack` returns in its place. Only the kernel set that made
-# the latter knows its type.
+# A float32 matrix, or what `Kernels.unpack` or `Kernels.split` returns in its place. Only the
+# kernel set that made the latter knows its type.
 GradientValues: TypeAlias = Any
 
 
@@ -134,8 +135,8 @@ class PackedVectors(NamedTuple):
 class Gradient(NamedTuple):
     """The gradients `(bags, width)` of the sums over some bags of addresses.
 
-    `values` that came from `Kernels.unpack` or `Kernels.unpack_replicas` may be passed only to the
-    same kernel set's `merge` and `update`. Any others are ordinary tensors.
+    `values` that came from `Kernels.unpack`, `split` or `unpack_replicas` may be passed only to the
+    same kernel set's `merge`, `pack_replicas` and `update`. Any others are ordinary tensors.
     """
 
     bags: Bags
@@ -233,6 +234,8 @@ class Kernels(KeyKernels, Protocol):
     """The arithmetic on a table's rows. The native, portable and CUDA sets implement it."""
 
     name: str
+    # Whether a traced lookup finds a lag that was linked after the trace, without tracing again.
+    follows_links: bool
 
     def find_bad_id(self, ids: list[tf.Tensor], limits: list[int]) -> tf.Tensor:
         """Returns the first feature that has an id out of range and that id, or `[-1, -1]`.
@@ -274,11 +277,20 @@ class Kernels(KeyKernels, Protocol):
         `served` says how many of each feature's bags each rank asked for.
         """
 
-    def combine_packed(self, arrived: PackedVectors, routes: Routes) -> list[tf.Tensor]:
-        """Returns each bag's sum, by adding up the answers from the ranks that own its rows."""
+    def combine_packed(
+        self, arrived: PackedVectors, routes: Routes, output: SumMatrices, positions: list[int]
+    ) -> None:
+        """Makes each bag's sum, by adding up the answers from the ranks that own its rows.
+
+        The features' sums go to those `positions` of `output`.
+        """
 
     def spread_packed(
-        self, gradients: dict[int, tf.Tensor], routes: Routes, asked: PackedLayout, scale: tf.Tensor
+        self,
+        gradients: dict[int, GradientValues],
+        routes: Routes,
+        asked: PackedLayout,
+        scale: tf.Tensor,
     ) -> PackedVectors:
         """Returns the gradients of some features' answers, times `scale`, laid out to be sent.
 
@@ -296,6 +308,19 @@ class Kernels(KeyKernels, Protocol):
         self, tables: list[Shards], features: list[Bags], links: Links = ()
     ) -> list[tf.Tensor]:
         """Returns the weighted sum of each bag's present rows, for each feature and its table."""
+
+    def pool_into(
+        self,
+        tables: list[Shards],
+        features: list[Bags],
+        links: Links,
+        output: SumMatrices,
+        positions: list[int],
+    ) -> None:
+        """Makes the sums of `pool`, which go to those `positions` of `output`."""
+
+    def split(self, gradient: tf.Tensor, widths: list[int]) -> list[GradientValues]:
+        """Returns each feature's columns of the gradient of a matrix that holds several."""
 
     def link(self, link: LagLink, lag: Lag | None) -> None:
         """Makes every lookup that takes `link` catch up by `lag`, even one traced earlier."""
@@ -333,6 +358,12 @@ class Kernels(KeyKernels, Protocol):
             int64 `(n, 2)`: the update's index and the address of each row that it has made
                 *non-finite*. That is, in the row or a slot a finite value is so no longer, or an
                 infinite one is now NaN.
+        """
+
+    def interact(self, parts: list[tf.Tensor], with_self: bool) -> tf.Tensor:
+        """Returns the dot products among each example's vectors, in the order of `np.tril_indices`.
+
+        Each part is `(examples, vectors, width)`. The result has gradients.
         """
 
     def keep_best(

@@ -29,6 +29,7 @@ MODULES = [
     "horovod_cases",
     "step_cases",
     "fusion_cases",
+    "stacked_cases",
     "keys.text_cases",
     "keys.file_cases",
     *RETRIEVAL,

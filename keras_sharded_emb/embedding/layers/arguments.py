@@ -13,6 +13,7 @@ Shape: TypeAlias = tuple[int | None, ...]
 # The ids or weights of a call: one tensor, or for a collection one for each feature.
 LookupArgument: TypeAlias = AnyTensor | Mapping[str, AnyTensor]
 
+OutputName: TypeAlias = Literal["dict", "concat", "stack"]
 WireDtypeName: TypeAlias = Literal["float16", "bfloat16"]
 
 

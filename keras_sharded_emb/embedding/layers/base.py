@@ -28,11 +28,13 @@ from keras_sharded_emb.embedding.lookup.engine import look_up
 from keras_sharded_emb.embedding.lookup.inputs import AnyTensor
 from keras_sharded_emb.embedding.lookup.interception import Lookup, interceptor
 from keras_sharded_emb.embedding.lookup.penalty import Penalty
+from keras_sharded_emb.embedding.lookup.side_by_side import sharing_matrices
 from keras_sharded_emb.embedding.tables.build import build_local_tables
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
 from keras_sharded_emb.embedding.tables.table import Feature, Table, mark_as_made
 from keras_sharded_emb.format.specs.layout import ROW_DTYPE
 from keras_sharded_emb.format.specs.string_keys import as_bytes
+from keras_sharded_emb.kernels.matrices import side_by_side
 from keras_sharded_emb.text import quoted
 
 WIRE_DTYPES = (None, "float16", "bfloat16")
@@ -126,6 +128,9 @@ class IdLayer(keras.Layer):
 class TableLayer(IdLayer):
     """A layer that owns the tables of some features, and looks them up in one fused call."""
 
+    # Whether the layer has one output, with all features' vectors side by side.
+    _joins_features = False
+
     def _make_tables(
         self,
         features: list[Feature],
@@ -174,7 +179,15 @@ class TableLayer(IdLayer):
             lookup, reshape = _as_lookup(call)
             lookups.append(lookup)
             reshapes.append(reshape)
-        return fusion.LayerCall((ids, weights), lookups, reshapes, self.learning_tables())
+        if self._joins_features:
+            lookups = sharing_matrices(lookups)
+
+        def outputs_from(results: list[tf.Tensor]) -> list[tf.Tensor]:
+            if self._joins_features:
+                return [side_by_side(results)]
+            return [reshape(result) for reshape, result in zip(reshapes, results, strict=True)]
+
+        return fusion.LayerCall((ids, weights), lookups, outputs_from, self.learning_tables())
 
     def look_up(
         self, lookups: list[Lookup], training: bool | None, is_exact: bool = False
@@ -202,7 +215,7 @@ class TableLayer(IdLayer):
     def _embed(
         self, ids: LookupArgument, weights: LookupArgument | None, training: bool | None
     ) -> list[tf.Tensor]:
-        """Returns each feature's output, and declares its batch axis to the batch-axis analysis.
+        """Returns the layer's outputs, and declares their batch axis to the batch-axis analysis.
 
         That analysis of a traced step finds the ops that mix examples, which a batch that is split
         over the ranks would get wrong.
@@ -213,10 +226,11 @@ class TableLayer(IdLayer):
         def rule(op: tf.Operation, values: list[Value]) -> list[Value]:
             """Returns each output's batch axis. `values` has each feature's ids, then weights."""
             given = zip(features, values[::2], values[1::2], strict=True)
-            return [
+            by_feature = [
                 looked_up(op, local_table, ids_value, weights_value, pooled_axis)
                 for (local_table, pooled_axis), ids_value, weights_value in given
             ]
+            return [by_example(op, by_feature)] if self._joins_features else by_feature
 
         arguments = [[call.ids, call.weights] for call in calls]
         outputs = declared(
@@ -224,7 +238,7 @@ class TableLayer(IdLayer):
         )
         if not tf.executing_eagerly() and interceptor.get() is None:
             # As with a stock layer, a batch of a known size keeps that size.
-            for call, output in zip(calls, outputs, strict=True):
+            for call, output in zip(calls[: len(outputs)], outputs, strict=True):
                 batch_shape = call.ids.shape[:1]
                 output.set_shape([*batch_shape, *output.shape[len(batch_shape) :]])
         return outputs
@@ -232,7 +246,7 @@ class TableLayer(IdLayer):
     def _vectors(
         self, ids: LookupArgument, weights: LookupArgument | None, training: bool | None
     ) -> list[tf.Tensor]:
-        """Returns each feature's output, from the layer's own lookup or one shared with others."""
+        """Returns the layer's outputs, from its own lookup or one shared with others."""
         shared = fusion.shared_lookup_for(self, ids, weights)
         if shared is None:
             call = self.prepare_lookups(ids, weights)
@@ -240,10 +254,7 @@ class TableLayer(IdLayer):
         else:
             call, found = shared.take(self._is_training_call(training))
             results = self._add_regularization(found)
-        return [
-            tf.cast(reshape(result), self.compute_dtype)
-            for reshape, result in zip(call.reshapes, results, strict=True)
-        ]
+        return [tf.cast(output, self.compute_dtype) for output in call.outputs_from(results)]
 
     def learning_tables(self) -> set[LocalTable]:
         """Returns the layer's tables that are not frozen."""

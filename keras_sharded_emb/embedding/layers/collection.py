@@ -1,5 +1,6 @@
 """Many features in one fused lookup."""
 
+import dataclasses
 import types
 from collections.abc import Mapping
 from typing import Any, cast
@@ -12,11 +13,17 @@ from keras_sharded_emb.compat.saving import mark_as_shared
 from keras_sharded_emb.embedding.layers import clones
 from keras_sharded_emb.embedding.layers.arguments import (
     LayerOptions,
+    OutputName,
     Shape,
     TensorOrSymbolic,
     WireDtypeName,
 )
 from keras_sharded_emb.embedding.layers.base import FeatureCall, TableLayer, output_shape
+from keras_sharded_emb.embedding.layers.joined_output import (
+    agree_on_order,
+    check_output,
+    joined_shape,
+)
 from keras_sharded_emb.embedding.layers.rows import RowAccess
 from keras_sharded_emb.embedding.layers.variables import Shard
 from keras_sharded_emb.embedding.lookup.inputs import AnyTensor
@@ -67,6 +74,9 @@ class EmbeddingCollection(TableLayer):
 
     Args:
         features: A dict with a `Feature` for each name. Features may share a `Table`.
+        output: `"dict"` gives a tensor for each feature. `"concat"` gives one of `(batch, sum of
+            widths)`, and `"stack"` one of `(batch, features, width)`, in the order of `features`.
+            Those two are faster than joining the dict's tensors, and take no unpooled sequence.
         batch_size: The usual number of examples in a step, over all ranks. Only the plan reads it.
             The default is 1,024 for each rank.
         memory_budget: The most bytes of rows and optimizer state that the plan may give a rank. The
@@ -90,11 +100,13 @@ class EmbeddingCollection(TableLayer):
         `collection(ids, weights=None)` takes dicts by feature name, of all features or some, and
         returns such a dict. Ids `(..., length)` give `(..., output_dim)` with a combiner, and
         `(..., length, output_dim)` without. Ids of shape `(batch,)` give `(batch, output_dim)`
-        either way.
+        either way. With `output="concat"` or `"stack"`, it returns one tensor with the features
+        that were given.
 
     Raises:
         TypeError: If `features` is not a dict from names to `Feature`.
-        ValueError: If a table has no name, two tables have the same name, or an option is invalid.
+        ValueError: If a table has no name, two tables have the same name, an option is invalid,
+            or `output="stack"` would stack different widths.
         MemoryError: If the tables do not fit in `memory_budget`, in the host's memory or under a
             cgroup's limit.
 
@@ -118,23 +130,30 @@ class EmbeddingCollection(TableLayer):
         self,
         features: Mapping[str, Feature],
         *,
+        output: OutputName = "dict",
         batch_size: int | None = None,
         memory_budget: int | None = None,
         wire_dtype: WireDtypeName | None = None,
         **kwargs: Unpack[LayerOptions],
     ) -> None:
         _check_features(features)
+        check_output(output, features)
         for argument, value in (("batch_size", batch_size), ("memory_budget", memory_budget)):
             if value is not None and not value > 0:
                 raise ValueError(f"{argument} is {value!r}. Use a positive number, or None.")
         super().__init__(**kwargs)
         self.batch_size = batch_size
         self.memory_budget = memory_budget
+        self._output_form = output
+        self._joins_features = output != "dict"
         # Sorted, since Keras and JSON may reorder a dict, and ranks must agree on the order.
-        self.features = types.MappingProxyType(dict(sorted(features.items())))
+        by_name = dict(sorted(features.items()))
         local_tables = self._make_tables(
-            list(self.features.values()), wire_dtype, batch_size, memory_budget
+            list(by_name.values()), wire_dtype, batch_size, memory_budget
         )
+        if self._joins_features:
+            agree_on_order(list(features))
+        self.features = types.MappingProxyType(dict(features) if self._joins_features else by_name)
         weights: dict[LocalTable, list[Shard]] = {
             local_table: [] for local_table in local_tables.values()
         }
@@ -166,7 +185,7 @@ class EmbeddingCollection(TableLayer):
         ids: Mapping[str, AnyTensor],
         weights: Mapping[str, AnyTensor] | None = None,
         training: bool | None = None,
-    ) -> dict[str, tf.Tensor]:
+    ) -> dict[str, tf.Tensor] | tf.Tensor:
         """Looks up the ids of some or all of the features.
 
         Every rank must make the call, with the same features. The ranks' batches may differ.
@@ -180,16 +199,23 @@ class EmbeddingCollection(TableLayer):
 
         Returns:
             A dict with a dense tensor for each feature in `ids`. It is `(..., output_dim)` if the
-                feature has a combiner, and `(..., length, output_dim)` otherwise.
+                feature has a combiner, and `(..., length, output_dim)` otherwise. With
+                `output="concat"` or `"stack"`, one tensor with all of those.
 
         Raises:
             TypeError: If `ids` is not a dict, or a feature's ids are not of its table's key type.
-            ValueError: If `ids` names an unknown feature, or `weights` one that is not in `ids`.
+            ValueError: If `ids` names an unknown feature, or `weights` one that is not in `ids`, or
+                a feature of a joined output has more than one vector for an example.
             tf.errors.InvalidArgumentError: On every rank, if an id is outside a fixed table or a
                 tensor holds a string key of over 1,024 bytes. The step then changes no weight.
         """
         names = self._checked_feature_names(ids, weights)
-        vectors = dict(zip(names, self._embed(ids, weights, training), strict=True))
+        outputs = self._embed(ids, weights, training)
+        if self._joins_features:
+            (joined,) = outputs
+            shape = self._joined_shape(ids)
+            return joined if self._output_form == "concat" else tf.reshape(joined, (-1, *shape[1:]))
+        vectors = dict(zip(names, outputs, strict=True))
         return {name: vectors[name] for name in ids}
 
     def compute_output_spec(
@@ -197,9 +223,9 @@ class EmbeddingCollection(TableLayer):
         ids: Mapping[str, keras.KerasTensor],
         weights: Mapping[str, keras.KerasTensor] | None = None,
         training: bool | None = None,
-    ) -> dict[str, keras.KerasTensor]:
+    ) -> dict[str, keras.KerasTensor] | keras.KerasTensor:
         self._checked_feature_names(ids, weights)
-        return {
+        specs = {
             name: self._output_spec(
                 ids[name],
                 *self._width_and_pooling(name),
@@ -208,8 +234,13 @@ class EmbeddingCollection(TableLayer):
             )
             for name in ids
         }
+        if self._joins_features:
+            return keras.KerasTensor(self._joined_shape(ids), self.compute_dtype)
+        return specs
 
-    def compute_output_shape(self, ids_shape: Mapping[str, Shape]) -> dict[str, Shape]:
+    def compute_output_shape(self, ids_shape: Mapping[str, Shape]) -> dict[str, Shape] | Shape:
+        if self._joins_features:
+            return joined_shape(self._output_form, self.features, ids_shape)
         return {
             name: output_shape(shape, *self._width_and_pooling(name))
             for name, shape in ids_shape.items()
@@ -219,8 +250,10 @@ class EmbeddingCollection(TableLayer):
         self,
         ids: Mapping[str, TensorOrSymbolic],
         previous_mask: Mapping[str, TensorOrSymbolic | None] | None = None,
-    ) -> dict[str, TensorOrSymbolic | None]:
-        """Returns each feature's mask. A pooled feature has none."""
+    ) -> dict[str, TensorOrSymbolic | None] | None:
+        """Returns each feature's mask. A pooled feature has none, and nor has a joined output."""
+        if self._joins_features:
+            return None
         masks: dict[str, TensorOrSymbolic | None] = {}
         for name, feature_ids in ids.items():
             feature = self.features[name]
@@ -244,6 +277,7 @@ class EmbeddingCollection(TableLayer):
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
             "tables": [table.local_table.table.get_config() for table in self.tables.values()],
             "features": features,
+            "output": self._output_form,
             "batch_size": self.batch_size,
             "memory_budget": self.memory_budget,
             "wire_dtype": self.wire_dtype,
@@ -280,14 +314,25 @@ class EmbeddingCollection(TableLayer):
     def _feature_calls(
         self, ids: Mapping[str, AnyTensor], weights: Mapping[str, AnyTensor] | None
     ) -> list[FeatureCall]:
+        names = self._checked_feature_names(ids, weights)
+        if self._joins_features:
+            self._joined_shape(ids)
         calls = []
-        for name in self._checked_feature_names(ids, weights):
+        for name in names:
             feature = self.features[name]
+            if self._joins_features and feature.combiner is None:
+                # It has one id for an example, and the sum of that bag is the id's vector.
+                feature = dataclasses.replace(feature, combiner="sum")
             local_table = self._local_table(name)
             calls.append(
                 FeatureCall(name, feature, local_table, ids[name], (weights or {}).get(name))
             )
         return calls
+
+    def _joined_shape(self, ids: Mapping[str, TensorOrSymbolic]) -> Shape:
+        """Returns the shape of the one output, or raises ValueError if the ids cannot give one."""
+        shapes = {name: tuple(feature_ids.shape) for name, feature_ids in ids.items()}
+        return joined_shape(self._output_form, self.features, shapes)
 
     def _local_table(self, name: str) -> LocalTable:
         """Returns the table of the feature `name`."""
@@ -301,7 +346,7 @@ class EmbeddingCollection(TableLayer):
     def _checked_feature_names(
         self, ids: Mapping[str, TensorOrSymbolic], weights: Mapping[str, TensorOrSymbolic] | None
     ) -> list[str]:
-        """Returns the sorted names of a call's features.
+        """Returns the names of a call's features, in the order of `self.features`.
 
         Raises unless `ids` is a dict of known features, and `weights` names only features in `ids`.
         """
@@ -314,7 +359,7 @@ class EmbeddingCollection(TableLayer):
             for name in given:
                 if name not in known:
                     raise ValueError(f"There are {what} for {name!r}. Use one of {list(known)}.")
-        return sorted(ids)
+        return [name for name in self.features if name in ids]
 
 
 def _table_in(collection: EmbeddingCollection, name: str) -> CollectionTable:

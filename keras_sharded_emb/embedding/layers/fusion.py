@@ -8,6 +8,7 @@ import collections
 import contextlib
 import contextvars
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
@@ -20,7 +21,6 @@ from keras_sharded_emb.embedding.layers.arguments import (
 )
 from keras_sharded_emb.embedding.layers.usage import Usage
 from keras_sharded_emb.embedding.lookup.engine import look_up
-from keras_sharded_emb.embedding.lookup.inputs import Reshape
 from keras_sharded_emb.embedding.lookup.interception import Lookup
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
 from keras_sharded_emb.kernels.interface import Bags
@@ -34,13 +34,13 @@ class LayerCall(NamedTuple):
 
     Attributes:
         arguments: The call's ids and weights.
-        reshapes: For each lookup, the function that gives its result the output's shape.
+        outputs_from: Turns the lookups' results into the layer's float32 outputs.
         learning: The layer's tables that are not frozen.
     """
 
     arguments: tuple[LookupArgument, LookupArgument | None]
     lookups: list[Lookup]
-    reshapes: list[Reshape]
+    outputs_from: Callable[[list[tf.Tensor]], list[tf.Tensor]]
     learning: set[LocalTable]
 
 

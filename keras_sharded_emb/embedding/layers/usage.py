@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.compat.graphs import custom_gradient, may_be_differentiated
 from keras_sharded_emb.embedding.lookup.interception import Lookup
+from keras_sharded_emb.embedding.lookup.side_by_side import by_matrix
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
 from keras_sharded_emb.embedding.tables.updates import Terms
 
@@ -53,7 +54,7 @@ class Usage:
         remaining = iter(joined)
         results = []
         for call_index, lookups in enumerate(self._calls):
-            call_results = list(itertools.islice(remaining, len(lookups)))
+            call_results = list(itertools.islice(remaining, len(by_matrix(lookups))))
             if any(
                 lookup.local_table in self._learning or lookup.bags.weights is not None
                 for lookup in lookups

@@ -6,9 +6,14 @@ from keras_sharded_emb.kernels.interface import Bags
 from keras_sharded_emb.kernels.portable.bags import bag_count, bag_numbers
 
 
+def is_divided(bags: Bags, combiner: str | None) -> bool:
+    """Returns whether the combiner divides these bags' sums by anything but 1."""
+    return combiner in ("mean", "sqrtn") and not (bags.splits is None and bags.weights is None)
+
+
 def divisors(bags: Bags, combiner: str | None) -> tf.Tensor | None:
     """Returns what to divide each bag's sum by for "mean" or "sqrtn", or None for no division."""
-    if combiner in ("sum", None) or (bags.splits is None and bags.weights is None):
+    if not is_divided(bags, combiner):
         return None
     if bags.weights is None:
         totals = tf.cast(bags.splits[1:] - bags.splits[:-1], tf.float32)  # type: ignore[index]

@@ -18,6 +18,7 @@ from keras_sharded_emb.embedding.lookup.gradients import TermFilter, with_table_
 from keras_sharded_emb.embedding.lookup.interception import Lookup, interceptor
 from keras_sharded_emb.embedding.lookup.leader import bags_to_leader, from_leader, needs_leader
 from keras_sharded_emb.embedding.lookup.messages import bytes_sent
+from keras_sharded_emb.embedding.lookup.side_by_side import by_matrix
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
 from keras_sharded_emb.embedding.tables.updates import Terms
 from keras_sharded_emb.format.specs.plan import replica_bytes
@@ -33,6 +34,8 @@ def look_up(
     keep: TermFilter | None = None,
 ) -> tuple[list[tf.Tensor], dict[LocalTable, list[Bags]]]:
     """Returns each lookup's `(bags, width)` result, and the addresses that each table served.
+
+    A lookup that `is_beside` the one before it adds columns to that one's result.
 
     Tables in `learning` get gradients, which `keep` may filter, and in training new rows. An
     address is a row's position in its owner's storage. While an export traces the model, its
@@ -65,7 +68,7 @@ def look_up(
         shared = from_leader(job, [sums[position] for position in on_leader], counts)
         for position, leaders_sums in zip(on_leader, shared, strict=True):
             sums[position] = leaders_sums
-    return list(map(_apply_combiner, lookups, sums)), served
+    return list(map(_apply_combiners, by_matrix(lookups), sums)), served
 
 
 def _sum_bags(
@@ -77,7 +80,7 @@ def _sum_bags(
 ) -> tuple[list[tf.Tensor], dict[LocalTable, list[Bags]]]:
     """Fetches and sums each bag's rows, from all ranks, and attaches the backward pass.
 
-    Returns the weighted sum of each lookup's bags, and the addresses that each table served. The
+    Returns the matrices of the bags' weighted sums, and the addresses that each table served. The
     arguments are those of `look_up`.
     """
     job = lookups[0].local_table.job
@@ -111,7 +114,9 @@ def _sum_bags(
         sums = with_table_gradients(forward_pass.sums, trained_tables, backward, keep)
     else:
         sums = control_flow.attach(forward_pass.sums, backward)
-    return _with_weight_gradients(sums, lookups, wire_dtype, control_flow), served
+    # A lookup with weights has a matrix to itself.
+    first_lookups = [own[0] for own in by_matrix(lookups)]
+    return _with_weight_gradients(sums, first_lookups, wire_dtype, control_flow), served
 
 
 def _control_flow_gradient(
@@ -141,12 +146,23 @@ def _count_loads(
             local_table.load.add(*_load_of(local_table, forward_pass, served[local_table]))
 
 
-def _apply_combiner(lookup: Lookup, sums: tf.Tensor) -> tf.Tensor:
-    """Returns a lookup's result from its bags' sums: weighs single ids, and divides for a mean."""
-    if lookup.bags.splits is None and lookup.bags.weights is not None:
-        sums *= lookup.bags.weights[:, None]
-    by_bag = divisors(lookup.bags, lookup.combiner)
-    return sums if by_bag is None else tf.math.divide_no_nan(sums, by_bag[:, None])
+def _apply_combiners(lookups: list[Lookup], sums: tf.Tensor) -> tf.Tensor:
+    """Returns the result of a matrix's lookups: weighs single ids, and divides for a mean."""
+    first = lookups[0]
+    if first.bags.splits is None and first.bags.weights is not None:
+        sums *= first.bags.weights[:, None]
+    found = [divisors(lookup.bags, lookup.combiner) for lookup in lookups]
+    divided = [by_bag for by_bag in found if by_bag is not None]
+    if not divided:
+        return sums
+    if len(lookups) == 1:
+        return tf.math.divide_no_nan(sums, divided[0][:, None])
+    # Lookups that are divided share a matrix only if all have one width.
+    ones = tf.ones_like(divided[0])
+    by_feature = tf.stack([ones if by_bag is None else by_bag for by_bag in found], 1)
+    stacked = tf.reshape(sums, (-1, len(lookups), first.local_table.output_dim))
+    quotients = tf.math.divide_no_nan(stacked, by_feature[..., None])
+    return tf.reshape(quotients, (-1, sums.shape[1]))
 
 
 def _load_of(

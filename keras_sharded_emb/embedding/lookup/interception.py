@@ -25,6 +25,7 @@ class Lookup(NamedTuple):
         padding: An id that the bags still hold. Only an interceptor gets such bags, and skips the
             id for all lookups at once.
         matrix: For an interceptor, any dense ids whose rows are the bags, in place of splits.
+        is_beside: Whether its result lies to the right of the one before it, in the same matrix.
     """
 
     feature: str | None
@@ -33,6 +34,7 @@ class Lookup(NamedTuple):
     combiner: str | None = None
     padding: int | str | None = None
     matrix: tf.Tensor | None = None
+    is_beside: bool = False
 
 
 class Search(NamedTuple):

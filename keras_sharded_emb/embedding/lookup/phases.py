@@ -21,6 +21,7 @@ from keras_sharded_emb.embedding.lookup.messages import (
 )
 from keras_sharded_emb.embedding.lookup.requests import read_requests, write_requests
 from keras_sharded_emb.embedding.lookup.running_step import current_input_distribution
+from keras_sharded_emb.embedding.lookup.side_by_side import widths_by_matrix
 from keras_sharded_emb.embedding.tables.addresses import find_addresses, prefetch
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
 from keras_sharded_emb.embedding.tables.saving.failed_restores import refuse_half_restored
@@ -36,6 +37,7 @@ from keras_sharded_emb.kernels.interface import (
     Routes,
     Shards,
 )
+from keras_sharded_emb.kernels.matrices import SumMatrices
 
 
 class ForwardPass(NamedTuple):
@@ -44,7 +46,7 @@ class ForwardPass(NamedTuple):
     Attributes:
         exchange: None if no lookup needed other ranks.
         served: For each lookup, the bags of addresses that this rank has summed, for any rank.
-        sums: For each lookup, the sums of this rank's own bags.
+        sums: The sums of this rank's own bags, in a matrix for each lookup that is not `is_beside`.
     """
 
     lookups: list[Lookup]
@@ -69,11 +71,11 @@ def forward(
     """
     exchange = send(lookups, wire_dtype, batch_size) if _remote(lookups) else None
     _prefetch_local_rows(lookups)
-    served, sums, packed = serve(lookups, exchange, creating, control_flow)
+    sums = SumMatrices(widths_by_matrix(lookups))
+    served, packed = serve(lookups, exchange, creating, control_flow, sums)
     if exchange is not None and packed is not None:
-        sums.update(combine(exchange, return_sums(exchange, packed)))
-    in_order = [sums[position] for position in range(len(lookups))]
-    return ForwardPass(lookups, exchange, served, in_order)
+        combine(exchange, return_sums(exchange, packed), sums)
+    return ForwardPass(lookups, exchange, served, sums.finished())
 
 
 def route(lookups: list[Lookup], batch_size: int | tf.Tensor | None = None) -> Routes:
@@ -116,12 +118,15 @@ def serve(
     exchange: LookupExchange | None,
     creating: Collection[LocalTable],
     control_flow: ControlFlowGradient | None,
-) -> tuple[list[Bags], dict[int, tf.Tensor], PackedVectors | None]:
+    sums: SumMatrices,
+) -> tuple[list[Bags], PackedVectors | None]:
     """Finds the rows that are asked of this rank, and sums them.
 
+    The sums for the tables that this rank holds whole go to `sums`.
+
     Returns:
-        Each lookup's bags of addresses; the sums for the tables that this rank holds whole, by the
-        lookup's position; and the other sums, packed for the ranks that asked, or None.
+        Each lookup's bags of addresses; and the other tables' sums, packed for the ranks that
+        asked, or None.
     """
     local_tables = [lookup.local_table for lookup in lookups]
     requests = _checked_requests(lookups, exchange)
@@ -140,12 +145,12 @@ def serve(
     local = [position for position in range(len(lookups)) if position not in remote]
     kernels = local_tables[0].kernels
     with tf.name_scope("pool"):
-        local_sums = kernels.pool(*rows_and_bags(local), links(local)) if local else []
-        sums = dict(zip(local, local_sums, strict=True))
+        if local:
+            kernels.pool_into(*rows_and_bags(local), links(local), sums, local)
         if exchange is None:
-            return served, sums, None
+            return served, None
         layout = exchange.packed_layout(exchange.requests.request_counts)
-        return served, sums, kernels.pool_packed(*rows_and_bags(remote), layout, links(remote))
+        return served, kernels.pool_packed(*rows_and_bags(remote), layout, links(remote))
 
 
 def return_sums(exchange: LookupExchange, sums: PackedVectors) -> PackedVectors:
@@ -156,12 +161,11 @@ def return_sums(exchange: LookupExchange, sums: PackedVectors) -> PackedVectors:
         )
 
 
-def combine(exchange: LookupExchange, answers: PackedVectors) -> dict[int, tf.Tensor]:
-    """Adds up the owners' answers for this rank's bags. Returns the sums by lookup position."""
+def combine(exchange: LookupExchange, answers: PackedVectors, sums: SumMatrices) -> None:
+    """Adds up the owners' answers for this rank's bags, into `sums`."""
     kernels = next(iter(exchange.lookups.values())).local_table.kernels
     with tf.name_scope("combine"):
-        sums = kernels.combine_packed(answers, exchange.routes)
-    return dict(zip(exchange.lookups, sums, strict=True))
+        kernels.combine_packed(answers, exchange.routes, sums, list(exchange.lookups))
 
 
 def backward(
@@ -172,9 +176,13 @@ def backward(
     `upstream` has the gradient of each of `forward_pass.sums`. Only the gradients for the tables in
     `learning` travel to their owners, so only those tables' terms may be used.
     """
-    gradients = dict(enumerate(upstream))
+    kernels = forward_pass.lookups[0].local_table.kernels
+    by_lookup = []
+    for gradient, widths in zip(upstream, widths_by_matrix(forward_pass.lookups), strict=True):
+        by_lookup += kernels.split(gradient, widths) if len(widths) > 1 else [gradient]
+    gradients = dict(enumerate(by_lookup))
     if forward_pass.exchange is not None:
-        gradients.update(_send_gradients(forward_pass.exchange, set(learning), upstream))
+        gradients.update(_send_gradients(forward_pass.exchange, set(learning), by_lookup))
     terms: Terms = collections.defaultdict(list)
     for position, lookup in enumerate(forward_pass.lookups):
         terms[lookup.local_table].append(
@@ -184,7 +192,7 @@ def backward(
 
 
 def _send_gradients(
-    exchange: LookupExchange, learning: set[LocalTable], upstream: list[tf.Tensor]
+    exchange: LookupExchange, learning: set[LocalTable], upstream: list[GradientValues]
 ) -> dict[int, GradientValues]:
     """Sends the bags' gradients, times this rank's batch fraction, to the owners of their rows.
 

@@ -1,7 +1,6 @@
 """The native kernel set. `interface.Kernels` has the details."""
 
 import contextlib
-from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -27,8 +26,18 @@ from keras_sharded_emb.kernels.interface import (
     Update,
 )
 from keras_sharded_emb.kernels.lag import Lag, LagLink, after_earlier_steps
+from keras_sharded_emb.kernels.matrices import SumMatrices
+from keras_sharded_emb.kernels.native import interaction
 from keras_sharded_emb.kernels.native.build import library_path
 from keras_sharded_emb.kernels.native.disk import DiskRows, on_disk
+from keras_sharded_emb.kernels.native.in_place import (
+    GradientColumns,
+    ReceivedGradients,
+    gradient_inputs,
+    keep_matrices,
+    matrices_and_columns,
+    matrix_inputs,
+)
 from keras_sharded_emb.kernels.native.keys import NativeKeyKernels
 from keras_sharded_emb.kernels.native.op_inputs import (
     FusedUpdates,
@@ -44,18 +53,11 @@ from keras_sharded_emb.kernels.portable.rows import with_update_index
 from keras_sharded_emb.kernels.portable.update import apply_rule
 
 
-class _ReceivedGradients(NamedTuple):
-    """A feature's gradients, which the ops read in place in the messages that brought them."""
-
-    packed: PackedVectors
-    feature: int
-    shape: tuple[None, int]
-
-
 class NativeKernels(NativeKeyKernels):
     """The kernels as C++ ops for the processor. Making one builds the ops if need be."""
 
     name = "native"
+    follows_links = True
 
     def __init__(self) -> None:
         super().__init__(tf.load_op_library(str(library_path())))
@@ -139,31 +141,41 @@ class NativeKernels(NativeKeyKernels):
             )
         return PackedVectors(Messages(shaped(others, None), shaped(lengths, None)), own, served)
 
-    def combine_packed(self, arrived: PackedVectors, routes: Routes) -> list[tf.Tensor]:
-        """Returns each bag's sum, by adding up the answers from the ranks that own its rows."""
-        widths = arrived.layout.widths
-        sums = self._ops.kse_combine_packed(
+    def combine_packed(
+        self, arrived: PackedVectors, routes: Routes, output: SumMatrices, positions: list[int]
+    ) -> None:
+        """Makes each bag's sum, by adding up the answers from the ranks that own its rows.
+
+        The features' sums go to those `positions` of `output`.
+        """
+        results = self._ops.kse_combine_packed(
             **_layout_inputs(arrived.layout),
             answers=routes.answers,
             others=arrived.messages.values,
             own=arrived.own,
-            features=len(widths),
+            **matrix_inputs(output, positions),
         )
-        return [shaped(tensor, None, width) for tensor, width in zip(sums, widths, strict=True)]
+        keep_matrices(output, positions, results)
 
     def spread_packed(
-        self, gradients: dict[int, tf.Tensor], routes: Routes, asked: PackedLayout, scale: tf.Tensor
+        self,
+        gradients: dict[int, GradientValues],
+        routes: Routes,
+        asked: PackedLayout,
+        scale: tf.Tensor,
     ) -> PackedVectors:
         """Returns the gradients of some features' answers, times `scale`, laid out to be sent.
 
         An answer is a sum of rows that their owning rank sent. `gradients` are those of the bags'
         sums, by feature index in `routes`. `asked` counts those features' answers by rank.
         """
+        matrices, columns = matrices_and_columns(list(gradients.values()))
         others, lengths, own = self._ops.kse_spread_packed(
             **_layout_inputs(asked),
             answers=routes.answers,
             scale=scale,
-            gradients=list(gradients.values()),
+            gradients=matrices,
+            columns=columns,
             chosen=list(gradients),
         )
         return PackedVectors(Messages(shaped(others, None), shaped(lengths, None)), own, asked)
@@ -175,19 +187,43 @@ class NativeKernels(NativeKeyKernels):
         """
         widths = arrived.layout.widths
         return [
-            _ReceivedGradients(arrived, index, (None, width)) for index, width in enumerate(widths)
+            ReceivedGradients(arrived, index, (None, width)) for index, width in enumerate(widths)
         ]
 
     def pool(
         self, tables: list[Shards], features: list[Bags], links: Links = ()
     ) -> list[tf.Tensor]:
         """Returns the weighted sum of each bag's present rows, for each feature and its table."""
+        output = SumMatrices([[shards[0].shape[1]] for shards in tables])
+        self.pool_into(tables, features, links, output, list(range(len(tables))))
+        return output.finished()
+
+    def pool_into(
+        self,
+        tables: list[Shards],
+        features: list[Bags],
+        links: Links,
+        output: SumMatrices,
+        positions: list[int],
+    ) -> None:
+        """Makes the sums of `pool`, which go to those `positions` of `output`."""
         with _after_steps_behind(links):
-            sums = self._ops.kse_pool(
+            results = self._ops.kse_pool(
                 **_source_inputs(tables, features, links),
                 widths=[shards[0].shape[1] for shards in tables],
+                **matrix_inputs(output, positions),
             )
-        return as_wide_as(sums, [shards[0] for shards in tables])
+        keep_matrices(output, positions, results)
+
+    def split(self, gradient: tf.Tensor, widths: list[int]) -> list[GradientValues]:
+        """Returns each feature's columns of the gradient of a matrix that holds several.
+
+        Nothing is copied: the ops read the columns in place.
+        """
+        return [
+            GradientColumns(gradient, first, (None, width))
+            for _, first, width in SumMatrices([widths]).columns
+        ]
 
     def link(self, link: LagLink, lag: Lag | None) -> None:
         """Makes every lookup that takes `link` catch up by `lag`, even one traced earlier."""
@@ -221,7 +257,7 @@ class NativeKernels(NativeKeyKernels):
     ) -> tf.Tensor:
         """Returns replicated tables' gradients, times `scale`, as one vector for an allreduce."""
         counts = [rows for rows, _ in shapes]
-        flat = self._ops.kse_pack_replicas(scale=scale, **_gradient_inputs(tables), rows=counts)
+        flat = self._ops.kse_pack_replicas(scale=scale, **gradient_inputs(tables), rows=counts)
         return shaped(flat, sum(rows * (width + 1) for rows, width in shapes))
 
     def unpack_replicas(self, flat: tf.Tensor, shapes: list[tuple[int, int]]) -> list[Gradient]:
@@ -239,7 +275,7 @@ class NativeKernels(NativeKeyKernels):
 
     def merge(self, tables: list[list[Gradient]]) -> list[Gradient]:
         """Returns each table's distinct addresses, with their summed gradients."""
-        addresses, sums = self._ops.kse_merge(**_gradient_inputs(tables), tables=len(tables))
+        addresses, sums = self._ops.kse_merge(**gradient_inputs(tables), tables=len(tables))
         sums = as_wide_as(sums, [gradients[0].values for gradients in tables])
         return [
             Gradient(Bags(shaped(found, None)), values)
@@ -265,13 +301,20 @@ class NativeKernels(NativeKeyKernels):
                 lags=tf.constant(list(map(_lag_numbers, lags.values())), tf.float64),
                 lagging=list(lags),
                 variables=handles_of(columns),
-                **_gradient_inputs([update.gradients for update in fused.updates]),
+                **gradient_inputs([update.gradients for update in fused.updates]),
                 rules=fused.rules,
                 shard_counts=[_shard_count(update.rows) for update in fused.updates],
                 details=[number for update in fused.updates for number in _details_of(update)],
             )
             non_finite.append(fused.renumbered(found))
         return tf.concat(non_finite, 0) if len(non_finite) > 1 else non_finite[0]
+
+    def interact(self, parts: list[tf.Tensor], with_self: bool) -> tf.Tensor:
+        """Returns the dot products among each example's vectors, in the order of `np.tril_indices`.
+
+        Each part is `(examples, vectors, width)`. The result has gradients.
+        """
+        return interaction.dot_products(self._ops, parts, with_self)
 
     def keep_best(
         self, best: BestRows, queries: tf.Tensor, rows: tf.Tensor, ids: tf.Tensor, excluded: Bags
@@ -397,40 +440,3 @@ def _shard_count(shards: Shards) -> int:
 def _layout_inputs(layout: PackedLayout) -> OpInputs:
     """Returns the inputs by which an op knows the layout of packed vectors."""
     return {"counts": layout.counts, "widths": layout.widths, "rank": layout.own_rank}
-
-
-def _gradient_inputs(tables: list[list[Gradient]]) -> OpInputs:
-    """Returns the inputs by which an op reads each table's gradients.
-
-    A gradient is either a matrix, or still in the message that brought it. `GradientKernel` in
-    ops/gradients.cc describes the inputs.
-    """
-    flat = [gradient for gradients in tables for gradient in gradients]
-    matrices = []
-    messages: list[PackedVectors] = []
-    # The features of all messages are numbered in one sequence.
-    packed_widths: list[int] = []
-    first_feature: dict[int, int] = {}
-    packed_indices = []
-    for _, values in flat:
-        if not isinstance(values, _ReceivedGradients):
-            matrices.append(values)
-            packed_indices.append(-1)
-            continue
-        if id(values.packed) not in first_feature:
-            first_feature[id(values.packed)] = len(packed_widths)
-            messages.append(values.packed)
-            packed_widths += values.packed.layout.widths
-        packed_indices.append(first_feature[id(values.packed)] + values.feature)
-    return {
-        **bag_inputs([gradient.bags for gradient in flat]),
-        "gradients": matrices,
-        "counts": [packed.layout.counts for packed in messages],
-        "others": [packed.messages.values for packed in messages],
-        "own": [packed.own for packed in messages],
-        "table_of": [table for table, gradients in enumerate(tables) for _ in gradients],
-        "widths": [gradients[0].values.shape[1] for gradients in tables],
-        "packed_indices": packed_indices,
-        "packed_widths": packed_widths,
-        "rank": messages[0].layout.own_rank if messages else 0,
-    }

@@ -3,6 +3,7 @@
 #include "ops/disk.cc"
 #include "ops/exchange.cc"
 #include "ops/gradients.cc"
+#include "ops/interaction.cc"
 #include "ops/lookup.cc"
 #include "ops/storage.cc"
 #include "ops/string_keys.cc"

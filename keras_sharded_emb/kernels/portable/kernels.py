@@ -25,8 +25,10 @@ from keras_sharded_emb.kernels.interface import (
     Update,
 )
 from keras_sharded_emb.kernels.lag import Lag, LagLink, read_present
+from keras_sharded_emb.kernels.matrices import SumMatrices
 from keras_sharded_emb.kernels.portable import (
     bags,
+    interaction,
     messages,
     replicas,
     rows,
@@ -45,6 +47,7 @@ class PortableKernels(PortableKeyKernels):
     """The kernels as stock TensorFlow ops, which run on any device and need no compiler."""
 
     name = "portable"
+    follows_links = False
 
     def find_bad_id(self, ids: list[tf.Tensor], limits: list[int]) -> tf.Tensor:
         """Returns the first feature that has an id out of range and that id, or `[-1, -1]`.
@@ -112,12 +115,22 @@ class PortableKernels(PortableKeyKernels):
         """
         return messages.pack(self.pool(tables, features, links), served)
 
-    def combine_packed(self, arrived: PackedVectors, routes: Routes) -> list[tf.Tensor]:
-        """Returns each bag's sum, by adding up the answers from the ranks that own its rows."""
-        return self.combine(messages.unpack(arrived), routes.answers)
+    def combine_packed(
+        self, arrived: PackedVectors, routes: Routes, output: SumMatrices, positions: list[int]
+    ) -> None:
+        """Makes each bag's sum, by adding up the answers from the ranks that own its rows.
+
+        The features' sums go to those `positions` of `output`.
+        """
+        sums = self.combine(messages.unpack(arrived), routes.answers)
+        output.apart.update(zip(positions, sums, strict=True))
 
     def spread_packed(
-        self, gradients: dict[int, tf.Tensor], routes: Routes, asked: PackedLayout, scale: tf.Tensor
+        self,
+        gradients: dict[int, GradientValues],
+        routes: Routes,
+        asked: PackedLayout,
+        scale: tf.Tensor,
     ) -> PackedVectors:
         """Returns the gradients of some features' answers, times `scale`, laid out to be sent.
 
@@ -153,6 +166,21 @@ class PortableKernels(PortableKeyKernels):
             )
             sums.update(zip(linked, found, strict=True))
         return [sums[position] for position in range(len(tables))]
+
+    def pool_into(
+        self,
+        tables: list[Shards],
+        features: list[Bags],
+        links: Links,
+        output: SumMatrices,
+        positions: list[int],
+    ) -> None:
+        """Makes the sums of `pool`, which go to those `positions` of `output`."""
+        output.apart.update(zip(positions, self.pool(tables, features, links), strict=True))
+
+    def split(self, gradient: tf.Tensor, widths: list[int]) -> list[GradientValues]:
+        """Returns each feature's columns of the gradient of a matrix that holds several."""
+        return tf.split(gradient, widths, axis=1)
 
     def _pool_linked(
         self, tables: list[Shards], features: list[Bags], links: list[LagLink]
@@ -224,6 +252,13 @@ class PortableKernels(PortableKeyKernels):
             rows.with_update_index(index, addresses) for index, addresses in enumerate(non_finite)
         ]
         return tf.concat(pairs, 0)
+
+    def interact(self, parts: list[tf.Tensor], with_self: bool) -> tf.Tensor:
+        """Returns the dot products among each example's vectors, in the order of `np.tril_indices`.
+
+        Each part is `(examples, vectors, width)`. The result has gradients.
+        """
+        return interaction.dot_products(parts, with_self)
 
     def keep_best(
         self, best: BestRows, queries: tf.Tensor, rows: tf.Tensor, ids: tf.Tensor, excluded: Bags

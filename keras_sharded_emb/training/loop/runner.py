@@ -244,7 +244,7 @@ def _lags_in_traces(model: keras.Model) -> dict[LagLink, int]:
     return {
         local_table.link: local_table.link.number
         for local_table in tables_in(model)
-        if local_table.link is not None and local_table.kernels.name != "native"
+        if local_table.link is not None and not local_table.kernels.follows_links
     }
 
 

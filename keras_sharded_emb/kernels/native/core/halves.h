@@ -94,6 +94,14 @@ struct Conversions {
     return Load(held);
   }
 
+  // Each StoreRounded writes the values that Nearest gives.
+  static KSE_INLINE void StoreRounded(float* at, Vector values) { Lanes<kLanes>::Store(at, values); }
+  template <typename Half>
+  static KSE_INLINE void StoreRounded(Half* at, Vector values) {
+    // Without noise, Store cuts off the low bits, and these values have none.
+    Store(at, Nearest(at, values), Noise{}, 0);
+  }
+
  private:
   // These two load and store 16-bit lanes at any alignment.
   static KSE_INLINE Shorts Raw(const void* at) { return static_cast<const Unaligned*>(at)->lanes; }

@@ -11,6 +11,7 @@ namespace kse {
 struct Contribution {
   Bags bags;
   const float* gradient = nullptr;  // One row for each bag.
+  int64_t gap = 0;                  // The floats between two rows, which are other features'.
 };
 
 // The gradient of one table, as the contributions of all features that use it.
@@ -86,7 +87,8 @@ KSE_INLINE void ForEachTerm(const TableGradient& table, const MergeTask task, Vi
   for (const Contribution& contribution : table.contributions) {
     const Bags bags = contribution.bags;
     const float* gradient = contribution.gradient;
-    for (int64_t bag = 0; bag < bags.bag_count; ++bag, gradient += width) {
+    const int64_t stride = width + contribution.gap;
+    for (int64_t bag = 0; bag < bags.bag_count; ++bag, gradient += stride) {
       for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
         const int64_t address = bags.ids[i];
         if (task.parts == 1) {
@@ -118,7 +120,7 @@ class Groups {
   // table's are. Returns false otherwise.
   bool BuildInOrder(const TableGradient& table, const MergeTask& task) {
     if (table.contributions.size() != 1 || table.contributions[0].bags.splits) return false;
-    const auto [bags, gradient] = table.contributions[0];
+    const auto [bags, gradient, gap] = table.contributions[0];
     addresses.clear();
     terms_.clear();
     for (int64_t i = 0, previous = -1; i < bags.id_count; ++i) {
@@ -126,7 +128,7 @@ class Groups {
       if (!task.Has(address)) continue;
       if (address <= previous) return false;
       addresses.push_back(previous = address);
-      terms_.push_back({gradient + i * table.width, bags.Weight(i)});
+      terms_.push_back({gradient + i * (table.width + gap), bags.Weight(i)});
     }
     GiveEachOneTerm();
     return true;
@@ -204,7 +206,8 @@ class Groups {
         used_bits |= std::max<int64_t>(bags.ids[i], 0);
       }
       const float* gradient = contribution.gradient;
-      for (int64_t bag = 0; bag < bags.bag_count; ++bag, gradient += width) {
+      const int64_t stride = width + contribution.gap;
+      for (int64_t bag = 0; bag < bags.bag_count; ++bag, gradient += stride) {
         const int64_t begin = bags.Begin(bag), end = bags.Begin(bag + 1), before = count;
         // Gradients are cheap to fetch now, in order, and Sum will read them out of order.
         if (task.parts == 1) PrefetchRow(gradient, width);
@@ -279,12 +282,14 @@ class Groups {
   bool has_many_ = false;
 };
 
-// Calls visit(bags, gradient) for the contributions. So many ids that adding them one by one would
-// lose accuracy are merged first.
+// Calls visit(bags, gradient, stride) for the contributions. So many ids that adding them one by
+// one would lose accuracy are merged first.
 template <typename Visit>
 void ForEachContribution(const TableGradient& table, Visit&& visit) {
   if (table.IdCount() <= kManyIds) {
-    for (const Contribution& each : table.contributions) visit(each.bags, each.gradient);
+    for (const Contribution& each : table.contributions) {
+      visit(each.bags, each.gradient, table.width + each.gap);
+    }
     return;
   }
   Groups groups;
@@ -292,7 +297,7 @@ void ForEachContribution(const TableGradient& table, Visit&& visit) {
   const int64_t count = groups.addresses.size();
   std::vector<float> sums(count * table.width);
   groups.Sum<0>(0, count, table.width, sums.data());
-  visit(Bags{groups.addresses.data(), nullptr, nullptr, count, count}, sums.data());
+  visit(Bags{groups.addresses.data(), nullptr, nullptr, count, count}, sums.data(), table.width);
 }
 
 }  // namespace kse

@@ -108,15 +108,17 @@ inline bool AllBelow(const Bags& bags, uint64_t limit) {
 }
 
 // Pools a feature's answers into its own bags. Returns false if the bags name one that is missing.
+// Two rows of the output have `gap` floats between them.
 inline bool CombineAnswers(const PackedVectors& packed, int64_t feature, const Bags bags,
-                           float* output) {
+                           float* output, int64_t gap = 0) {
   const std::vector<float*>& found = packed.Vectors(feature);
   if (!AllBelow(bags, found.size())) return false;
   float* const* const answers = found.data();
-  WithWidth(packed.Width(feature), [&, bags, answers, output](auto known) {
+  WithWidth(packed.Width(feature), [&, bags, answers, output, gap](auto known) {
     const int64_t width = known() ? known() : packed.Width(feature);
     for (int64_t bag = 0; bag < bags.bag_count; ++bag) {
-      SumInRuns<known()>(output + bag * width, width, bags.Begin(bag), bags.Begin(bag + 1),
+      float* const row = output + bag * (width + gap);
+      SumInRuns<known()>(row, width, bags.Begin(bag), bags.Begin(bag + 1),
                          [&](auto& sum, int64_t i) __attribute__((always_inline)) {
                            sum.Add(answers[bags.ids[i]], bags.Weight(i));
                          });
@@ -128,7 +130,7 @@ inline bool CombineAnswers(const PackedVectors& packed, int64_t feature, const B
 // Sets each of a feature's answers to the gradient of the bags that pooled it, times `scale`. It is
 // the transpose of CombineAnswers, and returns false when that does.
 inline bool SpreadToAnswers(const PackedVectors& packed, int64_t feature, const Bags given,
-                            const float* upstream, float scale) {
+                            const float* upstream, float scale, int64_t gap = 0) {
   const std::vector<float*>& found = packed.Vectors(feature);
   if (!AllBelow(given, found.size())) return false;
   for (int64_t rank = 0; rank < packed.ranks(); ++rank) {
@@ -136,13 +138,13 @@ inline bool SpreadToAnswers(const PackedVectors& packed, int64_t feature, const 
     std::fill_n(packed.Piece(feature, rank), size, 0.0f);
   }
   float* const* const answers = found.data();
-  const TableGradient table = {{{given, upstream}}, packed.Width(feature)};
-  ForEachContribution(table, [&](const Bags bags, const float* gradient) {
-    WithWidth(packed.Width(feature), [&, bags, answers, gradient, scale](auto known) {
+  const TableGradient table = {{{given, upstream, gap}}, packed.Width(feature)};
+  ForEachContribution(table, [&](const Bags bags, const float* gradient, int64_t stride) {
+    WithWidth(packed.Width(feature), [&, bags, answers, gradient, stride, scale](auto known) {
       const int64_t width = known() ? known() : packed.Width(feature);
       for (int64_t bag = 0; bag < bags.bag_count; ++bag) {
         for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
-          AddToRow<known()>(answers[bags.ids[i]], gradient + bag * width, bags.Weight(i) * scale,
+          AddToRow<known()>(answers[bags.ids[i]], gradient + bag * stride, bags.Weight(i) * scale,
                             width);
         }
       }

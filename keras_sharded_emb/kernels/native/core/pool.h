@@ -12,6 +12,7 @@ struct PoolJob {
   Bags bags;
   float* output = nullptr;   // One row for each bag.
   const Lag* lag = nullptr;  // Null if every row is up to date.
+  int64_t gap = 0;           // The floats between two rows of the output, which are other jobs'.
 };
 
 // Writes the weighted sums of the bags from `first_bag` to `last_bag - 1`. Returns false if an
@@ -53,8 +54,9 @@ bool PoolRange(const PoolJob& job, int64_t first_bag, int64_t last_bag) {
       in_range = false;
     }
   };
-  float* output = job.output + first_bag * width;
-  for (int64_t bag = first_bag; bag < last_bag; ++bag, output += width) {
+  const int64_t stride = width + job.gap;
+  float* output = job.output + first_bag * stride;
+  for (int64_t bag = first_bag; bag < last_bag; ++bag, output += stride) {
     if (bags.splits) {
       SumInRuns<kBound>(output, width, bags.splits[bag], bags.splits[bag + 1], add);
     } else {
@@ -98,8 +100,9 @@ bool PoolLaggingRange(const PoolJob& job, int64_t first_bag, int64_t last_bag) {
     PrefetchLagging<kBound>(job.rows, *job.lag, bags.ids, next, next_last);
     read(job.rows, *job.lag, bags.ids + first, next - first, copies);
   };
-  float* output = job.output + first_bag * width;
-  if (!bags.splits && !bags.weights) {
+  const int64_t stride = width + job.gap;
+  float* output = job.output + first_bag * stride;
+  if (!bags.splits && !bags.weights && !job.gap) {
     for (int64_t i = first_id; i < last_id; i += kBlockRows) read_block(i, job.output + i * width);
     return true;
   }
@@ -109,38 +112,73 @@ bool PoolLaggingRange(const PoolJob& job, int64_t first_bag, int64_t last_bag) {
     if (!in_block) read_block(i, block);
     if (bags.ids[i] >= 0) sum.Add(block + in_block * width, bags.Weight(i));
   };
-  for (int64_t bag = first_bag; bag < last_bag; ++bag, output += width) {
+  for (int64_t bag = first_bag; bag < last_bag; ++bag, output += stride) {
     SumInRuns<kBound>(output, width, bags.Begin(bag), bags.Begin(bag + 1), add);
   }
   return true;
 }
 
+// Some of a job's bags.
+struct PoolPiece {
+  const PoolJob* job;
+  int64_t first_bag, last_bag;
+
+  int64_t IdCount() const { return job->bags.Begin(last_bag) - job->bags.Begin(first_bag); }
+};
+
+// Cuts the jobs into pieces. Those of jobs that share a matrix go a band of its rows at a time, so
+// that the band stays in the cache, and two threads seldom write to one cache line.
+inline std::vector<PoolPiece> CutIntoPieces(const std::vector<PoolJob>& jobs) {
+  constexpr int64_t kMostIds = 8192, kBandRows = 256;
+  std::vector<PoolPiece> pieces;
+  for (const PoolJob& job : jobs) {
+    const int64_t bag_count = job.bags.bag_count;
+    int64_t step = bag_count / (job.bags.id_count / kMostIds + 1) + 1;
+    if (job.gap) step = std::min(step, kBandRows);
+    for (int64_t bag = 0; bag < bag_count; bag += step) {
+      pieces.push_back({&job, bag, std::min(bag + step, bag_count)});
+    }
+  }
+  const auto band = [](const PoolPiece& piece) {
+    return piece.job->gap ? piece.first_bag / kBandRows : -1;
+  };
+  std::stable_sort(pieces.begin(), pieces.end(),
+                   [&](const PoolPiece& a, const PoolPiece& b) { return band(a) < band(b); });
+  return pieces;
+}
+
+// Writes the sums of a piece's bags. Returns false if an address lies beyond its table.
+inline bool PoolOnePiece(const PoolPiece& piece) {
+  const PoolJob& job = *piece.job;
+  bool in_range;
+  WithWidthBound(job.rows.width, [&](auto bound) {
+    constexpr int kBound = bound();
+    constexpr decltype(&PoolRange<kBound, float>) kPools[kFormatCount] = {
+        PoolRange<kBound, float>, PoolRange<kBound, Float16>, PoolRange<kBound, Bfloat16>};
+    const auto pool = job.lag ? PoolLaggingRange<kBound> : kPools[job.rows.format];
+    in_range = pool(job, piece.first_bag, piece.last_bag);
+  });
+  return in_range;
+}
+
 // Writes the sums of all jobs' bags, on several threads. Returns false if an address lies beyond
 // its table.
 inline bool Pool(const std::vector<PoolJob>& jobs, const Parallel& parallel) {
-  constexpr int64_t kIdsPerTask = 8192;
-  struct Task {
-    const PoolJob* job;
-    int64_t first_bag, last_bag;
-  };
-  std::vector<Task> tasks;
-  for (const PoolJob& job : jobs) {
-    const int64_t bag_count = job.bags.bag_count;
-    const int64_t step = bag_count / (job.bags.id_count / kIdsPerTask + 1) + 1;
-    for (int64_t bag = 0; bag < bag_count; bag += step) {
-      tasks.push_back({&job, bag, std::min(bag + step, bag_count)});
-    }
+  constexpr int64_t kFewestIdsInTask = 2048;
+  const std::vector<PoolPiece> pieces = CutIntoPieces(jobs);
+  std::vector<size_t> task_starts = {0};
+  int64_t ids = 0;
+  for (size_t end = 1; end <= pieces.size(); ++end) {
+    ids += pieces[end - 1].IdCount();
+    if (ids < kFewestIdsInTask && end < pieces.size()) continue;
+    task_starts.push_back(end);
+    ids = 0;
   }
   std::atomic<bool> in_range{true};
-  parallel(tasks.size(), [&](int64_t index) {
-    const Task& task = tasks[index];
-    WithWidthBound(task.job->rows.width, [&](auto bound) {
-      constexpr int kBound = bound();
-      constexpr decltype(&PoolRange<kBound, float>) kPools[kFormatCount] = {
-          PoolRange<kBound, float>, PoolRange<kBound, Float16>, PoolRange<kBound, Bfloat16>};
-      const auto pool = task.job->lag ? PoolLaggingRange<kBound> : kPools[task.job->rows.format];
-      if (!pool(*task.job, task.first_bag, task.last_bag)) in_range = false;
-    });
+  parallel(task_starts.size() - 1, [&](int64_t task) {
+    for (size_t i = task_starts[task]; i < task_starts[task + 1]; ++i) {
+      if (!PoolOnePiece(pieces[i])) in_range = false;
+    }
   });
   return in_range;
 }
@@ -153,7 +191,7 @@ inline bool Spread(const Bags given, const float* upstream, float scale, const R
   std::fill_n(rows, limit * target.width, 0.0f);
   bool in_range = true;
   const TableGradient table = {{{given, upstream}}, target.width};
-  ForEachContribution(table, [&](const Bags bags, const float* gradient) {
+  ForEachContribution(table, [&](const Bags bags, const float* gradient, int64_t) {
     WithWidthBound(target.width, [&, bags, gradient, scale, rows, limit](auto bound) {
       const int64_t width = target.width;
       for (int64_t bag = 0; bag < bags.bag_count; ++bag) {

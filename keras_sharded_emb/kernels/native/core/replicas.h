@@ -9,9 +9,9 @@ namespace kse {
 // Adds the bags' gradients, times `scale`, to the dense gradient `whole`, and flags the touched
 // rows. Returns false if an address lies beyond the table.
 template <int kBound>
-bool PackBags(const Bags bags, const float* gradient, float scale, uint64_t rows, int64_t width,
-              float* __restrict whole, float* __restrict touched) {
-  for (int64_t bag = 0; bag < bags.bag_count; ++bag, gradient += width) {
+bool PackBags(const Bags bags, const float* gradient, int64_t stride, float scale, uint64_t rows,
+              int64_t width, float* __restrict whole, float* __restrict touched) {
+  for (int64_t bag = 0; bag < bags.bag_count; ++bag, gradient += stride) {
     for (int64_t i = bags.Begin(bag), end = bags.Begin(bag + 1); i < end; ++i) {
       const uint64_t address = bags.ids[i];
       if (__builtin_expect(address >= rows, 0)) return false;
@@ -30,9 +30,9 @@ inline bool PackReplica(const TableGradient& table, int64_t rows, float scale, f
   float* const whole = AlignedFloats(PerThread<std::vector<float>>(), size);
   std::fill_n(whole, size, 0.0f);
   bool in_range = true;
-  ForEachContribution(table, [&](const Bags bags, const float* gradient) {
+  ForEachContribution(table, [&](const Bags bags, const float* gradient, int64_t stride) {
     WithWidthBound(table.width, [&](auto bound) {
-      in_range &= PackBags<bound()>(bags, gradient, scale, rows, table.width, whole,
+      in_range &= PackBags<bound()>(bags, gradient, stride, scale, rows, table.width, whole,
                                     whole + rows * table.width);
     });
   });

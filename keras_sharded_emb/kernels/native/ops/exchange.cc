@@ -1,6 +1,7 @@
 // Ops that write and read the messages of a lookup, for all features and ranks at once.
 #include "../core/pool.h"
 #include "../core/requests.h"
+#include "matrices.h"
 #include "packed.h"
 #include "sources.h"
 
@@ -230,44 +231,54 @@ REGISTER_OP("KseCombinePacked")
     .KSE_PACKED.Input("answers: int64")
     .Input("others: float")
     .Input("own: float")
-    .Attr("features: int >= 1")
-    .Output("sums: features * float")
-    .KSE_UNKNOWN_SHAPES;
+    .KSE_MATRICES.KSE_UNKNOWN_SHAPES;
 
 class CombinePackedOp : public PackedKernel {
-  using PackedKernel::PackedKernel;
+ public:
+  explicit CombinePackedOp(tf::OpKernelConstruction* construction)
+      : PackedKernel(construction), matrices_(construction) {}
+
+ private:
   Status Run(tf::OpKernelContext* context) override {
     std::optional<PackedVectors> packed;
     TF_RETURN_IF_ERROR(Describe(context, &packed));
     TF_RETURN_IF_ERROR(AttachTensors(context->input(2), context->input(3), &*packed));
     const std::vector<Bags> bags = AnswersIn(context->input(1));
-    std::vector<float*> sums(widths_.size());
-    for (size_t i = 0; i < sums.size(); ++i) {
-      TF_RETURN_IF_ERROR(Allocate(context, i, {bags.at(i).bag_count, widths_[i]}, &sums[i]));
-    }
+    std::vector<OutputColumns> outputs;
+    TF_RETURN_IF_ERROR(matrices_.Make(context, bags, widths_, &outputs));
+    // A task takes some neighbours, or two threads would write to the same cache lines at once.
+    constexpr size_t kFeaturesInTask = 4;
+    const size_t count = outputs.size();
+    const size_t step = count > size_t(num_outputs()) ? kFeaturesInTask : 1;
     std::atomic<bool> is_whole{true};
-    Threads(context)(sums.size(), [&](int64_t i) {
-      if (!CombineAnswers(*packed, i, bags[i], sums[i])) is_whole = false;
+    Threads(context)((count + step - 1) / step, [&](int64_t task) {
+      for (size_t i = task * step; i < std::min((task + 1) * step, count); ++i) {
+        const auto [first, gap] = outputs[i];
+        if (!CombineAnswers(*packed, i, bags[i], first, gap)) is_whole = false;
+      }
     });
     return Require(is_whole, kUnequalPieces);
   }
+  const OutputMatrices matrices_;
 };
 REGISTER_KERNEL_BUILDER(Name("KseCombinePacked").Device(tf::DEVICE_CPU), CombinePackedOp);
 
 // Writes the answers' gradients, times `scale`, into messages for their owners. `chosen` says which
-// of the features in `answers` the gradients are for.
+// of the features in `answers` the gradients are for, and `columns` where in its matrix each starts.
 REGISTER_OP("KseSpreadPacked")
     .KSE_PACKED.Input("answers: int64")
     .Input("scale: float")
     .Attr("features: int >= 1")
     .Input("gradients: features * float")
     .Attr("chosen: list(int)")
+    .Attr("columns: list(int)")
     .KSE_PACKED_OUTPUTS.KSE_UNKNOWN_SHAPES;
 
 class SpreadPackedOp : public PackedKernel {
  public:
   explicit SpreadPackedOp(tf::OpKernelConstruction* construction)
-      : PackedKernel(construction), chosen_(Attribute<Integers>(construction, "chosen")) {}
+      : PackedKernel(construction), chosen_(Attribute<Integers>(construction, "chosen")),
+        columns_(Attribute<Integers>(construction, "columns")) {}
 
  private:
   Status Run(tf::OpKernelContext* context) override {
@@ -275,19 +286,19 @@ class SpreadPackedOp : public PackedKernel {
     TF_RETURN_IF_ERROR(AllocatePacked(context, &packed));
     const std::vector<Bags> bags = AnswersIn(context->input(1));
     const float scale = context->input(2).scalar<float>()();
-    for (size_t i = 0; i < widths_.size(); ++i) {
-      const int64_t size = bags.at(chosen_.at(i)).bag_count * widths_[i];
-      TF_RETURN_IF_ERROR(Require(context->input(3 + i).NumElements() == size,
-                                 "Expected one gradient for each bag."));
+    std::vector<Contribution> given(widths_.size());
+    for (size_t i = 0; i < given.size(); ++i) {
+      given[i].bags = bags.at(chosen_.at(i));
+      TF_RETURN_IF_ERROR(ReadColumns(context->input(3 + i), columns_.at(i), widths_[i], &given[i]));
     }
     std::atomic<bool> is_whole{true};
-    Threads(context)(widths_.size(), [&](int64_t i) {
-      const float* const gradient = Data<float>(context->input(3 + i));
-      if (!SpreadToAnswers(*packed, i, bags[chosen_[i]], gradient, scale)) is_whole = false;
+    Threads(context)(given.size(), [&](int64_t i) {
+      const auto& [own_bags, gradient, gap] = given[i];
+      if (!SpreadToAnswers(*packed, i, own_bags, gradient, scale, gap)) is_whole = false;
     });
     return Require(is_whole, kUnequalPieces);
   }
-  const Integers chosen_;
+  const Integers chosen_, columns_;
 };
 REGISTER_KERNEL_BUILDER(Name("KseSpreadPacked").Device(tf::DEVICE_CPU), SpreadPackedOp);
 

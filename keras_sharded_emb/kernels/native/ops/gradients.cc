@@ -1,6 +1,7 @@
 // Ops that merge table gradients, pack those of replicated tables, and apply them.
 #include "../core/replicas.h"
 #include "../core/update.h"
+#include "matrices.h"
 #include "packed.h"
 #include "sources.h"
 
@@ -8,8 +9,9 @@ namespace kse {
 
 // The base of ops whose features, each with a gradient, belong to the tables that `table_of` names.
 //
-// A feature's gradient is the next of `gradients` if its number in `packed_indices` is -1.
-// Otherwise it is still in a message, and that number counts through the features of all messages.
+// If a feature's number in `packed_indices` is -1, its gradient is in the next of `gradients`, from
+// the next of `columns` on. Otherwise it is still in a message, and that number counts through the
+// features of all messages.
 class GradientKernel : public Kernel {
  public:
   explicit GradientKernel(tf::OpKernelConstruction* construction)
@@ -17,6 +19,7 @@ class GradientKernel : public Kernel {
         widths_(Attribute<Integers>(construction, "widths")),
         packed_indices_(Attribute<Integers>(construction, "packed_indices")),
         packed_widths_(Attribute<Integers>(construction, "packed_widths")),
+        columns_(Attribute<Integers>(construction, "columns")),
         rank_(Attribute<int64_t>(construction, "rank")) {}
 
  protected:
@@ -55,21 +58,23 @@ class GradientKernel : public Kernel {
             Require(by_rank->ForEach(bags[i], *packed, feature, add), kUnequalPieces));
         continue;
       }
-      TF_RETURN_IF_ERROR(Require(gradients[next].NumElements() == bags[i].bag_count * table.width,
-                                 "Expected one gradient for each bag."));
-      add(bags[i], Data<float>(gradients[next++]));
+      Contribution& contribution = table.contributions.emplace_back(Contribution{bags[i]});
+      TF_RETURN_IF_ERROR(
+          ReadColumns(gradients[next], columns_.at(next), table.width, &contribution));
+      ++next;
     }
     return absl::OkStatus();
   }
 
  private:
-  const Integers table_of_, widths_, packed_indices_, packed_widths_;
+  const Integers table_of_, widths_, packed_indices_, packed_widths_, columns_;
   const int64_t rank_;
 };
 
 #define KSE_GRADIENTS                       \
   KSE_BAGS.Attr("matrices: int >= 0")       \
       .Input("gradients: matrices * float") \
+      .Attr("columns: list(int)")           \
       .Attr("messages: int >= 0")           \
       .Input("counts: messages * int32")    \
       .Input("others: messages * float")    \

@@ -1,5 +1,6 @@
 // Ops that pool rows on one rank, their transpose, and the check of ids.
 #include "../core/pool.h"
+#include "matrices.h"
 #include "sources.h"
 
 namespace kse {
@@ -7,15 +8,6 @@ namespace kse {
 // Returns a float32 matrix as the Rows of one shard.
 inline Rows RowsOf(const tf::Tensor& matrix) {
   return {{Data<float>(matrix)}, matrix.dim_size(1), matrix.dim_size(0)};
-}
-
-// Allocates an output for each feature's job, and pools its bags into that.
-inline Status PoolToOutputs(tf::OpKernelContext* context, std::vector<PoolJob> jobs) {
-  for (size_t i = 0; i < jobs.size(); ++i) {
-    PoolJob& job = jobs[i];
-    TF_RETURN_IF_ERROR(Allocate(context, i, {job.bags.bag_count, job.rows.width}, &job.output));
-  }
-  return Require(Pool(jobs, Threads(context)), kBeyondTable);
 }
 
 // Points the link with this `index`, whose holder is in `variables`, to a lag with these `numbers`
@@ -61,27 +53,30 @@ REGISTER_OP("KsePool")
     .KSE_VARIABLES.KSE_BAGS.Attr("shard_counts: list(int)")
     .Attr("links: list(int)")
     .Attr("widths: list(int)")
-    .Output("sums: features * float")
-    .KSE_UNKNOWN_SHAPES;
+    .KSE_MATRICES.KSE_UNKNOWN_SHAPES;
 
 class PoolOp : public Kernel {
  public:
   explicit PoolOp(tf::OpKernelConstruction* construction)
       : Kernel(construction), shard_counts_(Attribute<Integers>(construction, "shard_counts")),
         widths_(Attribute<Integers>(construction, "widths")),
-        links_(Attribute<Integers>(construction, "links")) {}
+        links_(Attribute<Integers>(construction, "links")), matrices_(construction) {}
 
  private:
   Status Run(tf::OpKernelContext* context) override {
     Sources sources;
     TF_RETURN_IF_ERROR(sources.Open(context, shard_counts_, widths_, links_));
+    std::vector<OutputColumns> outputs;
+    TF_RETURN_IF_ERROR(matrices_.Make(context, sources.bags, widths_, &outputs));
     std::vector<PoolJob> jobs;
-    for (size_t i = 0; i < sources.bags.size(); ++i) {
-      jobs.push_back({sources.rows.at(i), sources.bags[i], nullptr, sources.LagOf(i)});
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      const auto [first, gap] = outputs[i];
+      jobs.push_back({sources.rows.at(i), sources.bags[i], first, sources.LagOf(i), gap});
     }
-    return PoolToOutputs(context, std::move(jobs));
+    return Require(Pool(jobs, Threads(context)), kBeyondTable);
   }
   const Integers shard_counts_, widths_, links_;
+  const OutputMatrices matrices_;
 };
 REGISTER_KERNEL_BUILDER(Name("KsePool").Device(tf::DEVICE_CPU), PoolOp);
 
@@ -99,9 +94,10 @@ class CombineOp : public Kernel {
     std::vector<PoolJob> jobs;
     for (int i = 0; i < num_outputs(); ++i) {
       TF_RETURN_IF_ERROR(Require(context->input(i).dims() == 2, "Expected a matrix to pool."));
-      jobs.push_back({RowsOf(context->input(i)), bags.at(i)});
+      PoolJob& job = jobs.emplace_back(PoolJob{RowsOf(context->input(i)), bags.at(i)});
+      TF_RETURN_IF_ERROR(Allocate(context, i, {job.bags.bag_count, job.rows.width}, &job.output));
     }
-    return PoolToOutputs(context, std::move(jobs));
+    return Require(Pool(jobs, Threads(context)), kBeyondTable);
   }
 };
 REGISTER_KERNEL_BUILDER(Name("KseCombine").Device(tf::DEVICE_CPU), CombineOp);

@@ -6,6 +6,7 @@
 #include "exchange_checks.h"
 #include "export_checks.h"
 #include "half_checks.h"
+#include "interaction_checks.h"
 #include "pool_checks.h"
 #include "retrieval_checks.h"
 #include "route_checks.h"
@@ -38,7 +39,8 @@ int main(int count, char** arguments) {
       {"ranking", CheckRanking},     {"halves", CheckHalves},
       {"disk", CheckDisk},           {"strings", CheckStrings},
       {"retrieval", CheckRetrieval}, {"export", CheckExportRows},
-      {"catch_up", CheckCatchUp}};
+      {"catch_up", CheckCatchUp},    {"interaction", CheckInteraction},
+      {"columns", CheckColumns}};
   CHECK(count == 2 && checks.count(arguments[1]));
   checks.at(arguments[1])();
   std::printf("%s passed\n", arguments[1]);
