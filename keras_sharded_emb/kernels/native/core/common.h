@@ -114,6 +114,10 @@ KSE_INLINE void PrefetchRow(const Element* row, int64_t width) {
   }
 }
 
+// Returns whether rows of this width, or bound on it, arrive sooner if each use prefetches one from
+// far ahead. Longer rows arrive sooner in bursts.
+constexpr bool IsShortRow(int64_t width) { return width > 0 && width <= 32; }
+
 // Prefetches the rows at addresses[begin] to addresses[end - 1], skipping any that do not exist.
 template <int kBound, typename Element = float>
 KSE_INLINE void PrefetchRows(const Rows& rows, const int64_t* addresses, int64_t begin,

@@ -160,7 +160,11 @@ class Groups {
     const int32_t *const starts = starts_.data(), *const order = order_.data();
     const Term* const terms = terms_.data();
     const auto add = [=](RowSum<kBound>& sum, int64_t i) __attribute__((always_inline)) {
-      PrefetchRow<kBound, 3>(terms[order[i + kTermsAhead]].gradient, width);
+      if constexpr (IsShortRow(kBound)) {
+        PrefetchRow<kBound>(terms[order[i + kShortTermsAhead]].gradient, width);
+      } else {
+        PrefetchRow<kBound, 3>(terms[order[i + kLongTermsAhead]].gradient, width);
+      }
       const Term term = terms[order[i]];
       sum.Add(term.gradient, term.weight);
     };
@@ -177,7 +181,7 @@ class Groups {
   std::vector<int64_t> addresses;
 
  private:
-  static constexpr int64_t kTermsAhead = 16;
+  static constexpr int64_t kShortTermsAhead = 64, kLongTermsAhead = 16;
 
   // One use of an address, as it is sorted.
   template <typename Address>
@@ -209,8 +213,8 @@ class Groups {
       const int64_t stride = width + contribution.gap;
       for (int64_t bag = 0; bag < bags.bag_count; ++bag, gradient += stride) {
         const int64_t begin = bags.Begin(bag), end = bags.Begin(bag + 1), before = count;
-        // Gradients are cheap to fetch now, in order, and Sum will read them out of order.
-        if (task.parts == 1) PrefetchRow(gradient, width);
+        // Long gradients are cheap to fetch now, in order, and Sum will read them out of order.
+        if (task.parts == 1 && !IsShortRow(width)) PrefetchRow(gradient, width);
         // Whether an id is kept is hard to predict, so it is written either way.
         if (bags.weights) {
           for (int64_t i = begin; i < end; ++i) {
@@ -270,8 +274,8 @@ class Groups {
   // Returns `order_` with room for `count` terms. It has zeros past that end, so that Sum can
   // prefetch without a check.
   int32_t* MakeOrder(int64_t count) {
-    int32_t* const order = AtLeast(order_, count + kTermsAhead);
-    std::fill_n(order + count, kTermsAhead, 0);
+    int32_t* const order = AtLeast(order_, count + kShortTermsAhead);
+    std::fill_n(order + count, kShortTermsAhead, 0);
     return order;
   }
 

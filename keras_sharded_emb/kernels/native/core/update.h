@@ -43,6 +43,8 @@ struct NonFiniteRow {
   int64_t table, address;
 };
 
+constexpr int64_t kShortRowsAhead = 48;
+
 // Updates the first block of the `remaining` rows. Returns a bit for each, which is set if the row
 // has become non-finite.
 template <int kLanes, Rule kRule, typename Element>
@@ -55,16 +57,19 @@ uint32_t UpdateRows(const UpdateJob& job, const int64_t* addresses, int64_t rema
   const RowFinder<Element> row_at(job.rows);
   const RowFinder<float> first_at(job.slots[0]), second_at(job.slots[1]);
   const auto noise = [=](int64_t i) { return sizeof(Element) == 4 ? Noise{} : noises[i]; };
-  // Some processors leave part of a block's burst of prefetches unfetched, so each row asks again.
-  const auto prefetch_after = [&](int64_t i) __attribute__((always_inline)) {
-    constexpr int64_t kAhead = 8, kFirstLevel = 3;
-    // Wider rows would crowd the first-level cache.
-    if (width > 256 || i + kAhead >= remaining) return;
-    const int64_t address = addresses[i + kAhead];
-    PrefetchRow<0, kFirstLevel>(row_at(address), width);
+  const auto prefetch = [&](int64_t i, auto locality) __attribute__((always_inline)) {
+    if (i >= remaining) return;
+    const int64_t address = addresses[i];
+    PrefetchRow<0, locality()>(row_at(address), width);
     if (kRule == kRowWiseAdagrad) return;
-    if (kSlots > 0) PrefetchRow<0, kFirstLevel>(first_at(address), width);
-    if (kSlots > 1) PrefetchRow<0, kFirstLevel>(second_at(address), width);
+    if (kSlots > 0) PrefetchRow<0, locality()>(first_at(address), width);
+    if (kSlots > 1) PrefetchRow<0, locality()>(second_at(address), width);
+  };
+  const auto prefetch_after = [&](int64_t i) __attribute__((always_inline)) {
+    if (IsShortRow(width)) prefetch(i + kShortRowsAhead, std::integral_constant<int, 2>());
+    // Some processors leave part of a block's burst of prefetches unfetched, so each row asks
+    // again, for the first-level cache. Wider rows would crowd that.
+    if (width <= 256) prefetch(i + 8, std::integral_constant<int, 3>());
   };
   if constexpr (kRule == kRowWiseAdagrad) {
     // A row's rate takes two divisions and a root in turn, so the block's rates share vectors.
@@ -176,17 +181,23 @@ void UpdateTask(const UpdateJob& job, const TableGradient& table, const MergeTas
   for (int64_t first = 0; first < count; first += kBlockRows) {
     const int64_t last = std::min(first + kBlockRows, count);
     const int64_t next_last = std::min(last + kBlockRows, count);
+    int64_t burst_first = last, burst_last = next_last;
+    if constexpr (IsShortRow(kBound)) {
+      // UpdateRows prefetches all but the first of these.
+      burst_first = first;
+      burst_last = first == 0 ? std::min(kShortRowsAhead, count) : first;
+    }
     if (noises) {
-      PrefetchRows<kBound, Float16>(job.rows, addresses, last, next_last);
+      PrefetchRows<kBound, Float16>(job.rows, addresses, burst_first, burst_last);
     } else {
-      PrefetchRows<kBound>(job.rows, addresses, last, next_last);
+      PrefetchRows<kBound>(job.rows, addresses, burst_first, burst_last);
     }
     groups.Sum<kBound>(first, last, table.width, sums);
     if (job.rule == kRowWiseAdagrad) {
       PrefetchRows<1>(job.slots[0], addresses, last, next_last);
     } else {
       for (int slot = 0; slot < SlotCount(job.rule); ++slot) {
-        PrefetchRows<kBound>(job.slots[slot], addresses, last, next_last);
+        PrefetchRows<kBound>(job.slots[slot], addresses, burst_first, burst_last);
       }
     }
     uint32_t bits = 0;
