@@ -174,7 +174,8 @@ class Step:
         """
         job = self._job
         if job.size == 1:
-            self._traces.add(batch, self.trace_whole(batch))
+            if self._traces.find(batch) is None:
+                self.trace_whole(batch)
             return
         specs = _common_specs(job, self._purpose, self._traces.widened(batch, _specs_of(batch)))
         causes = job.all_gather_result(self._purpose, lambda: self._add_split_trace(batch, specs))

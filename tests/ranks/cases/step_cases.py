@@ -233,3 +233,22 @@ def case_a_change_of_trainable_needs_compile():
     model.compile(SGD(1.0), "mse")
     fit(4 * (kse.rank() == 0))
     close([whole(table) for table in tables], [[[0.5]] * 4, [[0.25]] * 4])
+
+
+@runs_on(1, 2)
+def case_a_second_fit_uses_the_first_ones_trace():
+    traces = []
+
+    class Counting(keras.Model):
+        def train_step(self, data):
+            traces.append(None)
+            return super().train_step(data)
+
+    ids = keras.Input((), dtype="int64")
+    model = kse.distribute(Counting(ids, kse.ShardedEmbedding(9, 1)(ids)))
+    model.compile("sgd", "mse")
+    x = np.arange(4) + kse.rank()
+    model.fit(x, np.ones(4), verbose=0)
+    after_first = len(traces)
+    model.fit(x, np.ones(4), verbose=0)
+    assert len(traces) == after_first > 0
