@@ -53,8 +53,11 @@ def main() -> None:
                 for index in range(shape.features)
             ]
             batches = workloads.generate(tables, workloads.scaled(shape.batch_size, flags.scale))
-            options = {"workload": session.share(name, batches)}
-            options.update(bottom=shape.bottom, top=shape.top)
+            options = {
+                "workload": session.share(name, batches),
+                "bottom": shape.bottom,
+                "top": shape.top,
+            }
             earlier = Entry("our_dlrm:UnstackedDlrm", Launch(checkout=checkout))
             entries = {"stacked": Entry("our_dlrm:OurDlrm"), flags.against: earlier}
             heat = session.track.run({key: each.using(**options) for key, each in entries.items()})

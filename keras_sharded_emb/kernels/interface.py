@@ -12,10 +12,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.format.specs.layout import Column
 from keras_sharded_emb.format.specs.partition import Partition
-from keras_sharded_emb.kernels.keys import KeyedRows as KeyedRows
-from keras_sharded_emb.kernels.keys import KeyIndex as KeyIndex
 from keras_sharded_emb.kernels.keys import KeyKernels
-from keras_sharded_emb.kernels.keys import KeyQuery as KeyQuery
 from keras_sharded_emb.kernels.lag import Lag, LagLink
 from keras_sharded_emb.kernels.matrices import SumMatrices
 from keras_sharded_emb.kernels.rules import Rule

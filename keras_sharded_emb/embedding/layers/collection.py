@@ -152,7 +152,7 @@ class EmbeddingCollection(TableLayer):
             list(by_name.values()), wire_dtype, batch_size, memory_budget
         )
         if self._joins_features:
-            agree_on_order(list(features))
+            agree_on_order(self.local_tables()[0].job, list(features))
         self.features = types.MappingProxyType(dict(features) if self._joins_features else by_name)
         weights: dict[LocalTable, list[Shard]] = {
             local_table: [] for local_table in local_tables.values()

@@ -21,7 +21,7 @@ class DotInteraction(keras.Layer):
     """Gives the dot product of each pair of an example's vectors, as DLRM does.
 
     The products are in the order of `np.tril_indices`: (1, 0), (2, 0), (2, 1), (3, 0) and so on.
-    An export of the layer has only stock TensorFlow ops.
+    An export of the layer has only stock TensorFlow ops. Any rank may make or call it alone.
 
     Args:
         self_interaction: Whether each vector's product with itself is there too: (0, 0), (1, 0),

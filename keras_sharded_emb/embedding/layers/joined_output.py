@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import get_args
 
 from keras_sharded_emb.distributed.agreement import Disagreement
-from keras_sharded_emb.distributed.job import current_job
+from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.embedding.layers.arguments import OutputName, Shape
 from keras_sharded_emb.embedding.tables.table import Feature
 from keras_sharded_emb.text import quoted
@@ -25,7 +25,7 @@ def check_output(output: OutputName, features: Mapping[str, Feature]) -> None:
         )
 
 
-def agree_on_order(names: list[str]) -> None:
+def agree_on_order(job: Job, names: list[str]) -> None:
     """Raises ValueError on every rank unless all have the features in this order."""
 
     def describe(found: Disagreement) -> str:
@@ -35,7 +35,7 @@ def agree_on_order(names: list[str]) -> None:
             f"{found.rank}. Build the dict from a list, and not from a set."
         )
 
-    current_job().agree("EmbeddingCollection", list(names), describe)
+    job.agree("EmbeddingCollection", list(names), describe)
 
 
 def joined_shape(
