@@ -21,7 +21,7 @@ from keras_sharded_emb.data.delimited import (
     likeliest_delimiter,
     read_records,
 )
-from keras_sharded_emb.data.lines import LINE_ENDS, MAX_LINE_LENGTH, Lines, lengths
+from keras_sharded_emb.data.lines import LINE_ENDS, MAX_LINE_LENGTH, Lines, allocate, lengths
 from keras_sharded_emb.data.shares import Block, block_of_lines
 from keras_sharded_emb.format.locations import Location
 from keras_sharded_emb.model_inputs.arrow_values import string_buffers
@@ -122,11 +122,13 @@ class _CriteoLayout:
 
     def _integers(self, cells: Cells) -> npt.NDArray[np.float32]:
         """Parses whole numbers, which may be written `260.0`, as floats."""
-        values = cells.floats()
-        numbers = np.asarray(values.fill_null(self.missing_integer))
-        is_whole = numbers == np.rint(numbers)
-        cells.require(is_whole | np.asarray(values.is_null()), "not a whole number.")
-        return numbers
+        try:
+            values = cells.text.cast(pa.int32()).cast(pa.float32(), safe=False)
+        except pa.ArrowInvalid:
+            values = cells.floats()
+            numbers = np.asarray(values.fill_null(0))
+            cells.require(numbers == np.rint(numbers), "not a whole number.")
+        return np.asarray(values.fill_null(self.missing_integer))
 
 
 def _hashes(cells: Cells) -> npt.NDArray[np.int64]:
@@ -138,7 +140,8 @@ def _hashes(cells: Cells) -> npt.NDArray[np.int64]:
         cells = cells.trimmed()
         is_present = lengths(cells.text) == HASH_DIGITS
         cells.require(is_present, expected)
-    values = np.full(len(sizes), MISSING_CATEGORY, np.int64)
+    values = allocate(len(sizes), np.int64)
+    values.fill(MISSING_CATEGORY)
     try:
         # Arrow stores the strings end to end, so one call decodes them all.
         raw = binascii.unhexlify(string_buffers(cells.text)[0].data)
@@ -151,7 +154,9 @@ def _hashes(cells: Cells) -> npt.NDArray[np.int64]:
 
 def _by_row(values: np.ndarray, width: int) -> pa.FixedSizeListArray:
     """Returns the rows of `width` columns, whose values come one column after another."""
-    return pa.FixedSizeListArray.from_arrays(values.reshape(width, -1).T.ravel(), width)
+    rows = allocate(len(values), values.dtype)
+    rows.reshape(-1, width)[:] = values.reshape(width, -1).T
+    return pa.FixedSizeListArray.from_arrays(rows, width)
 
 
 def _find_layout(sample: Lines, dialect: Dialect, missing_integer: float) -> _CriteoLayout:

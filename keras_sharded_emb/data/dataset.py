@@ -1,9 +1,11 @@
 """Hands Arrow's blocks to `tf.data`. This is the only reader module that imports TensorFlow.
 
 Python runs once for each block. A block's columns get a first axis that counts its batches, along
-which `tf.data` slices them without copying.
+which `tf.data` slices them without copying. The dense columns of one type cross from Python as one
+tensor, since each tensor costs most of a millisecond whenever a pass begins.
 """
 
+import collections
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,10 +18,10 @@ from keras_sharded_emb.compat.pipelines import READER, note_reading
 from keras_sharded_emb.data.rows import Rows
 from keras_sharded_emb.distributed.errors import require
 from keras_sharded_emb.model_inputs.arrow_tensors import from_buffers, to_buffers
-from keras_sharded_emb.model_inputs.arrow_values import is_list, is_string
+from keras_sharded_emb.model_inputs.arrow_values import is_list
 
-# For each column, the tensors that hold its values and, if it is ragged, its row splits.
-_BlockTensors = dict[str, tuple[tf.Tensor, ...]]
+# For each group of columns, the tensors that hold its values and, if it is ragged, its row splits.
+_BlockTensors = tuple[tuple[tf.Tensor, ...], ...]
 
 
 def to_dataset(rows: Rows) -> tf.data.Dataset:
@@ -28,7 +30,8 @@ def to_dataset(rows: Rows) -> tf.data.Dataset:
     Lists become ragged tensors, and fixed-length lists become matrices.
     """
     no_rows = pa.RecordBatch.from_pylist([], rows.schema)
-    no_arrays = [_to_arrays(column, 1) for column in no_rows.columns]
+    groups = _group_columns(rows.schema)
+    no_arrays = tuple(_to_arrays(no_rows, names) for names in groups)
     # Each iterator of the dataset owns a pass over the rows, which ends when it is dropped.
     passes: Handles[Iterator[pa.RecordBatch]] = Handles()
 
@@ -50,7 +53,7 @@ def to_dataset(rows: Rows) -> tf.data.Dataset:
             problem = str(error).encode(errors="backslashreplace")
         batch_size = min(rows.layout["batch_size"], len(block)) or 1
         shape = np.array([len(block) // batch_size, batch_size], np.int64)
-        arrays = [array for column in block.columns for array in _to_arrays(column, batch_size)]
+        arrays = [array for names in groups for array in _to_arrays(block, names)]
         return [problem, shape, *arrays]
 
     @tf.autograph.experimental.do_not_convert
@@ -63,10 +66,9 @@ def to_dataset(rows: Rows) -> tf.data.Dataset:
         dtypes = [tf.string, tf.int64, *(tf.as_dtype(array.dtype) for array in examples)]
         problem, shape, *tensors = tf.numpy_function(next_arrays, [handle], dtypes)
         for tensor, array in zip(tensors, examples, strict=True):
-            tensor.set_shape([None, None, *array.shape[2:]][: array.ndim])
-        columns = map(tuple, tf.nest.pack_sequence_as(no_arrays, tensors))
+            tensor.set_shape([None] * array.ndim)
         with tf.control_dependencies([require(tf.equal(problem, ""), problem)]):
-            return tf.ensure_shape(shape, [2]), dict(zip(rows.schema.names, columns, strict=True))
+            return tf.ensure_shape(shape, [2]), tf.nest.pack_sequence_as(no_arrays, tensors)
 
     @tf.autograph.experimental.do_not_convert
     def has_batches(shape: tf.Tensor, _: _BlockTensors) -> tf.Tensor:
@@ -74,10 +76,11 @@ def to_dataset(rows: Rows) -> tf.data.Dataset:
 
     @tf.autograph.experimental.do_not_convert
     def batches_of(shape: tf.Tensor, block: _BlockTensors) -> tf.data.Dataset:
-        columns = {
-            field.name: _to_batches(block[field.name], field.type, shape) for field in rows.schema
-        }
-        return tf.data.Dataset.from_tensor_slices(columns)
+        columns = {}
+        for names, tensors in zip(groups, block, strict=True):
+            kind = rows.schema.field(names[0]).type
+            columns.update(zip(names, _to_batches(tensors, kind, len(names), shape), strict=True))
+        return tf.data.Dataset.from_tensor_slices({x: columns[x] for x in rows.schema.names})
 
     blocks = tf.data.Dataset.range(1).flat_map(handles_of_new_pass).map(next_block)
     dataset = blocks.take_while(has_batches).prefetch(1).flat_map(batches_of)
@@ -87,50 +90,50 @@ def to_dataset(rows: Rows) -> tf.data.Dataset:
 
 
 def _on_one_thread(blocks: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Yields the same blocks, but makes them all on one thread of its own.
+    """Yields the same blocks, but makes them all on one thread of its own, one block ahead.
 
     TensorFlow calls from any thread of its pool, and each would keep a heap of its own.
     """
     with background.Pool(1, "data reader") as pool:
-        while True:
-            block = pool.submit(next, blocks, None).result()
-            if block is None:
-                return
+        task = pool.submit(next, blocks, None)
+        while (block := task.result()) is not None:
+            task = pool.submit(next, blocks, None)
             yield block
 
 
-def _to_arrays(column: pa.Array, batch_size: int) -> list[np.ndarray]:
-    """Returns the buffers of a block's column, followed by its row splits if it is ragged.
+def _group_columns(schema: pa.Schema) -> list[list[str]]:
+    """Returns the names of the dense columns of each type, and of each ragged column alone."""
+    groups = collections.defaultdict(list)
+    for field in schema:
+        is_ragged = isinstance(field.type, pa.ListType)
+        groups[field.type, field.name if is_ragged else None].append(field.name)
+    return list(groups.values())
 
-    Dense numbers come in their final shape, so that they need no op.
-    """
-    kind = column.type
-    buffers = to_buffers(column.flatten() if is_list(kind) else column)
-    if isinstance(kind, pa.ListType):
+
+def _to_arrays(block: pa.RecordBatch, names: list[str]) -> tuple[np.ndarray, ...]:
+    """Returns the buffers of a group's columns end to end, and then any row splits."""
+    column = pa.concat_arrays(block.select(names).columns) if names[1:] else block[names[0]]
+    buffers = to_buffers(column.flatten() if is_list(column.type) else column)
+    if isinstance(column, pa.ListArray):
         offsets = np.asarray(column.offsets, np.int64)
-        return [*buffers, offsets - offsets[0]]
-    if len(buffers) > 1:
-        return buffers
-    return [buffers[0].reshape(len(column) // batch_size, batch_size, *_row_shape(kind))]
+        buffers.append(offsets - offsets[0])
+    return tuple(buffers)
 
 
 def _to_batches(
-    tensors: tuple[tf.Tensor, ...], kind: pa.DataType, shape: tf.Tensor
-) -> tf.Tensor | tf.RaggedTensor:
-    """Returns a column whose first two axes have `shape`, from the result of `_to_arrays`."""
+    tensors: tuple[tf.Tensor, ...], kind: pa.DataType, count: int, shape: tf.Tensor
+) -> list[tf.Tensor | tf.RaggedTensor]:
+    """Returns a group's `count` columns, from the result of `_to_arrays`.
+
+    Their first two axes have `shape`, the number of batches and their size.
+    """
+    batches, batch_size = tf.unstack(shape)
     if isinstance(kind, pa.ListType):
         *buffers, row_splits = tensors
-        batch_splits = tf.range(shape[0] + 1) * shape[1]
-        return tf.RaggedTensor.from_nested_row_splits(
-            from_buffers(buffers), [batch_splits, row_splits], validate=False
-        )
-    if is_string(kind):
-        return tf.reshape(from_buffers(tensors), shape)
-    if is_list(kind) and is_string(kind.value_type):
-        return tf.reshape(from_buffers(tensors), [shape[0], shape[1], kind.list_size])
-    return from_buffers(tensors)
-
-
-def _row_shape(kind: pa.DataType) -> list[int]:
-    """Returns the shape of one row of a dense column."""
-    return [kind.list_size] if is_list(kind) else []
+        splits = [tf.range(batches + 1) * batch_size, row_splits]
+        return [
+            tf.RaggedTensor.from_nested_row_splits(from_buffers(buffers), splits, validate=False)
+        ]
+    row_shape = [kind.list_size] if is_list(kind) else []
+    stacked = tf.reshape(from_buffers(tensors), [count, batches, batch_size, *row_shape])
+    return list(tf.unstack(stacked))

@@ -79,7 +79,7 @@ class Lines:
 
     def contains(self, character: str) -> bool:
         """Returns whether any line has this ASCII character."""
-        return bool((self.content() == ord(character)).any())
+        return bool(len(find(self.content(), character)))
 
     def to_list(self) -> list[str]:
         """Returns the lines without their ends. It is for a few of them."""
@@ -114,25 +114,31 @@ def read_lines(
     """Yields all of a file's lines in blocks, blank lines too.
 
     Args:
-        strict: Whether bytes that are not UTF-8 are an error. Otherwise they become U+FFFD.
+        strict: Whether bytes that are not UTF-8 are an error. Otherwise they become "?".
         is_json: Whether JSON is expected. Otherwise it is refused as another format.
     """
     number = 1
-    unfinished = b""
+    unfinished = allocate(0)
+    is_over = False
     with _open_as_utf8(path, is_json) as stream:
-        while True:
+        while not is_over:
+            content = allocate(len(unfinished) + BLOCK_BYTES)
+            content[: len(unfinished)] = unfinished
             with _naming_damage(path, number):
-                block = stream.read(BLOCK_BYTES)
-            if not block and not unfinished:
-                return
-            # The end of the file also ends its last line.
-            content = unfinished + (block or b"\n")
+                count = stream.readinto(content[len(unfinished) :].data)
+            is_over = not count
+            if is_over:
+                # The end of the file also ends its last line.
+                content[len(unfinished)] = ord("\n")
+                count = min(len(unfinished), 1)
+            content = content[: len(unfinished) + count]
             offsets = _line_offsets(content)
             unfinished = content[offsets[-1] :]
             if len(offsets) > 1:
                 numbers = np.arange(number, number + len(offsets) - 1)
                 lines = Lines(path, cut_text(content, offsets), numbers)
-                if b"\0" in content or not content.isascii():
+                # As signed numbers, only NUL and the bytes outside ASCII are not positive.
+                if content.view(np.int8).min() <= 0:
                     lines = _as_text(lines, strict)
                 _refuse_long_lines(lines, max_line_length)
                 yield lines
@@ -141,13 +147,24 @@ def read_lines(
                 raise line_error(path, number, _too_long(max_line_length))
 
 
-def _line_offsets(content: bytes) -> npt.NDArray[np.int64]:
+def find(content: npt.NDArray[np.uint8], character: str) -> npt.NDArray[np.int64]:
+    """Returns the positions of an ASCII character among some bytes."""
+    return np.flatnonzero(np.equal(content, ord(character), allocate(len(content), bool)))
+
+
+def allocate(count: int, dtype: npt.DTypeLike = np.uint8) -> np.ndarray:
+    """Returns an empty array from Arrow's pool. NumPy would get fresh pages for every block."""
+    return np.frombuffer(pa.allocate_buffer(count * np.dtype(dtype).itemsize), dtype)
+
+
+def _line_offsets(content: npt.NDArray[np.uint8]) -> npt.NDArray[np.int64]:
     """Returns 0, and the offset after each LF, CRLF or CR. A last CR may yet get its LF."""
-    codes = np.frombuffer(content, np.uint8)
-    is_end = codes == ord("\n")
-    if b"\r" in content:
-        is_end[:-1] |= (codes[:-1] == ord("\r")) & ~is_end[1:]
-    return np.append(0, np.flatnonzero(is_end) + 1)
+    ends = find(content, "\n")
+    returns = find(content[:-1], "\r")
+    lone_returns = returns[content[returns + 1] != ord("\n")]
+    if len(lone_returns):
+        ends = np.union1d(ends, lone_returns)
+    return np.append(0, ends + 1)
 
 
 def _as_text(lines: Lines, strict: bool) -> Lines:
@@ -161,13 +178,14 @@ def _as_text(lines: Lines, strict: bool) -> Lines:
     if b"\0" in content:
         raise error(content.index(b"\0"), "a NUL byte: the file is damaged, or is not UTF-8 text.")
     try:
-        mended = content.decode(errors="strict" if strict else "replace")
+        content.decode()
     except UnicodeDecodeError as failure:
-        raise error(failure.start, "this is not UTF-8. Convert the file to UTF-8.") from None
-    if strict:
-        return lines
-    content = mended.encode()
-    return lines.with_text(cut_text(content, _line_offsets(content + b" ")))
+        if strict:
+            raise error(failure.start, "this is not UTF-8. Convert the file to UTF-8.") from None
+        # Each such byte becomes one "?", so the offsets hold.
+        mended = content.decode(errors="surrogateescape").encode(errors="replace")
+        return lines.with_text(cut_text(mended, offsets))
+    return lines
 
 
 def _refuse_long_lines(lines: Lines, limit: int) -> None:
@@ -187,7 +205,7 @@ def _too_long(limit: int) -> str:
 
 
 @contextlib.contextmanager
-def _open_as_utf8(path: Location, is_json: bool) -> Iterator[BinaryIO]:
+def _open_as_utf8(path: Location, is_json: bool) -> Iterator[io.BufferedIOBase]:
     """Opens a text file, which may be compressed, after any byte-order mark.
 
     Raises ValueError if the first bytes show another format, such as Parquet.
@@ -201,9 +219,9 @@ def _open_as_utf8(path: Location, is_json: bool) -> Iterator[BinaryIO]:
         if start.startswith(GZIP_MAGIC):
             raise line_error(path, 1, "this file is compressed twice. Unpack it once.")
         if is_utf16(start):
-            yield cast(BinaryIO, codecs.EncodedFile(stream, "utf-8", "utf-16"))
+            yield pa.transcoding_input_stream(pa.PythonFile(stream, "r"), "utf-16", "utf-8")
         else:
-            yield stream
+            yield cast(io.BufferedIOBase, stream)
 
 
 def _decompressed(raw: BinaryIO) -> BinaryIO:

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from keras_sharded_emb.data.lines import LINE_ENDS, Lines, byte_mask, cut_text
+from keras_sharded_emb.data.lines import LINE_ENDS, Lines, byte_mask, cut_text, find
 from keras_sharded_emb.model_inputs.arrow_values import string_buffers
 
 _CURE = 'Write a quote inside quotes as "". If quotes are plain text, give read_csv quotes=False.'
@@ -41,7 +41,7 @@ def join_quoted_lines(blocks: Iterable[Lines], delimiter: str, limit: int) -> It
 def _record_ends(lines: Lines, delimiter: str) -> npt.NDArray[np.int64]:
     """Returns, for each whole record among `lines`, how many lines there are up to its end."""
     content, offsets = string_buffers(lines.text)
-    quotes = np.flatnonzero(content == ord('"'))
+    quotes = find(content, '"')
     is_edge = byte_mask(f'"{delimiter}{LINE_ENDS}')
     # Before the first byte comes the last, which ends a line.
     opens_fields = is_edge.take(content.take(quotes[::2] - 1)).all()

@@ -355,7 +355,7 @@ def _results_in_order(
         pending: collections.deque[background.Task[pa.RecordBatch]] = collections.deque()
         for parse in parsers:
             pending.append(pool.submit(parse))
-            if len(pending) > threads:
+            if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         yield from (task.result() for task in pending)
 

@@ -77,7 +77,9 @@ def string_buffers(strings: pa.Array) -> tuple[npt.NDArray[np.uint8], npt.NDArra
     offsets = np.frombuffer(offset_buffer, np.int64 if strings.type in _LARGE_TYPES else np.int32)
     offsets = offsets[strings.offset : strings.offset + len(strings) + 1]
     start = offsets[0]
-    return np.frombuffer(content, np.uint8)[start : offsets[-1]], offsets - start
+    return np.frombuffer(content, np.uint8)[
+        start : offsets[-1]
+    ], offsets - start if start else offsets
 
 
 def _uuid_text(raw: pa.Array) -> pa.Array:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 
 from keras_sharded_emb.format.dump.export_format import Description, Field
@@ -19,6 +20,7 @@ from keras_sharded_emb.model_inputs.flat import (
     inner_shape,
     outermost_name,
 )
+from keras_sharded_emb.model_inputs.frame_columns import FrameColumn, flatten_column
 from keras_sharded_emb.text import quoted
 
 # What a user gives for one input: an array, nested lists, a frame's column, a SciPy matrix, or a
@@ -51,7 +53,7 @@ def signature_arrays(description: Description, batch: Nest) -> Arrays:
         if isinstance(value, Iterator):
             value = list(value)
         if frames.is_column(value):
-            value = frames.column_values(value, field.name, Declared.of_field(field))
+            value = _column_value(field, value)
         if field.kind == "dense":
             arrays[field.values] = _dense_array(field, value)
         else:
@@ -73,7 +75,11 @@ def _values_in_order(description: Description, batch: Nest) -> list[InputValue]:
         takes_dict = isinstance(structure, dict) and "dict" in structure
         is_alone = len(fields) == 1 and not takes_dict
         if not (is_alone and frames.is_matrix(batch, names[0], Declared.of_field(fields[0]))):
-            batch = frames.pick_columns(batch, frames.column_names(batch))
+            present = frames.column_names(batch)
+            if set(names) <= set(present):
+                columns = frames.pick_arrays(batch, names)
+                return [_column_value(field, columns[field.name]) for field in fields]
+            batch = frames.pick_columns(batch, present)
     if isinstance(batch, Iterator):
         batch = list(batch)
     if isinstance(batch, Mapping) and all(map(batch.__contains__, names)):
@@ -93,6 +99,14 @@ def _values_in_order(description: Description, batch: Nest) -> list[InputValue]:
             f"The batch lacks the input {missing}. Nest the inputs as the model takes them, or "
             "give a dict of all of them by name."
         ) from None
+
+
+def _column_value(field: Field, column: FrameColumn) -> np.ndarray | RaggedRows:
+    """Returns a frame's column as an array, or as the values and the lengths of its lists."""
+    values, lengths, shape = flatten_column(column, field.name, Declared.of_field(field))
+    if isinstance(values, pa.Array):
+        values = values.to_numpy(zero_copy_only=False)
+    return RaggedRows(values, lengths) if shape is None else values.reshape(shape)
 
 
 def _leaves_by_structure(structure: object, nest: Nest) -> list[InputValue]:
@@ -143,6 +157,8 @@ def _dense_array(field: Field, value: InputValue) -> np.ndarray:
         value = tf.sparse.to_dense(tf.sparse.reorder(value))
     elif isinstance(value, tf.RaggedTensor):
         value = value.to_list()
+    elif isinstance(value, RaggedRows):
+        value = tf.RaggedTensor.from_nested_row_lengths(value.values, value.lengths).to_list()
     elif hasattr(value, "toarray"):
         value = value.toarray()
     if field.padding is not None:
@@ -198,6 +214,8 @@ def _ragged_arrays(field: Field, value: InputValue) -> Arrays:
 
 def _ragged_rows(field: Field, value: InputValue) -> RaggedRows:
     """Flattens as many axes of `value` as the input has ragged ones, and records their lengths."""
+    if isinstance(value, RaggedRows):
+        return value
     if hasattr(value, "tocoo"):
         # SciPy's matrices. The conversion to CSR adds up repeated entries.
         entries = value.tocsr().tocoo()

@@ -112,9 +112,28 @@ def _row_gatherer(
         return lambda rows: None
     if isinstance(array, np.ndarray):
         return lambda rows: array[rows]
+    if isinstance(array, tf.RaggedTensor):
+        return _ragged_row_gatherer(array)
     if isinstance(array, tf.SparseTensor):
         return _sparse_row_gatherer(array)
     return lambda rows: tf.gather(array, rows)
+
+
+def _ragged_row_gatherer(ragged: tf.RaggedTensor) -> Callable[[np.ndarray], tf.RaggedTensor]:
+    """Returns a function that gives rows of `ragged`, in a fraction of the time of `tf.gather`."""
+    if ragged.uniform_row_length is not None:
+        return lambda rows: tf.gather(ragged, rows)
+    row_splits = ragged.row_splits.numpy()
+    gather_values = _row_gatherer(ragged.values)
+
+    def gather(rows: np.ndarray) -> tf.RaggedTensor:
+        starts = row_splits[rows]
+        lengths = row_splits[rows + 1] - starts
+        splits = np.append(0, lengths.cumsum()).astype(row_splits.dtype)
+        values = gather_values(np.arange(splits[-1]) + np.repeat(starts - splits[:-1], lengths))
+        return tf.RaggedTensor.from_row_splits(values, tf.constant(splits), validate=False)
+
+    return gather
 
 
 def _sparse_row_gatherer(sparse: tf.SparseTensor) -> Callable[[np.ndarray], tf.SparseTensor]:

@@ -6,9 +6,9 @@ import keras
 import tensorflow as tf
 
 from keras_sharded_emb.model_inputs.declared import Declared, nested_inputs, nested_outputs
+from keras_sharded_emb.model_inputs.frame_columns import column_values
 from keras_sharded_emb.model_inputs.frames import (
     column_names,
-    column_values,
     is_column,
     is_frame,
     is_matrix,

@@ -19,20 +19,19 @@ from keras_sharded_emb.compat.members import all_layers
 from keras_sharded_emb.embedding.layers.collection import EmbeddingCollection
 from keras_sharded_emb.embedding.lookup.interception import Lookup, intercepted, zero_results
 from keras_sharded_emb.model_inputs.declared import Declared
+from keras_sharded_emb.model_inputs.frame_columns import ColumnValues, plain_column
 from keras_sharded_emb.model_inputs.frames import (
     column_names,
     holds_numbers,
     matrix_values,
     pick_columns,
-    plain_column,
 )
 from keras_sharded_emb.training.inputs.batches import Batch, to_floatx, to_tensors
 
-# A pandas or Polars DataFrame, or an Arrow table. None of those libraries need be installed.
+# A pandas or Polars DataFrame, or an Arrow table.
 Frame: TypeAlias = Any
 # Mostly a string, but pandas allows any hashable value.
 ColumnName: TypeAlias = Any
-ColumnValues: TypeAlias = np.ndarray | tf.RaggedTensor
 
 # These get the inputs too, and may read a column that `call` does not.
 STEP_METHODS = ("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics")
@@ -94,7 +93,8 @@ def _has_no_values(values: ColumnValues) -> bool:
     """Returns whether a column has only empty lists or missing values, which may hide its type."""
     if isinstance(values, tf.RaggedTensor):
         return not values.flat_values.shape[0]
-    return values.dtype.kind == "f" and bool(np.isnan(values).all())
+    is_floats = isinstance(values, np.ndarray) and values.dtype.kind == "f"
+    return is_floats and bool(np.isnan(values).all())
 
 
 def _takes_columns_by_name(model: keras.Model, frame: Frame) -> bool:

@@ -131,6 +131,29 @@ def test_named_types(read):
     ]
 
 
+@pytest.mark.parametrize("form", ["commas", "tabs", "all quoted", "padded", "empty rows"])
+def test_names_stand_for_a_header(read, form):
+    rows = "".join(FORMS[form].lstrip().splitlines(keepends=True)[1:])
+    assert repr(read(rows, names=SHOP[0], separators={"tags": "|"})) == repr(SHOP_EXAMPLES)
+    with pytest.raises(ValueError, match="has a header. Leave names= out"):
+        read(FORMS[form], names=SHOP[0])
+
+
+def test_names_may_skip_fields_but_must_count_them_all(read):
+    assert read("1,x,2\n3,y,4\n", names=["a", "", "b"]) == [{"a": 1, "b": 2}, {"a": 3, "b": 4}]
+    with pytest.raises(ValueError, match=r"line 1: the line has 3 field\(s\), but 2"):
+        read("1,x,2\n", names=["a", "b"])
+
+
+@pytest.mark.parametrize("block_bytes", [5, 1 << 20])
+def test_a_stray_quote_swallows_no_row(read, monkeypatch, block_bytes):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", block_bytes)
+    text = 'n\ttext\n1\t5" disk\n2\t"two\nlines"\n3\t3" disk\n'
+    assert [row["text"] for row in read(text)] == ['5" disk', "two\nlines", '3" disk']
+    with pytest.raises(ValueError, match="line 2: a quoted field is malformed.*quotes=False"):
+        read('n\ttext\n1\t"Open\n2\tplain\n3\tSays "no" now\n')
+
+
 def test_quotes_may_be_plain_text(read):
     assert read('a\tb\n"x\t5" disk\n', quotes=False) == [{"a": '"x', "b": '5" disk'}]
 
@@ -210,7 +233,7 @@ def test_numbers_after_a_thousand_gaps_never_become_strings(read, gap):
     assert read(start + "1,old\n")[-1]["age"] == "old"
 
 
-@pytest.mark.parametrize("late", ["007", "3.5", "A1", "10000169349117863715"])
+@pytest.mark.parametrize("late", ["007", "-07", "0x7", "3.5", "A1", "10000169349117863715"])
 def test_a_late_value_never_changes_a_columns_type(read, monkeypatch, late):
     monkeypatch.setattr(shares, "SAMPLE_ROWS", 2)
     text = f"key\n1\n2\n{late}\n"
@@ -227,6 +250,7 @@ def test_a_late_value_never_changes_a_columns_type(read, monkeypatch, late):
         ({"separators": "|"}, "a dict by column name"),
         ({"types": {"a": "text"}}, "must be one of"),
         ({"delimiter": "::"}, "one ASCII character"),
+        ({"names": "ab"}, "must be a list of column names"),
         ({"missing": "NA"}, "must be a list"),
         ({"defaults": {"b": 0.5}}, "is 0.5, but the column is int64"),
     ],

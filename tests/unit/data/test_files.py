@@ -18,7 +18,7 @@ import pytest
 from keras_sharded_emb import data
 from keras_sharded_emb.data.files import find_files
 
-READERS = ["criteo", "ratings", "libsvm", "text", "csv", "parquet"]
+READERS = ["criteo", "ratings", "libsvm", "text", "csv", "jsonl", "parquet"]
 
 
 def read(reader, files):
@@ -123,9 +123,9 @@ REVIEWS = [{"user": 1, "item": 2, "rating": 3}] * 3
 JSON_LINES = "".join(json.dumps(review) + "\n" for review in REVIEWS)
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 OTHER_FORMATS = [
-    ("JSON Lines", JSON_LINES.encode()),
-    ("JSON Lines", JSON_LINES.encode("utf-8-sig")),
-    ("JSON Lines", JSON_LINES.encode("utf-16")),
+    ("JSON Lines. Use read_jsonl", JSON_LINES.encode()),
+    ("JSON Lines. Use read_jsonl", JSON_LINES.encode("utf-8-sig")),
+    ("JSON Lines. Use read_jsonl", JSON_LINES.encode("utf-16")),
     ("JSON Lines", "\n".join(map(repr, REVIEWS)).encode()),
     ("JSON Lines", b"[1, 2, 3]\n[4, 5, 6]\n"),
     ("JSON", json.dumps(REVIEWS, indent=2).encode()),
@@ -143,7 +143,7 @@ OTHER_FORMATS = [
 def test_another_format_is_named(tmp_path, name, content):
     (tmp_path / "plain").write_bytes(content)
     (tmp_path / "packed").write_bytes(gzip.compress(content))
-    for reader in READERS:
+    for reader in set(READERS) - ({"jsonl"} if name == "JSON Lines. Use read_jsonl" else set()):
         with pytest.raises(ValueError, match=f"plain(, line 1)?: this is .*{name}"):
             read(reader, tmp_path / "plain")
     with pytest.raises(ValueError, match=f"packed, line 1: this is .*{name}"):

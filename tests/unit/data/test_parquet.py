@@ -256,6 +256,22 @@ def test_the_row_groups_tell_the_number_of_rows(tmp_path, claimed, shard_by):
     assert sorted(shares[0] + shares[1]) == list(range(8))
 
 
+USERS = [{"id": 7, "home": {"city": "Oslo"}, "seen": [1, 2]}, None, {"id": 9, "seen": []}]
+
+
+def test_a_structs_fields_are_columns(tmp_path):
+    path = write(tmp_path / "table", user=USERS, user_age=[1, 2, 3])
+    defaults = {"user.id": -1, "user.home.city": ""}
+    expected = [
+        {"user.home.city": city, "user.id": number, "user.seen": seen}
+        for city, number, seen in [(b"Oslo", 7, [1, 2]), (b"", -1, []), (b"", 9, [])]
+    ]
+    assert examples_in(path, columns=["user"], defaults=defaults) == expected
+    assert column_in(path, "user.id", columns=["user.id"], defaults=defaults) == [7, -1, 9]
+    with pytest.raises(ValueError, match="row 2: column 'user.id' has a null"):
+        examples_in(path, columns=["user.id"])
+
+
 def test_the_dataset(tmp_path):
     pairs = pa.array([[1, 2]], pa.list_(pa.float32(), 2))
     write(tmp_path / "shop=007" / "part-0", day=[datetime.date(1970, 1, 2)], pairs=pairs)

@@ -295,6 +295,35 @@ def test_text_and_parquet_datasets(tmp_path):
     assert batches_of(data.read_parquet(path, 2)) == [columns]
 
 
+@pytest.mark.parametrize("selection", [{}, {"rank": 1, "size": 3}])
+def test_blocks_of_every_type_are_cut_into_the_same_batches(tmp_path, monkeypatch, selection):
+    monkeypatch.setattr(parquet, "BLOCK_BYTES", 3000)
+    numbers = range(101)
+    words = [b"w\0" * (n % 15) for n in numbers]
+    columns = {
+        "a": list(numbers),
+        "b": [-n for n in numbers],
+        "flag": [n % 3 == 0 for n in numbers],
+        "left": words,
+        "right": words[::-1],
+        "ids": [[n] * (n % 4) for n in numbers],
+        "more_ids": [[-n] * (n % 3) for n in numbers],
+        "tags": [words[n : n + n % 3] for n in numbers],
+        "pairs": [[n, n / 2] for n in numbers],
+        "names": [[word, b""] for word in words],
+    }
+    types = {"pairs": pa.list_(pa.float64(), 2), "names": pa.list_(pa.binary(), 2)}
+    arrays = {name: pa.array(values, types.get(name)) for name, values in columns.items()}
+    dataset = data.read_parquet(write_parquet(tmp_path / "table", **arrays), 5, **selection)
+    own = numbers[1::3] if selection else numbers
+    assert batches_of(dataset) == [
+        {name: [values[n] for n in own[start : start + 5]] for name, values in columns.items()}
+        for start in range(0, len(own), 5)
+    ]
+    assert dataset.element_spec["names"].shape.as_list() == [None, 2]
+    assert dataset.element_spec["tags"].shape.as_list() == [None, None]
+
+
 def test_ratings_go_to_the_owner_of_their_user(tmp_path):
     path = write_ratings(tmp_path / "ratings", range(1, 11))
 

@@ -14,7 +14,7 @@ from support.reference import close
 
 import keras_sharded_emb as kse
 from keras_sharded_emb.model_inputs.declared import Declared
-from keras_sharded_emb.model_inputs.frames import column_values
+from keras_sharded_emb.model_inputs.frame_columns import column_values
 from keras_sharded_emb.training.inputs.columns import ColumnMatcher
 
 STRINGS = ["007", "é", "a\0"]
@@ -27,7 +27,9 @@ def plain(values):
     """Returns a ragged or sparse tensor as nested lists, and an array as one flat list."""
     if isinstance(values, tf.SparseTensor):
         values = tf.RaggedTensor.from_sparse(values)
-    return values.to_list() if isinstance(values, tf.RaggedTensor) else values.ravel().tolist()
+    if isinstance(values, tf.RaggedTensor):
+        return values.to_list()
+    return [x.decode() if isinstance(x, bytes) else x for x in np.ravel(values).tolist()]
 
 
 @pytest.mark.parametrize(
@@ -51,6 +53,13 @@ def plain(values):
         (pa.array([[1, 2], [3, 4]], pa.list_(pa.int64(), 2)), [1, 2, 3, 4]),
         (pd.Series([["a\0"], [], ["b", "c"]]), [[b"a\0"], [], [b"b", b"c"]]),
         (pd.Series([[[1], []], [[2, 3]]]), [[[1], []], [[2, 3]]]),
+        (pd.Series([np.array([1, 2]), np.array([])]), [[1, 2], []]),
+        (pd.Series([np.ones((1, 2), int), np.ones((2, 2), int)]), [[[1, 1]], [[1, 1], [1, 1]]]),
+        (pd.Series([2**64 - 1, 1], dtype=object), [2**64 - 1, 1]),
+        (pd.Series([[2**64 - 1], [1, 2]]), [[2**64 - 1], [1, 2]]),
+        (pd.Series([["\udcff"], []], dtype=object), [[b"\xff"], []]),
+        (pd.Series([0, 7], dtype="Sparse[int64]"), [0, 7]),
+        (pl.Series(BIG, dtype=pl.Object), BIG),
         (pd.Series([DAY]), [86_400_000_000]),
         (pd.Series([DAY]).dt.tz_localize("UTC"), [86_400_000_000]),
         (pa.array([DAY.date()]), [86_400_000_000]),
@@ -84,14 +93,14 @@ def test_lists_take_the_declared_kind():
         (pa.array([[1], [None]]), "int64", "has 1 missing values"),
         (pa.array([1, np.nan]), "int64", "has 1 missing values"),
         (pl.Series([1, None]), "int64", "has 1 missing values"),
-        (pl.Series([{"id": 1, "age": 2}]), "int64", "holds dict"),
+        (pl.Series([{"id": 1, "age": 2}]), "int64", "holds struct"),
         (pl.Series([[1], [None]]), "int64", "has 1 missing values"),
         (pl.Series(["a", None]), "string", "has 1 missing values"),
         (pd.Series(["007", 7]), "string", "both text and other values"),
         (pd.Series([7, 8]), "string", "holds int64, but the model takes string"),
         (pd.Series(["7"]), "int64", "holds text, but the model takes int64"),
         (pd.Series(BAGS), "int64", "lists of different lengths"),
-        (pd.Series([{}]), "int64", "holds dict"),
+        (pd.Series([{}]), "int64", "holds struct"),
     ],
 )
 def test_a_bad_column_is_named(column, dtype, message):

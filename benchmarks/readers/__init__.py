@@ -1,0 +1,1 @@
+"""Benchmarks of the way from files and frames to tensors."""
