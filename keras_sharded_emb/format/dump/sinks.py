@@ -1,5 +1,6 @@
 """Where a writer's bytes go: the interface, and its form for a local folder."""
 
+import collections
 import contextlib
 import os
 from pathlib import Path
@@ -7,10 +8,13 @@ from typing import Protocol
 
 from keras_sharded_emb import background
 from keras_sharded_emb.format.dump import files
+from keras_sharded_emb.format.dump.arrays import CHUNK_BYTES
 from keras_sharded_emb.format.dump.manifest import HEADER_BYTES
 
 # Below this, handing a write to another thread costs more than it overlaps.
 BACKGROUND_BYTES = 1 << 20
+# Enough for all columns of a chunk, so that the caller can go on to fetch the next one.
+PENDING_BYTES = 2 * CHUNK_BYTES
 
 
 class Sink(Protocol):
@@ -47,7 +51,8 @@ class FileSinks:
         self._folder = folder
         self._overlaps = overlaps
         self._thread = background.Pool(1, "writer")
-        self._pending: background.Task[None] | None = None
+        # The size and the task of each write in the background, oldest first.
+        self._pending: collections.deque[tuple[int, background.Task[None]]] = collections.deque()
         # The descriptors of the unfinished files.
         self._open: set[int] = set()
 
@@ -57,18 +62,19 @@ class FileSinks:
         return _FileSink(self, descriptor)
 
     def write(self, descriptor: int, data: memoryview, offset: int) -> None:
-        """Waits for the last write, and writes `data` at `offset`, perhaps in the background."""
-        self.flush()
+        """Writes `data` at `offset`, perhaps in the background."""
         if len(data) < BACKGROUND_BYTES:
             files.write_all(descriptor, data, offset)
         elif not self._overlaps:
             files.write_through(descriptor, data, offset)
         else:
+            self._wait_until_pending(PENDING_BYTES - len(data))
             with background.uninterrupted():
-                self._pending = self._thread.submit(files.write_through, descriptor, data, offset)
+                task = self._thread.submit(files.write_through, descriptor, data, offset)
+                self._pending.append((len(data), task))
 
     def finish(self, descriptor: int) -> None:
-        """Waits for the last write, and then syncs and closes the file."""
+        """Waits for all writes, and then syncs and closes the file."""
         self.flush()
         # Each rank syncs its own files: on a network file system no other host can.
         os.fsync(descriptor)
@@ -76,11 +82,8 @@ class FileSinks:
         os.close(descriptor)
 
     def flush(self) -> None:
-        """Waits for the write in the background, if any, and raises its error."""
-        pending = self._pending
-        self._pending = None
-        if pending is not None:
-            pending.result()
+        """Waits for the writes in the background, and raises the first one's error."""
+        self._wait_until_pending(0)
 
     def close(self) -> None:
         """Ends the writing thread, and closes the files that a failure has left unfinished."""
@@ -88,6 +91,12 @@ class FileSinks:
         for descriptor in self._open:
             with contextlib.suppress(OSError):
                 os.close(descriptor)
+
+    def _wait_until_pending(self, most_bytes: int) -> None:
+        """Waits for the oldest writes until at most `most_bytes` are left, and raises any error."""
+        while self._pending and sum(size for size, _ in self._pending) > most_bytes:
+            _, task = self._pending.popleft()
+            task.result()
 
 
 class _FileSink:
