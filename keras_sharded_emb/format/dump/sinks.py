@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from keras_sharded_emb.format.dump.manifest import HEADER_BYTES
 BACKGROUND_BYTES = 1 << 20
 # Enough for all columns of a chunk, so that the caller can go on to fetch the next one.
 PENDING_BYTES = 2 * CHUNK_BYTES
+PENDING_CALLS = 32
 
 
 class Sink(Protocol):
@@ -51,7 +53,7 @@ class FileSinks:
         self._folder = folder
         self._overlaps = overlaps
         self._thread = background.Pool(1, "writer")
-        # The size and the task of each write in the background, oldest first.
+        # The size and the task of each call in the background, oldest first.
         self._pending: collections.deque[tuple[int, background.Task[None]]] = collections.deque()
         # The descriptors of the unfinished files.
         self._open: set[int] = set()
@@ -68,22 +70,24 @@ class FileSinks:
         elif not self._overlaps:
             files.write_through(descriptor, data, offset)
         else:
-            self._wait_until_pending(PENDING_BYTES - len(data))
-            with background.uninterrupted():
-                task = self._thread.submit(files.write_through, descriptor, data, offset)
-                self._pending.append((len(data), task))
+            while sum(size for size, _ in self._pending) >= PENDING_BYTES:
+                self._wait_for_oldest()
+            self._submit(len(data), files.write_through, descriptor, data, offset)
 
     def finish(self, descriptor: int) -> None:
-        """Waits for all writes, and then syncs and closes the file."""
-        self.flush()
-        # Each rank syncs its own files: on a network file system no other host can.
-        os.fsync(descriptor)
-        self._open.remove(descriptor)
-        os.close(descriptor)
+        """Syncs and closes a file, in the background if writes are still under way there."""
+        # Many small files must not pile up open behind one large write.
+        while len(self._pending) >= PENDING_CALLS:
+            self._wait_for_oldest()
+        if self._pending:
+            self._submit(0, self._sync_and_close, descriptor)
+        else:
+            self._sync_and_close(descriptor)
 
     def flush(self) -> None:
-        """Waits for the writes in the background, and raises the first one's error."""
-        self._wait_until_pending(0)
+        """Waits for the work in the background, and raises its first error."""
+        while self._pending:
+            self._wait_for_oldest()
 
     def close(self) -> None:
         """Ends the writing thread, and closes the files that a failure has left unfinished."""
@@ -92,11 +96,20 @@ class FileSinks:
             with contextlib.suppress(OSError):
                 os.close(descriptor)
 
-    def _wait_until_pending(self, most_bytes: int) -> None:
-        """Waits for the oldest writes until at most `most_bytes` are left, and raises any error."""
-        while self._pending and sum(size for size, _ in self._pending) > most_bytes:
-            _, task = self._pending.popleft()
-            task.result()
+    def _submit(self, size: int, function: Callable[..., None], *arguments: object) -> None:
+        """Queues a call for the writing thread, which holds on to `size` bytes until it ends."""
+        with background.uninterrupted():
+            self._pending.append((size, self._thread.submit(function, *arguments)))
+
+    def _wait_for_oldest(self) -> None:
+        _, task = self._pending.popleft()
+        task.result()
+
+    def _sync_and_close(self, descriptor: int) -> None:
+        # Each rank syncs its own files: on a network file system no other host can.
+        os.fsync(descriptor)
+        self._open.remove(descriptor)
+        os.close(descriptor)
 
 
 class _FileSink:

@@ -35,6 +35,13 @@ struct Load {
   FetchedRecords fetched;
 };
 
+// Where a read that leaves the cache as it is finds its rows' records: in a window, which is noted
+// for each row, or else in `fetched`. It is valid until the table's mutex is released.
+struct UncachedRecords {
+  std::vector<Record> in_windows;
+  FetchedRecords fetched;
+};
+
 // One rank's part of a table on disk: a cache of rows over a Log. Callers hold `mutex`.
 class DiskTable {
  public:
@@ -168,7 +175,10 @@ class DiskTable {
   void Prefetch(const int64_t* addresses, int64_t count) {
     if (log.IsEmpty()) return;
     std::vector<int64_t> positions;
-    ListPositions(addresses, count, &positions);
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t position = UncachedPosition(addresses, i, count);
+      if (position >= 0) positions.push_back(position);
+    }
     prefetches_.Start(FetchedRecords::For(std::move(positions)), log);
   }
 
@@ -176,6 +186,7 @@ class DiskTable {
   std::vector<int64_t> ListWindow(int64_t id) {
     const auto records = log.FinishWindow(id);
     std::vector<int64_t> addresses;
+    addresses.reserve(records.size());
     for (size_t i = 0; i < records.size(); ++i) {
       PrefetchEntry(records[std::min(i + 32, records.size() - 1)].first);
       const auto [address, position] = records[i];
@@ -187,42 +198,41 @@ class DiskTable {
   // Starts to read those of the rows that are in the log and in no window, without caching them.
   // That needs no write, and so works on a full disk.
   //
-  // The mutex may be released to wait for the result. The caller then passes it in again as
+  // The mutex may be released to wait for the fetches. The caller then passes them in again as
   // `earlier`, and only rows that have moved meanwhile are read anew.
-  FetchedRecords FetchUncached(const int64_t* addresses, int64_t count,
-                               const FetchedRecords& earlier) {
-    std::vector<int64_t> positions;
-    ListPositions(addresses, count, &positions);
-    const auto is_in_window = [&](int64_t position) { return log.FindInWindows(position).data; };
-    positions.erase(std::remove_if(positions.begin(), positions.end(), is_in_window),
-                    positions.end());
-    FetchedRecords fetched = FetchedRecords::For(std::move(positions));
+  UncachedRecords FetchUncached(const int64_t* addresses, int64_t count,
+                                const FetchedRecords& earlier) {
+    std::vector<int64_t> positions(count), lacking;
+    for (int64_t i = 0; i < count; ++i) positions[i] = UncachedPosition(addresses, i, count);
+    std::vector<Record> in_windows(count);
+    log.FindInWindows(positions, &in_windows);
+    for (int64_t i = 0; i < count; ++i) {
+      if (positions[i] >= 0 && !in_windows[i].data) lacking.push_back(positions[i]);
+    }
+    FetchedRecords fetched = FetchedRecords::For(std::move(lacking));
     for (const auto& fetch : earlier.fetches) fetched.TakeFrom(fetch, log);
     FetchTheRest(&fetched);
-    return fetched;
+    return {std::move(in_windows), std::move(fetched)};
   }
 
-  // Copies some columns of rows, each given by its index and its target. `fetched` is what
-  // FetchUncached has returned for them, since the mutex was last taken.
-  void Read(const int64_t* addresses, int64_t count, const FetchedRecords& fetched,
-            const RowOrigin& origin, const std::vector<std::pair<size_t, char*>>& targets) const {
-    std::vector<Record> in_windows(count);
-    for (int64_t i = 0; i < count; ++i) {
-      PrefetchEntry(addresses[std::min(i + 32, count - 1)]);
-      const uint64_t entry = Entry(addresses[i]);
-      if (entry && !IsCached(entry)) in_windows[i] = log.FindInWindows(Number(entry));
-    }
+  // Waits for the fetches of FetchUncached, and copies some columns of those rows. Each column is
+  // given by its index and its target.
+  void Read(const int64_t* addresses, const UncachedRecords& found, const RowOrigin& origin,
+            const std::vector<std::pair<size_t, char*>>& targets) const {
+    for (const auto& fetch : found.fetched.fetches) log.Await(*fetch);
+    const int64_t count = found.in_windows.size();
     int64_t wanted_bytes = 0;
     for (const auto& [index, target] : targets) wanted_bytes += columns()[index].bytes;
+    const int64_t ahead = std::clamp<int64_t>(kPrefetchedBytes / (wanted_bytes + 1), 2, 32);
     for (int64_t i = 0; i < count; ++i) {
-      const char* const upcoming = in_windows[std::min(i + 4, count - 1)].data;
+      const char* const upcoming = found.in_windows[std::min(i + ahead, count - 1)].data;
       if (upcoming) PrefetchRow(upcoming, wanted_bytes);
       for (const auto& [index, target] : targets) {
         char* const cell = target + i * columns()[index].bytes;
-        if (in_windows[i].data) {
-          in_windows[i].CopyColumn(columns()[index], cell);
+        if (found.in_windows[i].data) {
+          found.in_windows[i].CopyColumn(columns()[index], cell);
         } else {
-          CopyColumn(addresses[i], fetched, origin, index, cell);
+          CopyColumn(addresses[i], found.fetched, origin, index, cell);
         }
       }
     }
@@ -307,6 +317,9 @@ class DiskTable {
   }
 
  private:
+  // How far ahead Read prefetches the records of a window from memory.
+  static constexpr int64_t kPrefetchedBytes = 4096;
+
   // What one cache row holds.
   struct CacheEntry {
     int64_t address;   // -1 in a vacant cache row.
@@ -362,13 +375,12 @@ class DiskTable {
     __builtin_prefetch(where_.data() + sizeof(uint64_t) * address);
   }
 
-  // Appends the log position of each row that is in the log and not in the cache.
-  void ListPositions(const int64_t* addresses, int64_t count, std::vector<int64_t>* found) const {
-    for (int64_t i = 0; i < count; ++i) {
-      PrefetchEntry(addresses[std::min(i + 32, count - 1)]);
-      const uint64_t entry = Entry(addresses[i]);
-      if (entry && !IsCached(entry)) found->push_back(Number(entry));
-    }
+  // Returns the log position of the row at addresses[i], or -1 if it is cached or was never
+  // written. It prefetches for a later `i`.
+  int64_t UncachedPosition(const int64_t* addresses, int64_t i, int64_t count) const {
+    PrefetchEntry(addresses[std::min(i + 32, count - 1)]);
+    const uint64_t entry = Entry(addresses[i]);
+    return entry && !IsCached(entry) ? Number(entry) : -1;
   }
 
   // Throws if a write has failed, but only once more than `patience` lookups in a row have met it.

@@ -55,17 +55,17 @@ struct Fetch : ScatteredRead {
   int64_t Bytes() const { return positions.size() * stride; }
 };
 
-// A window on whole segments, which has them as they were when it began, like a Fetch.
+// A window on whole segments. It has each one's layout, or null if it lacks that segment or the
+// segment has been used again since.
 struct SegmentWindow : Window {
-  std::vector<bool> has_segment;
-  int64_t began = 0;
+  std::vector<const RecordLayout*> layouts;
   bool is_ready = false;
 };
 
 // An append-only file of records. A record's *position* is its offset in the file.
 class Log {
  public:
-  // `owner` starts the message of a failure.
+  // `owner` starts the message of a failure. `segment_bytes` is a power of two.
   Log(int descriptor, std::string owner, int64_t segment_bytes, Reader& reader)
       : file_(std::make_shared<ScratchFile>(descriptor)), owner_(std::move(owner)),
         segment_bytes_(segment_bytes), reader_(reader) {}
@@ -215,16 +215,15 @@ class Log {
     std::shared_ptr<SegmentWindow>& window = windows_[id];
     if (!window) window = std::make_shared<SegmentWindow>();
     window->is_ready = false;
-    window->began = openings_;
-    window->has_segment.assign(count, false);
+    window->layouts.assign(count, nullptr);
     std::vector<Window::Range> ranges;
     for (int64_t i = 0; i < count && first + i < int64_t(segments_.size()); ++i) {
       const Segment& segment = segments_[first + i];
       if (segment.buffer || !segment.live_bytes) continue;
-      const bool joins = i && window->has_segment[i - 1] && ranges.back().length < kLongestRead;
+      const bool joins = i && window->layouts[i - 1] && ranges.back().length < kLongestRead;
       if (!joins) ranges.push_back({(first + i) * segment_bytes_, 0});
       ranges.back().length += segment_bytes_;
-      window->has_segment[i] = true;
+      window->layouts[i] = segment.layout;
       bytes_read += segment_bytes_;
     }
     window->Start(file_, first * segment_bytes_, count * segment_bytes_, std::move(ranges));
@@ -240,10 +239,11 @@ class Log {
     if (const int error = window.Wait()) Fail("read", error);
     window.is_ready = true;
     std::vector<std::pair<int64_t, int64_t>> records;
-    for (size_t n = 0; n < window.has_segment.size(); ++n) {
+    records.reserve(window.layouts.size() * (segment_bytes_ / (layout().Bytes() + 8)));
+    for (size_t n = 0; n < window.layouts.size(); ++n) {
+      if (!window.layouts[n]) continue;
       const int64_t start = window.start() + n * segment_bytes_;
-      if (!window.has_segment[n] || SegmentAt(start).opened > window.began) continue;
-      const int64_t bytes = LayoutAt(start)->Bytes(), count = SegmentAt(start).count;
+      const int64_t bytes = window.layouts[n]->Bytes(), count = SegmentAt(start).count;
       for (int64_t i = 0; i < count; ++i) {
         records.push_back({AddressIn(window.At(start), i), start + i * bytes});
       }
@@ -254,22 +254,24 @@ class Log {
   // Frees a window, if there is one with this id.
   void DropWindow(int64_t id) { windows_.erase(id); }
 
-  // Returns the live record at a position if a window has it, and otherwise one without data.
-  Record FindInWindows(int64_t position) const {
+  // Sets each of `records` to a window's copy of the live record at its position, if there is one.
+  // A position may be negative.
+  void FindInWindows(const std::vector<int64_t>& positions, std::vector<Record>* records) const {
+    const int shift = __builtin_ctzll(segment_bytes_);
     for (const auto& [id, window] : windows_) {
-      if (!window->is_ready || position < window->start()) continue;
-      const size_t number = (position - window->start()) / segment_bytes_;
-      if (number >= window->has_segment.size() || !window->has_segment[number]) continue;
-      const Segment& segment = SegmentAt(position);
-      if (segment.opened <= window->began) return {window->At(position), segment.layout};
+      if (!window->is_ready) continue;
+      for (size_t i = 0; i < positions.size(); ++i) {
+        const uint64_t number = uint64_t(positions[i] - window->start()) >> shift;
+        if (number >= window->layouts.size() || !window->layouts[number]) continue;
+        (*records)[i] = {window->At(positions[i]), window->layouts[number]};
+      }
     }
-    return {};
   }
 
   // Waits for the writes under way, and then empties the file.
   void Clear() {
     for (const int64_t number : writing_) segments_[number].buffer->Wait();
-    for (const auto& [id, window] : windows_) window->has_segment.clear();
+    for (const auto& [id, window] : windows_) window->layouts.clear();
     file_->Empty();
     segments_.clear();
     free_.clear();
@@ -334,6 +336,10 @@ class Log {
       free_.push_back(segments_.size() - 1);
     }
     open_ = free_.back();
+    for (const auto& [id, window] : windows_) {
+      const uint64_t number = open_ - window->start() / segment_bytes_;
+      if (number < window->layouts.size()) window->layouts[number] = nullptr;
+    }
     segments_[open_] = {&layout(), 0, 0, ++openings_, std::move(spare_.back())};
     free_.pop_back();
     spare_.pop_back();

@@ -99,38 +99,43 @@ class ReadDiskOp : public DiskKernel {
   using DiskKernel::DiskKernel;
   Status Run(tf::OpKernelContext* context) override {
     const int64_t* const addresses = Data<int64_t>(context->input(0));
-    const int64_t count = context->input(0).NumElements();
-    const Integers ids = IntegersOf(context->input(1));
-    FetchedRecords early;
-    TF_RETURN_IF_ERROR(Locked(context, [&](const DiskAccess&, DiskTable& table) {
-      if (!ids.empty()) early = table.FetchUncached(addresses, count, {});
-      return absl::OkStatus();
+    const int64_t count = context->input(1).NumElements() ? context->input(0).NumElements() : 0;
+    UncachedRecords early;
+    TF_RETURN_IF_ERROR(Locked(context, [&](const DiskAccess& disk, DiskTable& table) {
+      early = table.FetchUncached(addresses, count, {});
+      return early.fetched.fetches.empty() ? Output(context, disk, early) : absl::OkStatus();
     }));
+    if (early.fetched.fetches.empty()) return absl::OkStatus();
     // Without the locks, so that a background save does not hold up the steps.
-    for (const auto& fetch : early.fetches) fetch->Wait();
+    for (const auto& fetch : early.fetched.fetches) fetch->Wait();
     return Locked(context, [&](const DiskAccess& disk, DiskTable& table) {
-      bool* written;
-      TF_RETURN_IF_ERROR(Allocate(context, 0, {count}, &written));
-      for (int64_t i = 0; i < count; ++i) {
-        TF_RETURN_IF_ERROR(Require(addresses[i] < disk.origin.limit, kBeyondTable));
-        written[i] = table.IsWritten(addresses[i]);
-      }
-      if (ids.empty()) return absl::OkStatus();
-      const FetchedRecords found = table.FetchUncached(addresses, count, early);
-      for (const auto& fetch : found.fetches) table.log.Await(*fetch);
-      std::vector<std::pair<size_t, char*>> targets;
-      for (size_t n = 0; n < ids.size(); ++n) {
-        size_t index;
-        char* values;
-        TF_RETURN_IF_ERROR(disk.FindColumn(ids[n], &index));
-        const int64_t bytes = table.columns()[index].bytes;
-        const int64_t width = bytes / tf::DataTypeSize(output_type(1 + n));
-        TF_RETURN_IF_ERROR(Allocate(context, 1 + n, {count, width}, &values));
-        targets.push_back({index, values});
-      }
-      table.Read(addresses, count, found, disk.origin, targets);
-      return absl::OkStatus();
+      return Output(context, disk, table.FetchUncached(addresses, count, early.fetched));
     });
+  }
+
+  // Fills the op's outputs. The table is locked, and has been since `found` was made.
+  Status Output(tf::OpKernelContext* context, const DiskAccess& disk,
+                const UncachedRecords& found) const {
+    const DiskTable& table = disk.held->table;
+    const int64_t* const addresses = Data<int64_t>(context->input(0));
+    const int64_t count = context->input(0).NumElements();
+    bool* written;
+    TF_RETURN_IF_ERROR(Allocate(context, 0, {count}, &written));
+    const auto is_inside = [&](int64_t address) { return address < disk.origin.limit; };
+    TF_RETURN_IF_ERROR(Require(std::all_of(addresses, addresses + count, is_inside), kBeyondTable));
+    for (int64_t i = 0; i < count; ++i) written[i] = table.IsWritten(addresses[i]);
+    std::vector<std::pair<size_t, char*>> targets;
+    for (const int64_t id : IntegersOf(context->input(1))) {
+      const int output = 1 + targets.size();
+      size_t index;
+      char* values;
+      TF_RETURN_IF_ERROR(disk.FindColumn(id, &index));
+      const int64_t width = table.columns()[index].bytes / tf::DataTypeSize(output_type(output));
+      TF_RETURN_IF_ERROR(Allocate(context, output, {count, width}, &values));
+      targets.push_back({index, values});
+    }
+    table.Read(addresses, found, disk.origin, targets);
+    return absl::OkStatus();
   }
 };
 REGISTER_KERNEL_BUILDER(Name("KseReadDisk").Device(tf::DEVICE_CPU), ReadDiskOp);

@@ -117,15 +117,14 @@ class DiskTrial {
     table_.log.StartWindow(7, generator() % 20, 40);
     for (int step = 0; step < 9; ++step) Step(Draw());
     const Ids listed = table_.ListWindow(7);
-    CHECK(table_.FetchUncached(listed.data(), listed.size(), {}).positions.empty());
+    CHECK(table_.FetchUncached(listed.data(), listed.size(), {}).fetched.positions.empty());
     rows_in_windows_ += listed.size();
-    const kse::FetchedRecords early = table_.FetchUncached(all.data(), kRows, {});
+    const kse::FetchedRecords early = table_.FetchUncached(all.data(), kRows, {}).fetched;
     for (int step = 0; step < 9; ++step) Step(Draw());
-    const kse::FetchedRecords found = table_.FetchUncached(all.data(), kRows, early);
-    for (const auto& fetch : found.fetches) table_.log.Await(*fetch);
+    const kse::UncachedRecords found = table_.FetchUncached(all.data(), kRows, early);
     Floats rows(rows_.size()), slot(kRows);
     const auto bytes = [](Floats& values) { return reinterpret_cast<char*>(values.data()); };
-    table_.Read(all.data(), kRows, found, origin_, {{0, bytes(rows)}, {1, bytes(slot)}});
+    table_.Read(all.data(), found, origin_, {{0, bytes(rows)}, {1, bytes(slot)}});
     for (const int64_t at : all) CHECK(table_.IsWritten(at) == written_[at]);
     CHECK(SameBits(rows, rows_) && SameBits(slot, slot_));
   }
