@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from keras_sharded_emb.format.dump import sorting
 from keras_sharded_emb.format.dump.manifest import Manifest, checksum, new_id
 from keras_sharded_emb.format.dump.reader import Dump
 from keras_sharded_emb.format.dump.writer import DumpWriter, write_manifest
@@ -23,6 +24,7 @@ class DictStore:
 
     is_sparse = False
     lag = None
+    scan = None
     changes = SimpleNamespace(last_deletion=None)
 
     def __init__(self, rows, width, partition, rank, optimizer=None, slots=()):
@@ -53,9 +55,11 @@ class DictStore:
         keys = np.array(list(self.rows), np.int64)
         return keys[self.owns(keys)]
 
-    def keys(self, length):
+    def sorted_keys(self, scratch):
         ids = self.ids()
-        return ((ids[start:][:length],) * 2 for start in range(0, len(ids), length))
+        length = sorting.RUN_KEYS
+        chunks = ((ids[start:][:length],) * 2 for start in range(0, len(ids), length))
+        return sorting.sort_keyed(chunks, scratch)
 
     def read_run(self, index, start, stop):
         return self.read(self.ids()[start:stop])
