@@ -223,14 +223,14 @@ class Agreement(JobMember):
 
         `purpose` names the user's call in the message of a timeout.
         """
-        packed = np.frombuffer(b"".join(array.tobytes() for array in arrays), np.uint8).copy()
+        packed = np.concatenate([np.zeros(0, np.uint8), *map(raw_bytes, arrays)])
         if self.size > 1:
             for start in range(0, len(packed), BYTES_PER_MESSAGE):
                 part = packed[start : start + BYTES_PER_MESSAGE]
                 part[:] = _run_collective(purpose, self.transport.broadcast, part)
         ends = np.cumsum([array.nbytes for array in arrays], dtype=np.int64)
         return [
-            packed[end - array.nbytes : end].copy().view(array.dtype).reshape(array.shape)
+            packed[end - array.nbytes : end].view(array.dtype).reshape(array.shape)
             for array, end in zip(arrays, ends, strict=True)
         ]
 
@@ -333,6 +333,11 @@ def _eager_collective(purpose: str) -> Iterator[None]:
     """
     with faults.waiting(purpose), eagerly(), tf.device("/CPU:0"):
         yield
+
+
+def raw_bytes(array: np.ndarray) -> np.ndarray:
+    """Returns an array's bytes as a vector of uint8, without a copy if it is contiguous."""
+    return array.ravel().view(np.uint8)
 
 
 def _run_collective(

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.compat.conventions import is_rank_state
 from keras_sharded_emb.compat.members import all_layers, pipeline_layers
-from keras_sharded_emb.distributed.agreement import Disagreement
+from keras_sharded_emb.distributed.agreement import Disagreement, raw_bytes
 from keras_sharded_emb.distributed.job import Job, current_job
 from keras_sharded_emb.embedding.layers.discovery import named_tables, replicated_weights
 from keras_sharded_emb.embedding.layers.groups import GroupEmbedding
@@ -131,7 +131,7 @@ def copy_replicas(
         _refuse_lost_statistics(job, model, root_values)
     changed_ids = set()
     for variable, own_value in zip(variables, own_values, strict=True):
-        if own_value.tobytes() != root_values[id(variable)].tobytes():
+        if not np.array_equal(raw_bytes(own_value), raw_bytes(root_values[id(variable)])):
             variable.assign(root_values[id(variable)])
             changed_ids.add(id(variable))
     with job.fail_on_all_ranks(BROADCAST):

@@ -77,3 +77,15 @@ def test_a_process_that_has_run_alone_cannot_become_a_rank(monkeypatch):
     monkeypatch.setenv("HOROVOD_SIZE", "2")
     with pytest.raises(RuntimeError, match="already run alone"):
         kse.init()
+
+
+def test_a_broadcast_keeps_the_bits_of_arrays_of_any_type_and_layout():
+    def arrays_of(rank):
+        matrix = np.arange(6.0).reshape(2, 3) + rank
+        floats = np.array([-0.0, np.nan, rank], np.float32)
+        return [np.array(rank == 0), matrix.T, np.zeros((0, 2)), floats, np.array(rank - 7)]
+
+    for received in on_threads(2, lambda job: job.broadcast_arrays("a test", arrays_of(job.rank))):
+        for found, expected in zip(received, arrays_of(0), strict=True):
+            assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+            assert found.tobytes() == expected.tobytes()
