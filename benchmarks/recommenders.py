@@ -40,6 +40,8 @@ class Size:
         batch_size: The examples in a batch.
         hidden: The units of the two hidden layers.
         dropout: The rate of the transformer's dropout. The other models have none.
+        stacked_outputs: Whether a collection joins its features' vectors, which older releases
+            cannot.
     """
 
     rows: int
@@ -48,6 +50,7 @@ class Size:
     batch_size: int
     hidden: tuple[int, int] = (256, 128)
     dropout: float = 0.0
+    stacked_outputs: bool = False
 
 
 TINY = Size(rows=50, width=4, length=5, batch_size=8, hidden=(8, 4), dropout=0.2)
@@ -221,7 +224,7 @@ def deepfm(
     """Builds a DeepFM, with a `normalization` layer in each of its two hidden layers."""
     inputs = _feature_inputs(size)
     linear = ops.sum(layers.Concatenate()(_embed(inputs, size, 1)), axis=1, keepdims=True)
-    vectors = ops.stack(_embed(inputs, size, size.width), axis=1)
+    vectors = _embed_stacked(inputs, size)
     hidden = layers.Concatenate()([layers.Flatten()(vectors), inputs["numbers"]])
     for units in size.hidden:
         hidden = layers.Dense(units, use_bias=normalization is None)(hidden)
@@ -242,13 +245,26 @@ def _feature_inputs(size: Size) -> dict[str, Any]:
 
 
 def _embed(inputs: dict[str, Any], size: Size, width: int) -> list[Any]:
+    """Returns the features' vectors, as tensors to concatenate."""
+    if size.stacked_outputs:
+        return [_look_up(inputs, size, width, output="concat")]
+    vectors = _look_up(inputs, size, width)
+    return [vectors[name] for name in _feature_names(size)]
+
+
+def _embed_stacked(inputs: dict[str, Any], size: Size) -> Any:
+    if size.stacked_outputs:
+        return _look_up(inputs, size, size.width, output="stack")
+    return ops.stack(_embed(inputs, size, size.width), axis=1)
+
+
+def _look_up(inputs: dict[str, Any], size: Size, width: int, **options: Any) -> Any:
     """Looks each categorical feature up in a new table of its own."""
     features = {
         name: kse.Feature(kse.Table(f"{name}_width_{width}", size.rows, width), combiner="sum")
         for name in _feature_names(size)
     }
-    vectors = kse.EmbeddingCollection(features)({name: inputs[name] for name in features})
-    return [vectors[name] for name in features]
+    return kse.EmbeddingCollection(features, **options)({name: inputs[name] for name in features})
 
 
 def _perceptron(values: Any, hidden: Sequence[int]) -> Any:

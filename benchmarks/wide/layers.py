@@ -1,6 +1,8 @@
 """Making the layers, and calling them outside `fit`."""
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -15,6 +17,9 @@ from benchmarks.wide.timing import Timing, race
 
 _ROWS = 100_000
 _STOCK = "stock Embedding"
+collection_case = functools.partial(
+    case, "EmbeddingCollection.call", peer=_STOCK, sizes=(5, 100), unit="features"
+)
 
 
 def _built_embedding(rows: int, initializer: str = "uniform") -> keras.layers.Embedding:
@@ -113,31 +118,65 @@ def call_strings(count: int, bench: Bench) -> Timing:
     return _call_dynamic(keys, lookup, count)
 
 
-def _call_collection(count: int, traced: bool) -> Timing:
+def _collection_and_peer(count: int, output: Any) -> tuple[Any, Any, dict[str, tf.Tensor]]:
+    """Returns a collection, a call of stock layers that gives a dict, and a batch of ids."""
     rows = samples.random_rows(10_000)
     ids = {
         f"table_{index}": tf.constant(samples.random_ids(len(rows), 512, seed=index))
         for index in range(count)
     }
-    collection = kse.EmbeddingCollection(
-        {name: kse.Feature(kse.Table(name, len(rows), WIDTH)) for name in ids}
-    )
+    features = {name: kse.Feature(kse.Table(name, len(rows), WIDTH)) for name in ids}
+    collection = kse.EmbeddingCollection(features, output=output)
     for table in collection.tables.values():
         kse.load_rows(table, rows)
     layers = {name: samples.stock_table(rows) for name in ids}
-    calls = [collection, lambda ids: {name: layers[name](ids[name]) for name in ids}]
-    ours, stock = map(tf.function, calls) if traced else calls
+    return collection, lambda ids: {name: layers[name](ids[name]) for name in layers}, ids
+
+
+@collection_case()
+def call_collection_eagerly(count: int, bench: Bench) -> Timing:
+    ours, stock, ids = _collection_and_peer(count, "dict")
     return race(lambda: ours(ids), lambda: stock(ids))
 
 
-@case("EmbeddingCollection.call", peer=_STOCK, sizes=(5, 100), unit="features")
-def call_collection_eagerly(count: int, bench: Bench) -> Timing:
-    return _call_collection(count, traced=False)
+def _race_joined(count: int, output: str, join: Callable[..., tf.Tensor]) -> Timing:
+    collection, look_up, ids = _collection_and_peer(count, output)
+    ours = tf.function(collection)
+    stock = tf.function(lambda ids: join(list(look_up(ids).values()), axis=1))
+    return race(lambda: ours(ids), lambda: stock(ids))
 
 
-@case("EmbeddingCollection.call", peer=_STOCK, sizes=(5, 100), unit="features")
-def call_collection(count: int, bench: Bench) -> Timing:
-    return _call_collection(count, traced=True)
+@collection_case()
+def concat_features(count: int, bench: Bench) -> Timing:
+    return _race_joined(count, "concat", tf.concat)
+
+
+@collection_case()
+def stack_features(count: int, bench: Bench) -> Timing:
+    return _race_joined(count, "stack", tf.stack)
+
+
+@case("DotInteraction", peer="stock ops", sizes=(64, 4_096), unit="examples")
+def dot_interaction(count: int, bench: Bench) -> Timing:
+    """Times the forward and the backward pass for 27 vectors, as in a DLRM."""
+    vectors = tf.constant(samples.random_rows(27 * count).reshape(count, 27, WIDTH))
+    rows, columns = np.tril_indices(27, -1)
+
+    def stock_dots(vectors: tf.Tensor) -> tf.Tensor:
+        dots = tf.matmul(vectors, vectors, transpose_b=True)
+        return tf.gather(tf.reshape(dots, (count, -1)), rows * 27 + columns, axis=1)
+
+    def both_passes(interact: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[], Any]:
+        @tf.function
+        def run(vectors: tf.Tensor) -> list[tf.Tensor]:
+            with tf.GradientTape() as tape:
+                tape.watch(vectors)
+                dots = interact(vectors)
+            return [dots, tape.gradient(dots, vectors, output_gradients=dots)]
+
+        return lambda: run(vectors)
+
+    return race(both_passes(kse.DotInteraction()), both_passes(stock_dots))
 
 
 @case("GroupEmbedding", peer="a ragged tensor of the lists", sizes=(100, 100_000), unit="groups")

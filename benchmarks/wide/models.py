@@ -71,7 +71,9 @@ def row_wise_adagrad(batch_size: int, bench: Bench) -> Timing:
 
 def _race_recommender(recommender: Recommender, twin: str, batch_size: int, bench: Bench) -> Timing:
     """Times `fit` beside the class `twin` of `torch_recommenders.py`."""
-    size = dataclasses.replace(recommender.realistic, rows=_ROWS, batch_size=batch_size)
+    size = dataclasses.replace(
+        recommender.realistic, rows=_ROWS, batch_size=batch_size, stacked_outputs=True
+    )
     batches = [recommender.make_batch(size, seed) for seed in range(BATCHES)]
     # The two frameworks draw other masks, so they are compared without dropout.
     ours = _fit_of(recommender, dataclasses.replace(size, dropout=0.0), batches)

@@ -1,6 +1,7 @@
 """The readers, from opening a file to its last batch, beside pyarrow's read into memory."""
 
 import functools
+import json
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as csv
+import pyarrow.json
 import pyarrow.parquet as pq
 import tensorflow as tf
 
@@ -77,6 +79,26 @@ def comma_separated(count: int, bench: Bench) -> Timing:
     path = bench.folder / "clicks.csv"
     csv.write_csv(_clicks(count), path)
     return _race_reader(lambda: kse.data.read_csv(path, _BATCH), lambda: csv.read_csv(path))
+
+
+@reader_case("data.read_jsonl", sizes=(5_000, 50_000))
+def json_lines(count: int, bench: Bench) -> Timing:
+    path = bench.folder / "clicks.jsonl"
+    _write_lines(path, map(json.dumps, _clicks(count).to_pylist()))
+    return _race_reader(
+        lambda: kse.data.read_jsonl(path, _BATCH), lambda: pyarrow.json.read_json(path)
+    )
+
+
+@reader_case("data.read_parquet")
+def filtered_parquet(count: int, bench: Bench) -> Timing:
+    path = bench.folder / "clicks.parquet"
+    pq.write_table(_clicks(count), path)
+    half = pc.field("number_0") > 0
+    return _race_reader(
+        lambda: kse.data.read_parquet(path, _BATCH, filter=half),
+        lambda: pq.read_table(path, filters=half),
+    )
 
 
 @reader_case("data.read_criteo")
