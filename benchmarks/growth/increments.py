@@ -9,7 +9,7 @@ import contextlib
 import io
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -103,7 +103,7 @@ def predict(folder: Path, kind: str) -> Verdict:
         ids, rows = rewrite_table(path, keys, ranks, EXPORT_INCREMENTS)
         works.append(partial(read_batches, kse.Predictor(path), ids[chosen]))
 
-    def check(_: int, found: object) -> None:
+    def check(_: int, found: list[np.ndarray]) -> None:
         assert np.array_equal(found, rows[chosen])
 
     claim = (
@@ -157,7 +157,7 @@ def swell(folder: Path) -> Verdict:
 
 
 def verdicts(names: list[str]) -> Iterator[Verdict]:
-    measures = {
+    measures: dict[str, list[Callable[[Path], Verdict]]] = {
         "restore": [partial(restore, kind=kind) for kind in KINDS],
         "convert": [partial(convert, kind=kind) for kind in KINDS],
         "predict": [partial(predict, kind=kind) for kind in KINDS],

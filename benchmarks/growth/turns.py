@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 
 def least_seconds(
-    works: Sequence[Callable[[], object]],
-    check: Callable[[int, object], None],
+    works: Sequence[Callable[[], Result]],
+    check: Callable[[int, Result], None],
     turns: int,
 ) -> list[float]:
     """Returns each work's least time. `check(index, result)` follows each call, untimed."""

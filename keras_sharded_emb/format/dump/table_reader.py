@@ -39,6 +39,8 @@ PIECES_PER_CHUNK = 64
 MOST_JOINED_CHUNKS = 8
 # The index of the increments' keys takes 16 bytes for each.
 MOST_INDEXED_CHANGES = 1 << 24
+# Searching for so many keys costs less than choosing a better way.
+FEW_KEYS = 64
 
 
 class _Overlap(NamedTuple):
@@ -53,6 +55,9 @@ class TableReader:
     """One table of a dump. Its answers never change, so threads may share it.
 
     A row's *position* is its number when all pieces are laid end to end, oldest first.
+
+    Attributes:
+        keyed: The indices of the pieces that have keys, newest first.
     """
 
     def __init__(self, folder: SavePath, table: StoredTable, streaming: bool) -> None:
@@ -74,7 +79,6 @@ class TableReader:
         )
         # The position of each piece's first row.
         self._offsets = np.cumsum([0] + [piece.size for piece in self._pieces])
-        # The indices of the pieces that have keys, newest first.
         self.keyed = [index for index, piece in enumerate(self._pieces) if piece.keys][::-1]
         # Whether `locate` may keep the increments' keys in memory, to search them all at once.
         changed_keys = self._offsets[-1] - self._offsets[len(table.pieces)]
@@ -293,25 +297,23 @@ class TableReader:
                 positions[:] = ids
             else:
                 positions = self._offsets[ids % step] + ids // step
+        if not (self.keyed and len(ids)):
+            return positions
         # Ascending queries walk each file of keys once, which spares the caches and the disk.
-        pending = np.argsort(ids, kind="stable") if self.keyed else ids[:0]
-        unsearched = self.keyed
-        if self._indexes_changes and unsearched:
-            changed_keys, changed_positions = self._changes
-            found, places = _find(changed_keys, ids[pending])
-            positions[pending[found]] = changed_positions[places]
-            pending = pending[~found]
-            unsearched = [index for index in unsearched if index < len(self.table.pieces)]
-        for index in unsearched:
-            if not len(pending):
+        wanted, firsts, inverse = np.unique(ids, return_index=True, return_inverse=True)
+        positions = positions[firsts]
+        # Newer pieces overrule older ones.
+        for index in reversed(self.keyed):
+            if self._indexes_changes and index >= len(self.table.pieces):
+                changed_keys, changed_positions = self._changes
+                found, places = _find(changed_keys, wanted)
+                positions[found] = changed_positions[places]
                 break
             piece = self._pieces[index]
-            found, in_piece = _find(self._array(piece.keys), ids[pending])
-            # A piece without columns lists deleted keys, which stay ABSENT.
-            if piece.columns:
-                positions[pending[found]] = self._offsets[index] + in_piece
-            pending = pending[~found]
-        return positions
+            found, in_piece = _find_from_fewer(self._array(piece.keys), wanted)
+            # A piece without columns lists deleted keys.
+            positions[found] = self._offsets[index] + in_piece if piece.columns else ABSENT
+        return positions[inverse]
 
     @functools.cached_property
     def _changes(self) -> sorting.Keyed:
@@ -448,10 +450,27 @@ class TableReader:
 def _find(
     keys: np.ndarray | WindowedArray | MappedArray, wanted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns a mask of the `wanted` keys that are among ascending `keys`, and where those are."""
+    """Returns the indices of the `wanted` keys that ascending `keys` has, and their places."""
     places = np.minimum(keys.searchsorted(wanted), len(keys) - 1)
-    found = keys.take(places) == wanted
+    found = np.flatnonzero(keys.take(places) == wanted)
     return found, places[found]
+
+
+def _find_from_fewer(
+    keys: WindowedArray | MappedArray, wanted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns what `_find` does for distinct, ascending `wanted` keys, by searching the longer.
+
+    Many small pieces then cost what their keys do, and not a search for every wanted key in each.
+    """
+    if len(wanted) <= FEW_KEYS:
+        return _find(keys, wanted)
+    first = keys.bisect(wanted[0])
+    stop = min(keys.bisect(wanted[-1]) + 1, len(keys))
+    if stop - first >= len(wanted):
+        return _find(keys, wanted)
+    in_window, found = _find(wanted, keys.window(first, stop))
+    return found, first + in_window
 
 
 def check_string_places(piece: Piece, starts: np.ndarray, ends: np.ndarray) -> None:

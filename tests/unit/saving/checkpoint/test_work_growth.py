@@ -13,7 +13,7 @@ from support.threads import assert_passes_as_ranks
 import keras_sharded_emb as kse
 from keras_sharded_emb.cli.main import main
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
-from keras_sharded_emb.format.dump import arrays, checksums, paths, sorting
+from keras_sharded_emb.format.dump import arrays, checksums, paths, sorting, table_reader
 from keras_sharded_emb.format.dump.reader import Dump
 from keras_sharded_emb.kernels.history import StepHistory
 
@@ -96,10 +96,29 @@ def test_a_predictor_without_its_library_searches_all_increments_at_once(tmp_pat
     expected = np.zeros((KEYS, 4), np.float32)
     expected[np.isin(keys, ids)] = rows
     predictor = kse.Predictor(path)
-    with spy(arrays.MappedArray, "searchsorted") as searches:
+    with spy(table_reader, "_find") as searches:
         np.testing.assert_array_equal(predictor.read_rows("items", keys), expected)
-    # One for each piece of the full save.
-    assert searches.call_count == 8
+    # One for each piece of the full save, and one for the rest.
+    assert searches.call_count == 9
+
+
+def test_comparing_rows_with_an_export_searches_once_for_each_stored_key(tmp_path):
+    model, table = new_model("dynamic")
+    kse.export(model, path := tmp_path / "export")
+    ids, rows = rewrite_table(path, scattered_keys(KEYS), 8, 6, changed=0.05, deleted=0.05)
+    stored = Dump(path).tables["items"].table
+    stored_keys = sum(
+        piece.size for group in (stored.pieces, *stored.increments) for piece in group
+    )
+    rows[::100] += 1
+    model, table = new_model("dynamic")
+    table.write_rows(ids, rows)
+    with spy(table_reader, "_find") as searches:
+        kse.export(model, path, incremental=True)
+    assert 0 < sum(len(call.args[1]) for call in searches.call_args_list) <= stored_keys
+    exported = Dump(path).tables["items"]
+    assert sum(piece.size for piece in exported.table.increments[-1]) == len(rows[::100])
+    np.testing.assert_array_equal(exported.read(ids), rows)
 
 
 def test_a_merges_rounds_do_not_grow_with_its_streams(tmp_path, monkeypatch):
