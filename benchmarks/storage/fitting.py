@@ -24,8 +24,10 @@ def power_law(random: np.random.Generator, rows: int, shape: tuple[int, ...]) ->
     )
 
 
-def model_of(layer: keras.Layer, bag: int, optimizer: Any = None) -> keras.Model:
-    ids = keras.Input((bag,), dtype="int64")
+def model_of(
+    layer: keras.Layer, bag: int, optimizer: Any = None, key_dtype: str = "int64"
+) -> keras.Model:
+    ids = keras.Input((bag,), dtype=key_dtype)
     model = kse.distribute(keras.Model(ids, keras.layers.Dense(1)(layer(ids))))
     model.compile(optimizer or keras.optimizers.Adagrad(0.05), "mse")
     return model

@@ -88,8 +88,92 @@ class EvictionRanking(NamedTuple):
     scores: list[Shards]
 
 
+class Waiting(NamedTuple):
+    """The keys that wait for a table's admission, and the column of how often each was seen."""
+
+    candidates: KeyedRows
+    counts: Shards
+    admit_after: int
+
+
+class Admission(NamedTuple):
+    """What a lookup means for the keys that have no row in a table.
+
+    Attributes:
+        due: The distinct keys that have now been seen `admit_after` times.
+        carried: How often each of those was seen before this lookup.
+        unknown: All distinct keys without a row, also those that are due.
+        changes: What each of those adds to its count as a candidate. For a key that is due it takes
+            that count back to 0, so that the key starts from nothing if it is evicted later.
+    """
+
+    due: KeyQuery
+    carried: tf.Tensor
+    unknown: tf.Tensor
+    changes: tf.Tensor
+
+
+class Counters(NamedTuple):
+    """The variables with which a dynamic table records the use of its rows.
+
+    Attributes:
+        clock: The number of steps before the present one.
+        counts: int64 `(rows, 1)`, how often each row has been seen.
+        last_steps: int64 `(rows, 1)`, the step that last saw each row, from 1.
+        changed_bits: As in `Update`.
+        ranking: None for a table without a capacity.
+    """
+
+    size: tf.Variable
+    clock: tf.Variable
+    counts: Shards
+    last_steps: Shards
+    changed_bits: tf.Variable
+    ranking: EvictionRanking | None
+
+
+class Sightings(NamedTuple):
+    """What one lookup adds to a table's counts.
+
+    Attributes:
+        seen: Addresses, each occurrence of which adds 1. The address -1 is skipped.
+        adjusted: Distinct addresses, to which `adjustments` are added.
+    """
+
+    seen: tf.Tensor
+    adjusted: tf.Tensor
+    adjustments: tf.Tensor
+
+
+class Removal(NamedTuple):
+    """Rows that leave a table, and the moves of its last rows that close the gaps.
+
+    Attributes:
+        holes: Those of `addresses` that are still in use afterwards.
+        moved_from: For each hole, the address of the row that fills it.
+    """
+
+    keys: tf.Tensor
+    addresses: tf.Tensor
+    holes: tf.Tensor
+    moved_from: tf.Tensor
+
+
+class Shrinking(NamedTuple):
+    """A removal, and the variables that it changes. `changed_bits` is as in `Update`."""
+
+    removal: Removal
+    table: KeyedRows
+    changed_bits: tf.Variable
+    ranking: EvictionRanking | None
+
+
 class KeyKernels(Protocol):
-    """The part of `Kernels` that finds, adds and evicts the keys of dynamic tables."""
+    """The part of `Kernels` that finds, adds and evicts the keys of dynamic tables.
+
+    Rows to evict travel as *proposals*, int64 `(n, 5)`: the table's position in the call, the row's
+    three scores, and its address. They ascend by table.
+    """
 
     # The number of variables, or *stripes*, to which a dynamic table's column is dealt in turn.
     stripes: int
@@ -115,6 +199,23 @@ class KeyKernels(Protocol):
     ) -> list[tf.Tensor]:
         """Returns the keys' addresses. An unknown key gets -1 or, with `create`, a new row."""
 
+    def keys_in_cells(self, table: KeyedRows, cells: tf.Tensor, cell_count: tf.Tensor) -> tf.Tensor:
+        """Returns int64 `(n, 2)`: a position in `cells`, and a key of the table in that cell.
+
+        A key's *cell* is its `mix` modulo `cell_count`, a power of two. `cells` may have repeats.
+        """
+
+    def admit(
+        self, tables: list[KeyedRows], waiting: list[Waiting], wanted: list[KeyQuery]
+    ) -> list[Admission]:
+        """Returns which of a lookup's keys are due a row in each table. It changes nothing."""
+
+    def count_keys(self, tables: list[Counters], sightings: list[Sightings]) -> None:
+        """Adds to the rows' counts, and records that the present step has seen those rows.
+
+        A row whose count comes to 0 counts as never seen.
+        """
+
     def reindex(self, table: KeyedRows, removed: tf.Tensor, moved: tf.Tensor) -> None:
         """Drops the `removed` keys from the index, and indexes those now at addresses `moved`."""
 
@@ -130,8 +231,29 @@ class KeyKernels(Protocol):
         For a table without rows, `addresses` may be empty.
         """
 
-    def lowest(self, ranking: EvictionRanking, count: tf.Tensor) -> tf.Tensor:
-        """Returns at most `count` rows to evict, the lowest score first.
+    def lowest(self, rankings: list[EvictionRanking], counts: tf.Tensor) -> tf.Tensor:
+        """Returns proposals for each table's `counts` lowest rows, or for all if it has fewer."""
 
-        The result is int64 `(n, 4)`: each row's three scores, then its address.
+    def choose_evicted(
+        self, proposals: tf.Tensor, counts: tf.Tensor, lengths: tf.Tensor, rank: int, ranks: int
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns which of this rank's proposals are among the lowest, and whether that is final.
+
+        Args:
+            proposals: Those of all ranks, in rank order, with the rank in place of the address.
+            counts: How many rows each table is to lose.
+            lengths: How many proposals each rank was asked for, for each table.
+
+        Returns:
+            The ascending positions of the rows to evict, among this rank's proposals. They are not
+            final if all of some rank's proposals are taken, since it may have more that are lower.
+        """
+
+    def plan_removals(self, sizes: list[tf.Variable], proposals: tf.Tensor) -> list[Removal]:
+        """Returns how tables with these `sizes` lose the proposed rows, whatever their scores."""
+
+    def remove_rows(self, tables: list[Shrinking]) -> None:
+        """Removes and moves rows in every column, and sets the freed addresses back to their fills.
+
+        The freed addresses keep their keys and their rows' values.
         """

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 # One column of a rank's rows. Address `a` is row `a // len(shards)` of shard `a % len(shards)`.
@@ -16,3 +17,8 @@ class Uniform(NamedTuple):
 
     offset: float
     scale: float
+
+
+def fill_value(shards: Shards, fill: Fill) -> np.ndarray:
+    """Returns a column's fill as a scalar of the column's type."""
+    return np.array(fill, shards[0].dtype.as_numpy_dtype)

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from keras_sharded_emb.compat.graphs import in_control_flow
 from keras_sharded_emb.distributed.errors import refuse_if
-from keras_sharded_emb.embedding.tables.dynamic import DynamicTable
+from keras_sharded_emb.embedding.tables.admission import find_in_training
+from keras_sharded_emb.embedding.tables.dynamic import DynamicTable, find_rows
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
 from keras_sharded_emb.format.specs.string_keys import collision_message
 from keras_sharded_emb.kernels.interface import Bags
@@ -39,10 +40,11 @@ def find_addresses(
         for table, positions in positions_of.items()
     }
     queries = _key_queries(keys, creating_tables)
-    found = _find_together(queries, creating_tables)
+    only_read = {table: query for table, query in queries.items() if table not in creating}
+    found = find_rows(only_read, create=False)
+    found.update(find_in_training({table: queries[table] for table in creating_tables}))
     for table, positions in positions_of.items():
-        # A table that counts its keys, or has no uniform initializer, was left out of that call.
-        addresses = found[table] if table in found else table.find_in_training(queries[table])
+        addresses = found[table]
         if in_control_flow():
             addresses = table.after_new_rows(addresses)
         parts = [addresses]
@@ -66,25 +68,6 @@ def prefetch(local_tables: list[LocalTable], keys: list[tf.Tensor]) -> None:
         joined = _concat(parts)
         # All but a very few string keys have their key hash as their id.
         local_table.prefetch(key_hashes_of(joined) if local_table.has_string_keys else joined)
-
-
-def _find_together(
-    queries: dict[DynamicTable, KeyQuery], creating: list[DynamicTable]
-) -> dict[DynamicTable, tf.Tensor]:
-    """Returns the addresses for the tables that need only the kernels, and leaves out the others.
-
-    One kernel call serves all tables that are only read, and one all those in `creating`.
-    """
-    reading = [table for table in queries if table not in creating]
-    growing = [table for table in creating if table.kernels_can_create_rows]
-    found: dict[DynamicTable, tf.Tensor] = {}
-    for tables, create in ((reading, False), (growing, True)):
-        if tables:
-            keyed = [table.keyed for table in tables]
-            wanted = [queries[table] for table in tables]
-            addresses = tables[0].kernels.find_rows(keyed, wanted, create)
-            found.update(zip(tables, addresses, strict=True))
-    return found
 
 
 def _key_queries(

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_sharded_emb.compat.gpus import HOST
+from keras_sharded_emb.compat.gpus import HOST, on_host
 from keras_sharded_emb.compat.graphs import call_python_if
 from keras_sharded_emb.distributed.job import Job
 from keras_sharded_emb.embedding.tables.columns import INTEGER_COLUMN, STRING_COLUMN, growing_column
-from keras_sharded_emb.embedding.tables.eviction import choose_evicted
 from keras_sharded_emb.embedding.tables.key_map import HashKeyMap, KeyMap
 from keras_sharded_emb.embedding.tables.local_table import LocalTable
 from keras_sharded_emb.embedding.tables.row_storage import RowStorage
@@ -22,12 +21,16 @@ from keras_sharded_emb.embedding.tables.spec import LocalTableSpec, table_device
 from keras_sharded_emb.format.specs.layout import Column, row_chunks
 from keras_sharded_emb.format.specs.string_keys import STRING, STRING_KEY_COLUMN
 from keras_sharded_emb.kernels.interface import Kernels, Shards
-from keras_sharded_emb.kernels.keys import EvictionRanking, KeyedRows, KeyQuery
+from keras_sharded_emb.kernels.keys import (
+    Counters,
+    EvictionRanking,
+    KeyedRows,
+    KeyQuery,
+    Removal,
+    Shrinking,
+)
 from keras_sharded_emb.kernels.native.disk import on_disk
 from keras_sharded_emb.kernels.portable.rows import (
-    gather_or_fill,
-    gather_rows,
-    mark_changed,
     replace_shard,
     scatter_rows,
 )
@@ -148,9 +151,24 @@ class DynamicTable(LocalTable):
         )
 
     @property
-    def kernels_can_create_rows(self) -> bool:
-        """Whether the kernels alone can do a training lookup, with other tables in one call."""
-        return self.initializer.is_uniform and not self.counts_keys
+    def ranking(self) -> EvictionRanking | None:
+        """The variables that order the rows for eviction, if the table has a capacity."""
+        if self._tree is None:
+            return None
+        scores = [*(self.variables[name] for name in self._priority), self.key_map.keys]
+        return EvictionRanking(self._tree, self.key_map.keyed.size, scores)
+
+    @property
+    def counters(self) -> Counters:
+        """The variables that record the use of the rows, in a table that `counts_keys`."""
+        return Counters(
+            size=self.key_map.keyed.size,
+            clock=self.clock,
+            counts=self.variables["count"],
+            last_steps=self.variables["last_step"],
+            changed_bits=self.changes.marks,
+            ranking=self.ranking,
+        )
 
     def string_ids(self, strings: tf.Tensor, create: bool) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the strings' int64 ids, and at most one string for which no id is free.
@@ -160,22 +178,7 @@ class DynamicTable(LocalTable):
         return self.kernels.find_string_ids(self.keyed, strings, key_hashes_of(strings), create)
 
     def find(self, keys: tf.Tensor, create: bool = False) -> tf.Tensor:
-        return self._find_with([], [KeyQuery(keys)], create)[0]
-
-    def find_in_training(self, query: KeyQuery) -> tf.Tensor:
-        """Returns the keys' addresses, after counting the keys and creating the rows that are due.
-
-        A key that still waits for admission gets -1. All occurrences of a key get one result.
-        """
-        if not self.counts_keys:
-            return self._find_with([], [query], create=True)[0]
-        distinct, positions, counts = query.unique_with_counts()
-        if self.candidates is not None:
-            counts = self._admit(self.candidates, distinct, counts)
-        addresses = self._find_with([], [distinct], create=self.candidates is None)[0]
-        present = addresses >= 0
-        self._count(tf.boolean_mask(addresses, present), tf.boolean_mask(counts, present))
-        return tf.gather(addresses, positions)
+        return find_rows({self: KeyQuery(keys)}, create)[self]
 
     def after_new_rows(self, addresses: tf.Tensor) -> tf.Tensor:
         """Returns `addresses`, as a tensor that is ready only once their new rows are written.
@@ -187,123 +190,10 @@ class DynamicTable(LocalTable):
         with tf.control_dependencies(reads):
             return tf.identity(addresses)
 
-    def _find_with(
-        self, others: list[KeyedRows], queries: list[KeyQuery], create: bool
-    ) -> list[tf.Tensor]:
-        """Returns the addresses of `queries[0]` in this table, and of the later ones in `others`.
-
-        It is one kernel call, so if memory runs out none of the tables gains a key.
-        """
-        old_size = self.key_map.read_size()
-        addresses = self.kernels.find_rows([self.keyed, *others], queries, create)
-        if create and "rows" in self.variables and not self.initializer.is_uniform:
-            # The kernels can only draw uniform initial values.
-            created = tf.range(old_size, self.key_map.read_size())
-            values = self.initializer.rows(self.keys_at(created), self.output_dim, self.seed)
-            scatter_rows(self.rows, created, values)
-        return addresses
-
-    def _admit(
-        self, candidates: "DynamicTable", distinct: KeyQuery, counts: tf.Tensor
-    ) -> tf.Tensor:
-        """Creates rows for keys now seen `admit_after` times, and counts the rest in `candidates`.
-
-        Returns `counts`, each key's occurrences in this lookup, plus any from its time of waiting.
-        """
-        unknown = self.find(distinct.keys) < 0
-        earlier = gather_or_fill(
-            candidates.storage.reserved("count"), candidates.find(distinct.keys)
-        )
-        totals = counts + tf.where(unknown, earlier[:, 0], 0)
-        due = unknown & (totals >= self.table.admit_after)
-        queries = [distinct.where(due), KeyQuery(distinct.keys).where(unknown)]
-        candidate_addresses = self._find_with([candidates.keyed], queries, create=True)[1]
-        # An admitted key starts from nothing if it is evicted later.
-        is_admitted = tf.boolean_mask(due, unknown)
-        candidates._count(candidate_addresses, tf.boolean_mask(counts, unknown), resets=is_admitted)
-        return totals
-
-    def _count(
-        self, addresses: tf.Tensor, counts: tf.Tensor, resets: tf.Tensor | None = None
-    ) -> None:
-        """Adds `counts` to the rows' counts, and records that this step has seen them.
-
-        Where the mask `resets` is true, the count and the last step become 0 instead.
-        """
-        shards = self.storage.reserved("count")
-        totals = gather_rows(shards, addresses) + counts[:, None]
-        now = tf.fill(tf.shape(totals), self.clock + 1)
-        if resets is not None:
-            totals = tf.where(resets[:, None], tf.zeros_like(totals), totals)
-            now = tf.where(resets[:, None], tf.zeros_like(now), now)
-        mark_changed(self.changes.marks, addresses)
-        with setting_aside([(self, addresses)]):
-            scatter_rows(shards, addresses, totals)
-            scatter_rows(self.storage.reserved("last_step"), addresses, now)
-        self._rerank(addresses)
-
-    # Evicting and removing rows.
-
-    def end_step(self, total_rows: tf.Tensor) -> None:
-        """Advances the clock, and evicts the rows beyond the capacity.
-
-        It is collective. `total_rows` is the number of rows on all ranks.
-        """
-        self.clock.assign_add(1, read_value=False)
-        if self.capacity is not None:
-            excess = tf.cast(total_rows, tf.int64) - min(self.capacity, 2**62)
-            tf.cond(excess > 0, lambda: self._evict(excess), lambda: tf.constant(False))
-
-    def _ranking(self) -> EvictionRanking:
-        """Returns the variables by which the kernels order the rows for eviction."""
-        scores = [*map(self.storage.reserved, self._priority), self.key_map.keys]
-        return EvictionRanking(self._tree, self.key_map.keyed.size, scores)
-
     def _rerank(self, addresses: tf.Tensor) -> None:
         """Updates the eviction order, if there is one, after the rows at `addresses` changed."""
-        if self._tree is not None:
-            self.kernels.rerank(self._ranking(), addresses)
-
-    def _evict(self, count: tf.Tensor) -> tf.Tensor:
-        """Removes this rank's part of the `count` rows to evict. Returns True, for `tf.cond`."""
-        ranking = self._ranking()
-        owners = self.partition.num_shards
-        evicted = choose_evicted(
-            self.job, owners, lambda length: self.kernels.lowest(ranking, length), count
-        )
-        self._remove(keys=evicted[:, 2], addresses=evicted[:, 3])
-        return tf.constant(True)
-
-    def _remove(self, keys: tf.Tensor, addresses: tf.Tensor) -> None:
-        """Removes distinct `keys`, which are at `addresses`. The last rows move into the holes."""
-        old_size = self.key_map.read_size()
-        new_size = old_size - tf.size(addresses, tf.int64)
-        holes = tf.boolean_mask(addresses, addresses < new_size)
-        freed = tf.range(new_size, old_size)
-        # A negative segment is dropped, so this marks the last rows that are removed themselves.
-        is_removed = tf.math.unsorted_segment_sum(
-            tf.ones_like(addresses, tf.int32), addresses - new_size, old_size - new_size
-        )
-        moved_from = tf.boolean_mask(freed, tf.equal(is_removed, 0))
-        changing = tf.concat([holes, freed], 0)
-        weak_changes = weakref.proxy(self.changes)
-        # Saves must hear of the removal, and copy any rows that they still need, before rows move.
-        logged = call_python_if(
-            new_size < old_size,
-            lambda *values: weak_changes.before_removal(*values),
-            lambda: [keys, changing],
-        )
-        columns = self.shards_of(self.storage.in_memory(), with_keys=True)
-        with tf.control_dependencies([logged]):
-            removed_from_disk = self.storage.remove_from_disk(addresses, moved_from, holes)
-        with tf.control_dependencies([logged, *removed_from_disk]):
-            for shards in columns.values():
-                scatter_rows(shards, holes, gather_rows(shards, moved_from))
-            for name in self.storage.in_memory():
-                if name != "rows":
-                    self.storage.reset(name, freed)
-            self.key_map.shrink(new_size, keys, holes)
-        self._rerank(changing)
+        if self.ranking is not None:
+            self.kernels.rerank(self.ranking, addresses)
 
     # Between steps.
 
@@ -350,8 +240,11 @@ class DynamicTable(LocalTable):
         held = ids[self.contains(ids)]
         old_size = self.local_rows()
         for start, stop in row_chunks(len(held), self.output_dim):
-            keys = tf.constant(held[start:stop])
-            self._remove(keys, self.find(keys))
+            # The table's position in the call, and scores that end with the key, and the address.
+            proposals = np.zeros((stop - start, 5), np.int64)
+            proposals[:, 3] = held[start:stop]
+            proposals[:, 4] = self.find(tf.constant(held[start:stop]))
+            remove_rows([self], tf.constant(proposals))
         if "rows" in self.storage.in_memory():
             # An evicted row may linger beyond the last one, but a deleted row must not.
             for start, stop in row_chunks(len(held), self.output_dim):
@@ -376,3 +269,70 @@ class DynamicTable(LocalTable):
         super().set_state(state)
         if "clock" in state:
             self.clock.assign(int(state["clock"]))
+
+
+def find_rows(queries: dict[DynamicTable, KeyQuery], create: bool) -> dict[DynamicTable, tf.Tensor]:
+    """Returns the keys' addresses in tables that share their kernels, and counts nothing.
+
+    An unknown key gets -1 or, with `create`, a new row. It is one kernel call, so if memory runs
+    out none of the tables gains a key.
+    """
+    if not queries:
+        return {}
+    # The kernels can only draw uniform initial values.
+    old_sizes = {
+        table: table.key_map.read_size()
+        for table in queries
+        if create and "rows" in table.variables and not table.initializer.is_uniform
+    }
+    kernels = next(iter(queries)).kernels
+    found = kernels.find_rows([table.keyed for table in queries], list(queries.values()), create)
+    for table, old_size in old_sizes.items():
+        created = tf.range(old_size, table.key_map.read_size())
+        values = table.initializer.rows(table.keys_at(created), table.output_dim, table.seed)
+        scatter_rows(table.rows, created, values)
+    return dict(zip(queries, found, strict=True))
+
+
+def remove_rows(tables: list[DynamicTable], proposals: tf.Tensor) -> None:
+    """Removes distinct rows from tables that share their kernels. The last rows fill the holes.
+
+    `proposals` names the rows, in the form that `KeyKernels` describes.
+    """
+    kernels = tables[0].kernels
+    removals = kernels.plan_removals([table.key_map.keyed.size for table in tables], proposals)
+    changing: list[tuple[LocalTable, tf.Tensor]] = []
+    shrinking = []
+    for table, removal in zip(tables, removals, strict=True):
+        changing += [(table, removal.addresses), (table, removal.moved_from)]
+        shrinking.append(Shrinking(removal, table.keyed, table.changes.marks, table.ranking))
+    logged = _log_removed_keys(tables, removals, tf.size(proposals) > 0)
+    # Saves must hear of the removal, and copy any rows that they still need, before rows move.
+    with setting_aside(changing), tf.control_dependencies([logged]):
+        from_disk = []
+        for table, (_, addresses, holes, moved_from) in zip(tables, removals, strict=True):
+            from_disk += table.storage.remove_from_disk(addresses, moved_from, holes)
+        with tf.control_dependencies(from_disk):
+            kernels.remove_rows(shrinking)
+
+
+def _log_removed_keys(
+    tables: list[DynamicTable], removals: list[Removal], has_any: tf.Tensor
+) -> tf.Tensor:
+    """Returns an op that tells the tables' change logs which keys go, once a save needs that."""
+    logs = [weakref.proxy(table.changes) for table in tables]
+
+    def log(*keys_by_table: np.ndarray) -> None:
+        for changes, keys in zip(logs, keys_by_table, strict=True):
+            if len(keys):
+                # The kernels mark the addresses.
+                changes.before_removal(keys, np.zeros(0, np.int64))
+
+    # A log has marks from the first save that holds a row of its table.
+    with on_host():
+        shapes = [
+            tf.raw_ops.VariableShape(input=table.changes.marks.handle, out_type=tf.int64)
+            for table in tables
+        ]
+        is_tracked = tf.reduce_any(tf.stack(shapes) > 0)
+    return call_python_if(has_any & is_tracked, log, lambda: [own.keys for own in removals])

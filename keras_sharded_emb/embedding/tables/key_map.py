@@ -88,14 +88,6 @@ class HashKeyMap:
     def keys_at(self, addresses: tf.Tensor) -> tf.Tensor:
         return gather_rows(self.keys, addresses)[:, 0]
 
-    def shrink(self, size: tf.Tensor, removed_keys: tf.Tensor, refilled: tf.Tensor) -> None:
-        """Drops `removed_keys`, after which `size` addresses are in use.
-
-        The caller has already moved the last keys to the `refilled` addresses.
-        """
-        self.keyed.size.assign(size, read_value=False)
-        self._kernels.reindex(self.keyed, removed_keys, refilled)
-
     def clear(self) -> None:
         self.keyed.size.assign(0)
         for shard in self.keys:

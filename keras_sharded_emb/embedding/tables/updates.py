@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
+from keras_sharded_emb.compat.gpus import on_host
 from keras_sharded_emb.embedding.tables import catching_up
 from keras_sharded_emb.embedding.tables.blockwise_gradient import BlockwiseGradient, Term, add_up
 from keras_sharded_emb.embedding.tables.dynamic import DynamicTable
+from keras_sharded_emb.embedding.tables.eviction import choose_evicted, end_step
 from keras_sharded_emb.embedding.tables.local_table import LocalTable, StepCounts
 from keras_sharded_emb.embedding.tables.saving.non_finite_rows import report_non_finite_rows
 from keras_sharded_emb.embedding.tables.saving.snapshot import setting_aside
@@ -24,8 +26,8 @@ from keras_sharded_emb.kernels.portable.update import to_storage_dtype
 
 # Each table's gradient, as terms that have yet to be summed.
 Terms = dict[LocalTable, list[Term]]
-# The number of rows in each table that admits or evicts.
-RowCounts = dict[DynamicTable, tf.Tensor]
+# For the tables that admit or evict and share their kernels, a vector of their numbers of rows.
+RowCounts = dict[tuple[DynamicTable, ...], tf.Tensor]
 
 
 def by_kernels(local_tables: Iterable[LocalTable]) -> dict[Kernels, list[LocalTable]]:
@@ -41,13 +43,18 @@ def counted_rows(local_tables: Iterable[LocalTable]) -> RowCounts:
 
     Those tables need the sum over the ranks at the end of a step.
     """
-    sizes: RowCounts = {}
+    groups: dict[Kernels, list[DynamicTable]] = {}
     for local_table in local_tables:
         if isinstance(local_table, DynamicTable) and local_table.counts_keys:
-            sizes[local_table] = local_table.key_map.read_size()
+            group = groups.setdefault(local_table.kernels, [])
+            group.append(local_table)
             if local_table.candidates is not None:
-                sizes[local_table.candidates] = local_table.candidates.key_map.read_size()
-    return sizes
+                group.append(local_table.candidates)
+    with on_host():
+        return {
+            tuple(group): tf.stack([table.key_map.read_size() for table in group])
+            for group in groups.values()
+        }
 
 
 def merge(tables: Terms) -> dict[LocalTable, Term]:
@@ -104,10 +111,12 @@ def apply_gradients(
     """
     with tf.control_dependencies(catching_up.before_step(rates, lookup_results(terms))):
         reports = _update_all(terms, rates, counts)
+    # The choice does not wait for the update, and so can run beside it.
+    evictions = {tables: choose_evicted(tables, rows) for tables, rows in total_rows.items()}
     with tf.control_dependencies(reports):
         catching_up.after_step(rates, counts.as_float)
-        for dynamic_table, rows in total_rows.items():
-            dynamic_table.end_step(tf.cast(rows, tf.float64))
+        for tables, eviction in evictions.items():
+            end_step(tables, eviction)
 
 
 def _update_all(

@@ -1,20 +1,27 @@
 """The native kernels for a dynamic table's keys. `keys.KeyKernels` has the details."""
 
+import itertools
+from collections.abc import Sequence
 from types import ModuleType
 
-import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.kernels.keys import (
+    Admission,
+    Counters,
     EvictionRanking,
     EvictionTree,
     KeyedRows,
     KeyIndex,
     KeyQuery,
+    Removal,
+    Shrinking,
+    Sightings,
+    Waiting,
 )
 from keras_sharded_emb.kernels.native.op_inputs import shaped
 from keras_sharded_emb.kernels.native.variables import handles_of, new_holder
-from keras_sharded_emb.kernels.shards import Fill, Shards
+from keras_sharded_emb.kernels.shards import Fill, Shards, fill_value
 
 
 class NativeKeyKernels:
@@ -28,7 +35,7 @@ class NativeKeyKernels:
 
     def reserve(self, shards: Shards, size: tf.Tensor, fill: Fill) -> None:
         """Grows a dynamic table's column to at least `size` addresses."""
-        value = tf.constant(np.array(fill, shards[0].dtype.as_numpy_dtype))
+        value = tf.constant(fill_value(shards, fill))
         self._ops.kse_reserve(rows=size, fill=value, variables=handles_of([shards]))
 
     def new_index(self) -> KeyIndex:
@@ -43,7 +50,7 @@ class NativeKeyKernels:
         A string's id is its key hash or the number after it. An unknown string gets -1 or, with
         `create`, one of the two that is free.
         """
-        variables = handles_of([[table.index, table.size], table.keys, table.strings or []])
+        variables = handles_of([_index_variables(table), table.strings or []])
         ids, without_id = self._ops.kse_find_string_ids(strings, key_hashes, variables, create)
         return shaped(ids, None), shaped(without_id, None)
 
@@ -56,7 +63,7 @@ class NativeKeyKernels:
         variables = []
         strings = []
         for table, query in zip(tables, wanted, strict=True):
-            variables += [table.index, table.size, *table.keys]
+            variables += _index_variables(table)
             if not create:
                 continue
             if table.rows is not None:
@@ -78,9 +85,53 @@ class NativeKeyKernels:
         )
         return [shaped(found, None) for found in addresses]
 
+    def keys_in_cells(self, table: KeyedRows, cells: tf.Tensor, cell_count: tf.Tensor) -> tf.Tensor:
+        """Returns int64 `(n, 2)`: a position in `cells`, and a key of the table in that cell.
+
+        A key's *cell* is its `mix` modulo `cell_count`, a power of two. `cells` may have repeats.
+        """
+        variables = handles_of([_index_variables(table)])
+        return shaped(self._ops.kse_keys_in_cells(cells, cell_count, variables), None, 2)
+
+    def admit(
+        self, tables: list[KeyedRows], waiting: list[Waiting], wanted: list[KeyQuery]
+    ) -> list[Admission]:
+        """Returns which of a lookup's keys are due a row in each table. It changes nothing."""
+        variables = []
+        for table, (candidates, counts, _) in zip(tables, waiting, strict=True):
+            variables += [_index_variables(table), _index_variables(candidates), counts]
+        outputs = self._ops.kse_admit(
+            keys=[query.keys for query in wanted],
+            variables=handles_of(variables),
+            admit_after=[own.admit_after for own in waiting],
+        )
+        admissions = []
+        for query, own in zip(wanted, _vectors_by_table(outputs), strict=True):
+            due, due_positions, *rest = own
+            strings = None if query.strings is None else tf.gather(query.strings, due_positions)
+            admissions.append(Admission(KeyQuery(due, strings), *rest))
+        return admissions
+
+    def count_keys(self, tables: list[Counters], sightings: list[Sightings]) -> None:
+        """Adds to the rows' counts, and records that the present step has seen those rows.
+
+        A row whose count comes to 0 counts as never seen.
+        """
+        variables = []
+        for table in tables:
+            variables += [table.size, table.clock, *table.counts, *table.last_steps]
+            variables += [table.changed_bits, *_ranking_variables(table.ranking)]
+        self._ops.kse_count_keys(
+            seen=[own.seen for own in sightings],
+            adjusted=[own.adjusted for own in sightings],
+            adjustments=[own.adjustments for own in sightings],
+            variables=handles_of([variables]),
+            has_ranking=[table.ranking is not None for table in tables],
+        )
+
     def reindex(self, table: KeyedRows, removed: tf.Tensor, moved: tf.Tensor) -> None:
         """Drops the `removed` keys from the index, and indexes those now at addresses `moved`."""
-        self._ops.kse_reindex(removed, moved, handles_of([[table.index, table.size], table.keys]))
+        self._ops.kse_reindex(removed, moved, handles_of([_index_variables(table)]))
 
     def empty_index(self, table: KeyedRows) -> None:
         """Drops every key from the index of a table whose size has become 0."""
@@ -93,12 +144,64 @@ class NativeKeyKernels:
 
     def rerank(self, ranking: EvictionRanking, addresses: tf.Tensor) -> None:
         """Updates the eviction tree after the rows at `addresses` have changed, come or gone."""
-        self._ops.kse_rerank(addresses, handles_of([[ranking.tree, ranking.size], *ranking.scores]))
+        self._ops.kse_rerank(addresses, handles_of([_ranking_variables(ranking)]))
 
-    def lowest(self, ranking: EvictionRanking, count: tf.Tensor) -> tf.Tensor:
-        """Returns at most `count` rows to evict, the lowest score first.
+    def lowest(self, rankings: list[EvictionRanking], counts: tf.Tensor) -> tf.Tensor:
+        """Returns proposals for each table's `counts` lowest rows, or for all if it has fewer."""
+        variables = handles_of(list(map(_ranking_variables, rankings)))
+        return shaped(self._ops.kse_lowest(counts, variables), None, 5)
 
-        The result is int64 `(n, 4)`: each row's three scores, then its address.
+    def choose_evicted(
+        self, proposals: tf.Tensor, counts: tf.Tensor, lengths: tf.Tensor, rank: int, ranks: int
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the positions of this rank's proposals that go, and whether that is final."""
+        taken, is_final = self._ops.kse_choose_evicted(proposals, counts, lengths, rank, ranks)
+        return shaped(taken, None), shaped(is_final)
+
+    def plan_removals(self, sizes: list[tf.Variable], proposals: tf.Tensor) -> list[Removal]:
+        """Returns how tables with these `sizes` lose the proposed rows, whatever their scores."""
+        outputs = self._ops.kse_plan_removals(proposals, handles_of([sizes]))
+        return [Removal(*own) for own in _vectors_by_table(outputs)]
+
+    def remove_rows(self, tables: list[Shrinking]) -> None:
+        """Removes and moves rows in every column, and sets the freed addresses back to their fills.
+
+        The freed addresses keep their keys and their rows' values.
         """
-        variables = handles_of([[ranking.tree, ranking.size], *ranking.scores])
-        return shaped(self._ops.kse_lowest(count, variables), None, 4)
+        variables = []
+        fills = []
+        for _, table, changed_bits, ranking in tables:
+            variables += [*_index_variables(table), changed_bits]
+            variables += [*(table.rows or []), *(table.strings or [])]
+            for shards, fill in table.other_columns:
+                variables += shards
+                fills.append(fill_value(shards, fill).tobytes())
+            variables += _ranking_variables(ranking)
+        self._ops.kse_remove_rows(
+            keys=[own.removal.keys for own in tables],
+            holes=[own.removal.holes for own in tables],
+            moved_from=[own.removal.moved_from for own in tables],
+            variables=handles_of([variables]),
+            has_rows=[own.table.rows is not None for own in tables],
+            has_string_keys=[own.table.strings is not None for own in tables],
+            others=[len(own.table.other_columns) for own in tables],
+            fills=fills,
+            has_ranking=[own.ranking is not None for own in tables],
+        )
+
+
+def _index_variables(table: KeyedRows) -> list[tf.Variable]:
+    """Returns the variables that `KeyIndex` in ops/variables.h takes."""
+    return [table.index, table.size, *table.keys]
+
+
+def _ranking_variables(ranking: EvictionRanking | None) -> list[tf.Variable]:
+    """Returns the variables that `Ranking` in ops/eviction.cc takes, or none without a ranking."""
+    if ranking is None:
+        return []
+    return [ranking.tree, ranking.size, *itertools.chain(*ranking.scores)]
+
+
+def _vectors_by_table(outputs: Sequence[list[tf.Tensor]]) -> list[list[tf.Tensor]]:
+    """Regroups an op's outputs, each of which has a vector for every table."""
+    return [[shaped(vector, None) for vector in own] for own in zip(*outputs, strict=True)]

@@ -1,22 +1,30 @@
 """The portable kernels for a dynamic table's keys. `keys.KeyKernels` has the details."""
 
+import functools
 import weakref
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from keras_sharded_emb.compat.graphs import call_python
+from keras_sharded_emb.compat.graphs import call_python, call_python_for_many
 from keras_sharded_emb.kernels.keys import (
+    Admission,
+    Counters,
     EvictionRanking,
     EvictionTree,
     KeyedRows,
     KeyIndex,
     KeyQuery,
+    Removal,
+    Shrinking,
+    Sightings,
+    Waiting,
 )
-from keras_sharded_emb.kernels.portable import rows, string_keys
+from keras_sharded_emb.kernels.portable import eviction, rows, string_keys
+from keras_sharded_emb.kernels.portable.cells import scan_cells
 from keras_sharded_emb.kernels.portable.random import initial_rows
 from keras_sharded_emb.kernels.portable.ranking import MinimumTree
-from keras_sharded_emb.kernels.shards import Fill, Shards
+from keras_sharded_emb.kernels.shards import Fill, Shards, fill_value
 
 
 class _NewKeys(NamedTuple):
@@ -76,6 +84,37 @@ class PortableKeyKernels:
             self._create(tables, wanted)
         return [_addresses(table, query.keys) for table, query in zip(tables, wanted, strict=True)]
 
+    def keys_in_cells(self, table: KeyedRows, cells: tf.Tensor, cell_count: tf.Tensor) -> tf.Tensor:
+        """Returns int64 `(n, 2)`: a position in `cells`, and a key of the table in that cell.
+
+        A key's *cell* is its `mix` modulo `cell_count`, a power of two. `cells` may have repeats.
+        """
+        return scan_cells(table.keys, table.size.read_value(), cells, cell_count)
+
+    def admit(
+        self, tables: list[KeyedRows], waiting: list[Waiting], wanted: list[KeyQuery]
+    ) -> list[Admission]:
+        """Returns which of a lookup's keys are due a row in each table. It changes nothing."""
+        return list(map(_admit, tables, waiting, wanted))
+
+    def count_keys(self, tables: list[Counters], sightings: list[Sightings]) -> None:
+        """Adds to the rows' counts, and records that the present step has seen those rows.
+
+        A row whose count comes to 0 counts as never seen.
+        """
+        for table, own in zip(tables, sightings, strict=True):
+            seen = tf.boolean_mask(own.seen, own.seen >= 0)
+            addresses, positions = tf.unique(tf.concat([seen, own.adjusted], 0))
+            terms = tf.concat([tf.ones_like(seen), own.adjustments], 0)
+            added = tf.math.unsorted_segment_sum(terms, positions, tf.size(addresses))
+            counts = rows.gather_rows(table.counts, addresses) + added[:, None]
+            rows.scatter_rows(table.counts, addresses, counts)
+            last_steps = tf.where(tf.equal(counts, 0), counts, table.clock + 1)
+            rows.scatter_rows(table.last_steps, addresses, last_steps)
+            rows.mark_changed(table.changed_bits, addresses)
+            if table.ranking is not None:
+                self.rerank(table.ranking, addresses)
+
     def reindex(self, table: KeyedRows, removed: tf.Tensor, moved: tf.Tensor) -> None:
         """Drops the `removed` keys from the index, and indexes those now at addresses `moved`."""
         table.index.remove(removed)
@@ -105,14 +144,68 @@ class PortableKeyKernels:
         with tf.control_dependencies([done]):
             ranking.size.assign_add(0, read_value=False)
 
-    def lowest(self, ranking: EvictionRanking, count: tf.Tensor) -> tf.Tensor:
-        """Returns at most `count` rows to evict, the lowest score first.
+    def lowest(self, rankings: list[EvictionRanking], counts: tf.Tensor) -> tf.Tensor:
+        """Returns proposals for each table's `counts` lowest rows, or for all if it has fewer."""
+        trees = [weakref.proxy(ranking.tree) for ranking in rankings]
+        propose = functools.partial(eviction.propose, trees)
+        with tf.control_dependencies([ranking.size.read_value() for ranking in rankings]):
+            return call_python(propose, [counts], tf.int64, (None, 5))
 
-        The result is int64 `(n, 4)`: each row's three scores, then its address.
+    def choose_evicted(
+        self, proposals: tf.Tensor, counts: tf.Tensor, lengths: tf.Tensor, rank: int, ranks: int
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the positions of this rank's proposals that go, and whether that is final."""
+        choose = functools.partial(eviction.choose, rank)
+        inputs = [proposals, counts, lengths]
+        taken, is_final = call_python_for_many(choose, inputs, [tf.int64, tf.bool])
+        return tf.ensure_shape(taken, (None,)), tf.ensure_shape(is_final, ())
+
+    def plan_removals(self, sizes: list[tf.Variable], proposals: tf.Tensor) -> list[Removal]:
+        """Returns how tables with these `sizes` lose the proposed rows, whatever their scores."""
+        fields = len(Removal._fields)
+        inputs = [proposals, *(size.read_value() for size in sizes)]
+        outputs = call_python_for_many(eviction.plan, inputs, [tf.int64] * fields * len(sizes))
+        vectors = [tf.ensure_shape(output, (None,)) for output in outputs]
+        starts = range(0, len(vectors), fields)
+        return [Removal(*vectors[start : start + fields]) for start in starts]
+
+    def remove_rows(self, tables: list[Shrinking]) -> None:
+        """Removes and moves rows in every column, and sets the freed addresses back to their fills.
+
+        The freed addresses keep their keys and their rows' values.
         """
-        tree = weakref.proxy(ranking.tree)
-        with tf.control_dependencies([ranking.size.read_value()]):
-            return call_python(lambda count: tree.lowest(count), [count], tf.int64, (None, 4))
+        for table in tables:
+            remove = functools.partial(self._remove_rows, table)
+            tf.cond(tf.size(table.removal.keys) > 0, remove, lambda: tf.constant(False))
+
+    def _remove_rows(self, shrinking: Shrinking) -> tf.Tensor:
+        """Carries out one table's removal. Returns True, since a branch needs an output."""
+        removal, table, changed_bits, ranking = shrinking
+        old_size = table.size.read_value()
+        new_size = old_size - tf.size(removal.keys, tf.int64)
+        freed = tf.range(new_size, old_size)
+
+        def move(shards: Shards) -> None:
+            rows.scatter_rows(shards, removal.holes, rows.gather_rows(shards, removal.moved_from))
+
+        move(table.keys)
+        if table.rows is not None:
+            move(table.rows)
+        filled: list[tuple[Shards, Fill]] = list(table.other_columns)
+        if table.strings is not None:
+            filled.append((table.strings, b""))
+        for shards, fill in filled:
+            self.reserve(shards, old_size, fill)
+            move(shards)
+            fills = tf.fill((tf.size(freed), shards[0].shape[1]), fill_value(shards, fill))
+            rows.scatter_rows(shards, freed, fills)
+        table.size.assign(new_size, read_value=False)
+        self.reindex(table, removal.keys, removal.holes)
+        changed = tf.concat([removal.holes, freed], 0)
+        rows.mark_changed(changed_bits, changed)
+        if ranking is not None:
+            self.rerank(ranking, changed)
+        return tf.constant(True)
 
     def _create(self, tables: list[KeyedRows], wanted: list[KeyQuery]) -> None:
         """Adds the keys that the tables lack, with their initial rows.
@@ -173,3 +266,13 @@ class PortableKeyKernels:
 def _addresses(table: KeyedRows, keys: tf.Tensor) -> tf.Tensor:
     """Returns each key's address in a dynamic table, or -1."""
     return tf.reshape(table.index.lookup(keys), (-1,))
+
+
+def _admit(table: KeyedRows, waiting: Waiting, wanted: KeyQuery) -> Admission:
+    """Returns which of a lookup's keys are due a row in one table."""
+    unknown, _, counts = wanted.where(_addresses(table, wanted.keys) < 0).unique_with_counts()
+    addresses = _addresses(waiting.candidates, unknown.keys)
+    earlier = rows.gather_or_fill(waiting.counts, addresses)[:, 0]
+    is_due = earlier + counts >= waiting.admit_after
+    changes = tf.where(is_due, -earlier, counts)
+    return Admission(unknown.where(is_due), tf.boolean_mask(earlier, is_due), unknown.keys, changes)

@@ -3,14 +3,13 @@
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from keras_sharded_emb.compat import gpus
 from keras_sharded_emb.distributed.errors import refuse_if
 from keras_sharded_emb.format.specs.layout import row_chunks
 from keras_sharded_emb.kernels.native.disk import on_disk
-from keras_sharded_emb.kernels.shards import Fill, Shards
+from keras_sharded_emb.kernels.shards import Fill, Shards, fill_value
 
 
 def split_by_shard(
@@ -191,7 +190,7 @@ def _grow_stripes(shards: Shards, needed: tf.Tensor, fill: Fill) -> tf.Tensor:
         )
         with tf.control_dependencies([refuse_if(needed > gpus.MOST_SHARD_ROWS, message)]):
             length = tf.minimum(length, gpus.MOST_SHARD_ROWS)
-    value = np.array(fill, shards[0].dtype.as_numpy_dtype)
+    value = fill_value(shards, fill)
     for shard in shards:
         # Left to itself, TensorFlow would take a variable from the host to the GPU to lengthen it.
         with gpus.beside(shard), tf.control_dependencies(done):

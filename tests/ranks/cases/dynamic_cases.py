@@ -181,3 +181,35 @@ def case_admission_eviction_and_restore_match_a_dict(folder):
             check_against_a_dict(seed + 10 * place, settings, folder, 8, traced=False)
         if name == "native" and kse.size() == 2:
             check_against_a_dict(99, settings, folder, 30, traced=True)
+
+
+@runs_on(2, slow=[1, 3, "cuda"])
+def case_tables_that_share_a_step_admit_and_evict_as_each_would_alone():
+    settings = {
+        "unlimited": {"admit_after": 3, "capacity": None, "eviction": "age"},
+        "young": {"admit_after": 1, "capacity": 150, "eviction": "age"},
+        "frequent": {"admit_after": 2, "capacity": 40, "eviction": "frequency"},
+    }
+    universe = np.arange(-400, 400)
+    for _ in kernel_sets():
+        generator = np.random.default_rng(0)
+        features = {}
+        expected = {}
+        for name, own in settings.items():
+            own = {**own, "candidate_capacity": 300} if own["admit_after"] > 1 else own
+            table = kse.Table(name, None, 3, embeddings_initializer="zeros", **own)
+            features[name] = kse.Feature(table)
+            expected[name] = DictTable(**{"candidate_capacity": 300, **own})
+        layer = kse.EmbeddingCollection(features)
+        optimizer = kse.DistributedOptimizer(keras.optimizers.Adagrad(1.0, 0.0))
+        # One rank has all the oldest keys, and so must be asked for more than once.
+        one_ranks = universe[layer.tables["young"].owner_of(universe) == 0][:150]
+        for keys in [one_ranks, *(generator.choice(universe, n) for n in (170, 500, 5, 300, 300))]:
+            inputs = dict.fromkeys(settings, tf.constant(keys[kse.rank() :: kse.size()]))
+            descend(layer, lambda: list(layer(inputs, training=True).values()), optimizer)
+            for name, table in layer.tables.items():
+                expected[name].step(keys.tolist())
+                rows = expected[name].rows
+                values = [rows.get(key, {"value": 0})["value"] for key in universe.tolist()]
+                close(table.read_rows(universe)[:, 2], values)
+                assert table.num_rows() == len(rows)

@@ -12,7 +12,7 @@ from keras_sharded_emb.kernels.native.build import SOURCES
 DRIVER = Path(__file__).parent / "native" / "driver.cc"
 CHECKS = ("pool", "spread", "merge", "update", "route", "index", "mapping", "uniform", "catch_up")
 CHECKS += ("exchange", "replicas", "ranking", "halves", "disk", "strings", "retrieval", "export")
-CHECKS += ("interaction", "columns")
+CHECKS += ("interaction", "columns", "admission", "eviction")
 # Each build, with a mistake that it must report.
 BUILDS = {
     "thread": ("race", "data race"),

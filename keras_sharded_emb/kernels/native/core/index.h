@@ -61,6 +61,33 @@ class Index {
             [&](int64_t i, const Slots& slots) { slots.Probe(keys[i]).number = addresses[i] + 1; });
   }
 
+  // A key, and the position of its cell among those that were asked for.
+  struct KeyInCell {
+    int64_t position, key;
+  };
+
+  // Returns the keys in some cells. A key's *cell* is its hash modulo `cell_count`, a power of two,
+  // so the probes for a cell's keys start at a few known slots.
+  std::vector<KeyInCell> KeysInCells(const int64_t* cells, int64_t count,
+                                     int64_t cell_count) const {
+    std::vector<KeyInCell> found;
+    for (int64_t i = 0; i < count; ++i) {
+      ForEachStart(cells[std::min(i + 16, count - 1)], cell_count,
+                   [](const Slots& slots, int64_t start) __attribute__((always_inline)) {
+                     __builtin_prefetch(&slots.At(start));
+                   });
+      ForEachStart(cells[i], cell_count, [&](const Slots& slots, int64_t start) {
+        // A run of slots also has keys that start elsewhere, perhaps in the same cell.
+        const uint64_t mask = std::max(cell_count, slots.capacity) - 1;
+        for (int64_t position = start; slots.At(position).number; ++position) {
+          const int64_t key = slots.At(position).key;
+          if ((Mix(key) & mask) == uint64_t(start | cells[i])) found.push_back({i, key});
+        }
+      });
+    }
+    return found;
+  }
+
  private:
   struct Slot {
     int64_t key;
@@ -117,6 +144,17 @@ class Index {
     };
     if (boundary_) return run([this](uint64_t hash) -> const Slots& { return SlotsOf(hash); });
     run([this](uint64_t) -> const Slots& { return slots_; });
+  }
+
+  // Calls visit(slots, start) for each slot at which the probes for a key of this cell may start.
+  template <typename Visit>
+  KSE_INLINE void ForEachStart(uint64_t cell, int64_t cell_count, Visit&& visit) const {
+    for (const Slots* slots : {&slots_, &larger_}) {
+      for (uint64_t start = cell & (slots->capacity - 1); start < uint64_t(slots->capacity);
+           start += cell_count) {
+        if (&SlotsOf(start) == slots) visit(*slots, start);
+      }
+    }
   }
 
   // Advances the boundary by `count` slots, and copies their keys to the larger array. The old

@@ -1,6 +1,5 @@
-// Ops that create rows, whole shards at once or a dynamic table's on first sight, and evict them.
+// Ops that create rows, whole shards at once or a dynamic table's on first sight, and find them.
 #include "../core/shared/random.h"
-#include "../core/ranking.h"
 #include "variables.h"
 
 namespace kse {
@@ -227,58 +226,32 @@ class FindRowsOp : public Kernel {
 };
 REGISTER_KERNEL_BUILDER(Name("KseFindRows").Device(tf::DEVICE_CPU), FindRowsOp);
 
-// The base of ops whose variables are an eviction tree's holder, the table's size, and its three
-// columns of scores.
-class RankingKernel : public Kernel {
-  using Kernel::Kernel;
-  virtual Status Rank(tf::OpKernelContext* context, MinimumTree& tree, const Scores& scores) = 0;
-
-  Status Run(tf::OpKernelContext* context) final {
-    Variables variables;
-    tf::Tensor *holder, *size, *columns[3];
-    TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/true));
-    TF_RETURN_IF_ERROR(variables.NextHolder(&holder));
-    TF_RETURN_IF_ERROR(variables.Next(tf::DT_INT64, 0, &size));
-    for (tf::Tensor*& column : columns) {
-      TF_RETURN_IF_ERROR(variables.Next(tf::DT_INT64, 2, &column));
-      TF_RETURN_IF_ERROR(Require(*Data<int64_t>(*size) <= column->NumElements(), kBeyondTable));
-    }
-    const Scores scores = {Data<int64_t>(*columns[0]), Data<int64_t>(*columns[1]),
-                           Data<int64_t>(*columns[2]), *Data<int64_t>(*size)};
-    MinimumTree& tree = HeldOrNew<MinimumTree>(holder);
-    if (!scores.size) tree = MinimumTree();
-    return Rank(context, tree, scores);
-  }
-};
-
-// Updates the eviction tree after the rows at `addresses` have changed, come or gone.
-REGISTER_OP("KseRerank").Input("addresses: int64").KSE_VARIABLES.KSE_UNKNOWN_SHAPES;
-
-class RerankOp : public RankingKernel {
-  using RankingKernel::RankingKernel;
-  Status Rank(tf::OpKernelContext* context, MinimumTree& tree, const Scores& scores) override {
-    if (context->input(0).NumElements()) tree.Refresh(scores, IntegersOf(context->input(0)));
-    return absl::OkStatus();
-  }
-};
-REGISTER_KERNEL_BUILDER(Name("KseRerank").Device(tf::DEVICE_CPU), RerankOp);
-
-// Returns the three scores and the address of at most `count` rows, the lowest first.
-REGISTER_OP("KseLowest")
-    .Input("count: int64")
-    .KSE_VARIABLES.Output("lowest: int64")
+// Returns the keys of a dynamic table in some cells, each after its cell's position in `cells`.
+// `variables` has the table's KeyIndex.
+REGISTER_OP("KseKeysInCells")
+    .Input("cells: int64")
+    .Input("cell_count: int64")
+    .KSE_VARIABLES.Output("found: int64")
     .KSE_UNKNOWN_SHAPES;
 
-class LowestOp : public RankingKernel {
-  using RankingKernel::RankingKernel;
-  Status Rank(tf::OpKernelContext* context, MinimumTree& tree, const Scores& scores) override {
-    const std::vector<Scored> found = tree.Lowest(scores, *Data<int64_t>(context->input(0)));
-    Scored* output;
-    TF_RETURN_IF_ERROR(Allocate(context, 0, {int64_t(found.size()), 4}, &output));
-    for (const Scored& row : found) *output++ = {row.first, row.second, row.key, row.number - 1};
+class KeysInCellsOp : public Kernel {
+  using Kernel::Kernel;
+  Status Run(tf::OpKernelContext* context) override {
+    Variables variables;
+    TF_RETURN_IF_ERROR(variables.Lock(context, /*writing=*/false));
+    KeyIndex table;
+    TF_RETURN_IF_ERROR(table.Take(&variables));
+    const int64_t cell_count = context->input(1).scalar<int64_t>()();
+    TF_RETURN_IF_ERROR(Require(cell_count > 0 && !(cell_count & (cell_count - 1)),
+                               "The number of cells is no power of two."));
+    const std::vector<Index::KeyInCell> found = table.index().KeysInCells(
+        Data<int64_t>(context->input(0)), context->input(0).NumElements(), cell_count);
+    Index::KeyInCell* output;
+    TF_RETURN_IF_ERROR(Allocate(context, 0, {int64_t(found.size()), 2}, &output));
+    std::copy(found.begin(), found.end(), output);
     return absl::OkStatus();
   }
 };
-REGISTER_KERNEL_BUILDER(Name("KseLowest").Device(tf::DEVICE_CPU), LowestOp);
+REGISTER_KERNEL_BUILDER(Name("KseKeysInCells").Device(tf::DEVICE_CPU), KeysInCellsOp);
 
 }  // namespace kse

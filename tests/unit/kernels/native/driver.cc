@@ -40,7 +40,8 @@ int main(int count, char** arguments) {
       {"disk", CheckDisk},           {"strings", CheckStrings},
       {"retrieval", CheckRetrieval}, {"export", CheckExportRows},
       {"catch_up", CheckCatchUp},    {"interaction", CheckInteraction},
-      {"columns", CheckColumns}};
+      {"columns", CheckColumns},     {"admission", CheckAdmission},
+      {"eviction", CheckEviction}};
   CHECK(count == 2 && checks.count(arguments[1]));
   checks.at(arguments[1])();
   std::printf("%s passed\n", arguments[1]);
