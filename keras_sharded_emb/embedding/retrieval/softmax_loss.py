@@ -51,8 +51,8 @@ class SoftmaxLoss(ScoringLayer):
             `collection.tables[name]`.
         negatives: The rows that compete with the target. None takes every row, and `"batch"` the
             distinct targets of all ranks. A number draws that many distinct rows for each step, all
-            equally likely, and weighs them so that they stand for the whole table. To draw from a
-            dynamic table, a rank reads all its keys. A target is never its own negative.
+            equally likely, and weighs them so that they stand for the whole table. A target is
+            never its own negative.
         temperature: Divides the logits.
         seed: Fixes the drawn rows. By default the table's seed does. A draw depends only on the
             seed and on the number of training steps so far, which a checkpoint holds, so it is the

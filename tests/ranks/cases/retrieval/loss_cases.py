@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.marks import runs_on
-from support.reference import PlainTable, close, mine, using_kernels
+from support.reference import PlainTable, close, kernel_sets, mine, using_kernels
 from support.retrieval import FIVE, KINDS, own_part, small_blocks, table_of
 
 import keras_sharded_emb as kse
@@ -106,6 +106,25 @@ def case_sampled_rows_stand_for_all_and_spare_the_target():
             drawn.append(np.flatnonzero(first).tolist())
         assert drawn[-1] != drawn[-2]
     return drawn
+
+
+@runs_on(1, 2, slow=[3])
+def case_a_large_dynamic_tables_draw_depends_on_its_keys_alone():
+    """Returns the drawn keys, which neither the ranks, the kernels nor the order of rows change."""
+    keys = np.arange(-1500, 1500)
+    targets = np.zeros(mine(1, default=0), int)
+    drawn = []
+    for name in kernel_sets():
+        table = kse.DynamicEmbedding(1)
+        written = keys if name == "native" else keys[::-1]
+        for part in np.split(written, 3):
+            table.write_rows(part, np.zeros((len(part), 1)))
+        stepped(kse.SoftmaxLoss(table, negatives=20, seed=1), np.ones((len(targets), 1)), targets)
+        # The target's row rises, and those of the negatives fall.
+        drawn.append(keys[table.read_rows(keys)[:, 0] < 0].tolist())
+    assert len(drawn[0]) == 20
+    assert drawn[0] == drawn[1]
+    return drawn[0]
 
 
 class PlainLoss(keras.Layer):

@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from support.keys import random_keys
-from support.reference import close, kernel_sets, ragged
+from support.reference import close, kernel_sets, ragged, using_kernels
 from support.retrieval import FIVE, as_lists, numpy_top_k, table_of
 
 import keras_sharded_emb as kse
+from keras_sharded_emb.embedding.retrieval import sampling
 from keras_sharded_emb.embedding.retrieval.exchange import JoinedQueries
 from keras_sharded_emb.embedding.retrieval.sampling import draw
 from keras_sharded_emb.embedding.tables.scans import scan_of
+from keras_sharded_emb.format.specs.partition import mix
 from keras_sharded_emb.kernels.portable.string_keys import string_sort_keys
 
 
@@ -51,6 +53,31 @@ def test_each_row_is_drawn_as_often_as_its_correction_says(kind):
     samples = [sample(tf.constant(step, tf.int64)) for step in range(1000)]
     counts = np.bincount(np.concatenate([positions for positions, _ in samples]))
     close(counts / 1000, np.full(7, samples[0].probability), 0.04)
+
+
+def test_a_large_dynamic_table_gives_every_key_the_same_chance_without_a_scan(monkeypatch):
+    """Keys that share a cell with others must be drawn as often as those that are alone."""
+    monkeypatch.setattr(sampling, "_draw_by_scan", lambda *_: tf.zeros(0, tf.int64))
+    count, steps = 60, 1000
+    keys = np.arange(4000) * 3
+    with using_kernels("native"):
+        table = kse.DynamicEmbedding(1)
+    table.write_rows(keys, np.zeros((len(keys), 1)))
+    scan = scan_of(table.local_table)
+    joined = JoinedQueries(table.local_table.job, tf.zeros((1, 1)), False)
+    sample = tf.function(lambda n: draw(scan, joined, count, tf.constant(0, tf.int64), n))
+    samples = [sample(tf.constant(step, tf.int64)) for step in range(steps)]
+    assert {len(set(positions.numpy())) for positions, _ in samples} == {count}
+    close(samples[0].probability, count / len(keys))
+    positions = tf.concat([positions for positions, _ in samples], 0)
+    draws = np.bincount(scan.ids(positions) // 3, minlength=len(keys))
+    mean = steps * count / len(keys)
+    assert 0.9 < draws.var() / mean < 1.1
+    cells = (mix(keys) % 4096).astype(int)
+    crowds = np.bincount(cells)[cells]
+    for crowd in (1, 2, 3, 4):
+        own = draws[crowds == crowd]
+        assert abs(own.mean() - mean) < 4 * np.sqrt(mean / len(own))
 
 
 def test_ragged_targets_and_masks_reach_the_next_layer():
