@@ -160,8 +160,8 @@ def test_only_compat_reaches_for_what_is_private():
         and ast.unparse(node.value) not in ("self", "super()")
         and folder_of(name) != "compat"
     }
-    # A named tuple's, the end of a process, and a dynamic table's calls on its own candidates.
-    assert {attr for _, attr in private} == {"_replace", "_exit", "_count"}
+    # A named tuple's, and the end of a process.
+    assert {attr for _, attr in private} == {"_replace", "_exit"}
     assert {folder_of(module) for module in importers("gc")} == {"compat"}
 
 

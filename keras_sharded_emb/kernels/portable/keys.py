@@ -162,7 +162,7 @@ class PortableKeyKernels:
 
     def plan_removals(self, sizes: list[tf.Variable], proposals: tf.Tensor) -> list[Removal]:
         """Returns how tables with these `sizes` lose the proposed rows, whatever their scores."""
-        fields = len(Removal._fields)
+        fields = len(Removal.__annotations__)
         inputs = [proposals, *(size.read_value() for size in sizes)]
         outputs = call_python_for_many(eviction.plan, inputs, [tf.int64] * fields * len(sizes))
         vectors = [tf.ensure_shape(output, (None,)) for output in outputs]
