@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import json
 import multiprocessing
 import statistics
 import time
@@ -15,6 +16,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from benchmarks.harness.session import Verdict, make_parser, open_session
+from benchmarks.readers.tables import write_clicks
 from benchmarks.workloads import scaled
 
 _ROWS = 200_000
@@ -27,26 +29,12 @@ _ROWS_IN_A_FILE = {
     "libsvm": 200_000,
     "text": 300_000,
     "csv": 500_000,
+    "jsonl": 300_000,
     "parquet": 1_000_000,
 }
 _DISTINCT_ROWS = 20_000
 _FILES = 16
 _SIZES = (4, 16)
-
-
-def write_clicks(path: Path, count: int) -> None:
-    """Writes lines like the public logs': power-law values, and a tenth of the fields empty."""
-    random = np.random.default_rng(0)
-    with open(path, "w") as file:
-        for _ in range(count):
-            values = random.zipf(1.2, 39).tolist()
-            fields = [str(value % 10_000) for value in values[:13]]
-            fields += [f"{value * 2654435761 % 2**32:08x}" for value in values[13:]]
-            kept = (
-                field * keep
-                for field, keep in zip(fields, (random.random(39) > 0.1).tolist(), strict=True)
-            )
-            print(int(random.random() < 0.03), "\t".join(kept), sep="\t", file=file)
 
 
 def write_file(kind: str, path: Path, count: int) -> None:
@@ -73,6 +61,8 @@ def write_file(kind: str, path: Path, count: int) -> None:
         tags = pa.array(["|".join(map(str, bag)) for bag in table["tags"].to_pylist()])
         options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
         pyarrow.csv.write_csv(table.set_column(3, "tags", tags), path, options)
+    elif kind == "jsonl":
+        path.write_text("".join(f"{json.dumps(row)}\n" for row in table.to_pylist()))
     else:
         lines: dict[str, Callable[[list[int]], str]] = {
             "ratings": lambda row: f"{row[0]},{row[1]},{row[2] % 10 / 2}",

@@ -55,15 +55,17 @@ def build_model(table: pa.Table) -> keras.Model:
 
 
 def compare_fits(model: keras.Model, table: pa.Table, folder: Path, rounds: int) -> list[Verdict]:
-    """Times one epoch from each source. A frame's time includes its conversion and shuffling."""
+    """Times one epoch from each source. A frame's time includes its conversion."""
     pq.write_table(table, folder / "table.parquet")
     rows = kse.data.read_parquet(folder / "table.parquet", BATCH_SIZE)
     examples = rows.map(lambda row: (row, row["float0"]))
     frame = table.to_pandas()
+    from_frame = {"x": frame, "y": frame["float0"], "batch_size": BATCH_SIZE}
     sources: dict[str, dict[str, Any]] = {
         "cached batches": {"x": examples.cache(), "shuffle": False},
         "Parquet": {"x": examples, "shuffle": False},
-        "a DataFrame": {"x": frame, "y": frame["float0"], "batch_size": BATCH_SIZE},
+        "a DataFrame": {**from_frame, "shuffle": False},
+        "a DataFrame, shuffled": {**from_frame, "shuffle": True},
     }
     fits = {name: functools.partial(model.fit, **x, verbose=0) for name, x in sources.items()}
     seconds = {x: statistics.median(y) for x, y in seconds_in_turns(fits, rounds).items()}

@@ -63,6 +63,8 @@ class _CsvLayout:
         names: The name of each field, "" if it has none.
         has_header: Whether the first record is a header.
         is_padded: Whether a space follows each delimiter, as in `a, b, c`.
+        skippable: How many of the first fields may have values but no name. They are those that
+            `names=` covers, or the index that pandas and R write.
     """
 
     first: Lines
@@ -70,11 +72,12 @@ class _CsvLayout:
     dialect: Dialect
     has_header: bool
     is_padded: bool
+    skippable: int
 
     def cells(self, records: Lines, wanted: Sequence[str]) -> dict[str, Cells]:
         """Splits data records, and returns the cells of each `wanted` column that the file has.
 
-        Raises ValueError if the header comes again, or leaves a column with values unnamed.
+        Raises ValueError if the header comes again, or a field that has no name has a value.
         """
 
         def error(name: str, index: int, complaint: str) -> ValueError:
@@ -84,15 +87,14 @@ class _CsvLayout:
             self._refuse_second_header(records)
         positions = {name: position for position, name in enumerate(self.names)}
         names = [name for name in wanted if name in positions]
-        # An unnamed first column is the index that pandas and R write.
-        unnamed = [i for i, name in enumerate(self.names) if i and not name and self.has_header]
+        unnamed = [i for i in range(self.skippable, len(self.names)) if not self.names[i]]
         chosen = [positions[name] for name in names] + unnamed
         texts = self.dialect.split(records, len(self.names), chosen or [0])
         if self.is_padded:
             texts = [blank_to_null(pc.ascii_ltrim(text, " ")) for text in texts]
         for position, text in zip(unnamed, texts[len(names) :], strict=False):
             if text.null_count < len(text):
-                cause = f"field {position + 1} has a value, but no name in the header. Name it."
+                cause = f"field {position + 1} has a value, but no name. Name it."
                 raise records.error(int(np.argmax(text.is_valid())), f"{cause} {TITLE_CURE}")
         return {
             name: Cells(text, functools.partial(error, name))
@@ -171,9 +173,12 @@ class CsvTable:
         is_padded = len(written) > 1 and all(field.startswith(" ") for field in written[1:])
         if self._options.names is not None:
             names = list(self._options.names)
-            if fields == names:
+            if fields[: len(names)] == names:
                 raise first.error(0, "the file has a header. Leave names= out.")
-            return _CsvLayout(first, names, dialect, False, is_padded)
+            # Some programs end each line with a delimiter.
+            if fields[len(names) :] == [""]:
+                names.append("")
+            return _CsvLayout(first, names, dialect, False, is_padded, len(self._options.names))
         numbers = [field for field in fields if re.fullmatch(NUMBER, field)]
         if numbers and not self._mentioned:
             raise first.error(
@@ -181,7 +186,7 @@ class CsvTable:
                 f"the first line has the number {excerpt(numbers[0])}, so it looks like data. Pass "
                 "names=, or, if this is the header, name the columns to read in columns=.",
             )
-        return _CsvLayout(first, fields, dialect, True, is_padded)
+        return _CsvLayout(first, fields, dialect, True, is_padded, 1)
 
     def _check_names(self, layout: _CsvLayout) -> None:
         """Raises if a file repeats a column that is read, or adds one to the first file's.

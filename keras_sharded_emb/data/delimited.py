@@ -188,5 +188,5 @@ def _refuse_title(top: Lines) -> None:
         raise top.error(
             0,
             f"{excerpt(lines[0].strip(EMPTY_ROW))} looks like a title. If it is one, delete what "
-            f"is above line {top.numbers[start]}. If it is the header, name it in columns=.",
+            f"is above line {top.numbers[start]}. If it is a CSV header, name it in columns=.",
         )

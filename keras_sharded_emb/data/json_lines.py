@@ -1,9 +1,10 @@
 """JSON Lines: one object on each line, read by Arrow's JSON reader."""
 
 import collections
+import dataclasses
 import json
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,7 @@ from keras_sharded_emb.data.folders import TableListing
 from keras_sharded_emb.data.lines import Lines, read_lines
 from keras_sharded_emb.data.shares import Block, block_of_lines, first_rows
 from keras_sharded_emb.data.stored_columns import StoredColumns, flat_schema, is_within
+from keras_sharded_emb.data.text_columns import ID_NAME
 from keras_sharded_emb.format.locations import Location
 
 # The keys that lead to a value in nested objects.
@@ -58,6 +60,10 @@ class JsonTable:
         self._schema = _nested_schema(first, types)
         read = flat_schema(self._schema)
         unread = [field for field in known if field.name not in read.names]
+        # pandas writes ids as `7.0` when some are missing, and a float could merge ids.
+        float_ids = [x.name for x in read if x.type == pa.float64() and ID_NAME.fullmatch(x.name)]
+        kinds = {**dict.fromkeys(float_ids, "int64"), **choices.types}
+        choices = dataclasses.replace(choices, types=kinds)
         self._columns = StoredColumns(listing, choices, {pa.schema([*read, *unread]): first})
 
     def blocks(self, path: Location) -> Generator[Block, None, None]:
@@ -89,9 +95,11 @@ class JsonTable:
             named = chosen or type_of_default(self._choices.defaults.get(name)) or "string"
             kind = pa.string() if named == "timestamp" else TYPES[named]
         else:
-            held = " and ".join(sorted(item_type.__name__ for item_type in found))
+            examples = {type(item): item for item in items if item is not None}
+            held = " and ".join(f"{example!r:.40}" for example in examples.values())
             raise ValueError(
-                f"{path}: column {name!r} holds {held}, but only numbers, booleans or strings, and "
+                f"{path}: column {name!r} has values such as {held}, but only numbers, booleans or "
+                "strings, and "
                 "flat arrays of them, can be read. Name the other columns in columns=."
             )
         return pa.list_(kind) if is_list else kind
@@ -143,7 +151,7 @@ class JsonTable:
 def _parse_object(lines: Lines, index: int, line: str) -> dict[str, Any]:
     """Parses `line`, the one at `index`. Raises ValueError unless it is a JSON object."""
     try:
-        row = json.loads(line)
+        row = json.loads(line, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as failure:
         cause = getattr(failure, "msg", failure)
         raise lines.error(
@@ -152,6 +160,11 @@ def _parse_object(lines: Lines, index: int, line: str) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise lines.error(index, f"{excerpt(line)} is no JSON object. {_ONE_OBJECT_CURE}")
     return row
+
+
+def _refuse_constant(word: str) -> NoReturn:
+    """Refuses the NaN and Infinity that Python writes, as only some releases of Arrow read them."""
+    raise ValueError(f"it has {word}, for which JSON needs null")
 
 
 def _leaves(row: Mapping[str, Any], outer: _KeyPath = ()) -> Iterator[tuple[_KeyPath, Any]]:

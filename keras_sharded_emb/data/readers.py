@@ -356,7 +356,8 @@ def read_jsonl(
     Each line is one object. The first 1,000 rows decide the columns and their types, and a later
     value that does not fit is an error:
 
-    - Numbers are int64 if none has a point or an exponent, and otherwise float64.
+    - Numbers are int64 if none has a point or an exponent, and otherwise float64. Under a name
+      such as `id`, `user_id` or `movieId`, they must be whole, and are int64.
     - `true` and `false` are bool, and strings are strings, dates included.
     - An array of such values is a ragged column.
     - An inner object's field is a column such as `"user.id"`.

@@ -14,7 +14,7 @@ from keras_sharded_emb.data.columns import TYPES, default_cure, fill_gaps, type_
 _WHOLE = r"(0|-?[1-9][0-9]*)(\.0+)?"
 _DECIMAL = r"-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?"
 _TOO_LONG_FOR_A_FLOAT = r"-?[0-9]{16,}(\.0*)?"
-_ID_NAME = re.compile(r"(?i:(.*[^a-z]|user|item|movie|product)?ids?|user|item)|.*[a-z]I[dD]s?")
+ID_NAME = re.compile(r"(?i:(.*[^a-z]|user|item|movie|product)?ids?|user|item)|.*[a-z]I[dD]s?")
 _BOOL = "(?i)true|false"
 # What programs write where they have no value, and spreadsheets where a formula has failed.
 _GAP = r"(?i)n/?a|<na>|-?nan|null|none|\\N|[-?]|[-+]?inf(inity)?|#n/a|#[a-z/0]+[!?]|err:[0-9]+"
@@ -155,7 +155,7 @@ def _infer_type(name: str, cells: Cells, default: object) -> str:
     if is_bool.all():
         return "bool"
     is_number = cells.matches(_DECIMAL)
-    is_id = _ID_NAME.fullmatch(name)
+    is_id = ID_NAME.fullmatch(name)
     if is_number.all() and not is_id:
         return "float64"
 

@@ -1,5 +1,6 @@
 """A column from pandas, Polars or Arrow as a model's input. All but plain numbers go by Arrow."""
 
+import operator
 from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,6 +24,7 @@ from keras_sharded_emb.text import quoted
 FrameColumn: TypeAlias = Any
 ColumnValues: TypeAlias = np.ndarray | tf.Tensor | tf.RaggedTensor | tf.SparseTensor
 
+_MANY_ROWS = 100
 _UNTYPED_LISTS = pa.list_(pa.null())
 _REFUSALS = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
 
@@ -158,6 +160,10 @@ def _to_arrow(column: FrameColumn, name: Hashable) -> pa.Array:
 def _from_pandas(column: FrameColumn, name: Hashable) -> pa.Array | pa.ChunkedArray:
     """Converts a pandas or NumPy array, which may hold Python objects. NaN becomes null."""
     try:
+        if _holds_vectors(column):
+            # Arrow takes several times as long over each of them.
+            offsets = np.append(0, np.fromiter(map(len, column), np.int64).cumsum())
+            return pa.LargeListArray.from_arrays(offsets, np.concatenate(column))
         values = pa.array(column, from_pandas=True)
     except _REFUSALS:
         return _from_objects([_to_python(item) for item in column], name)
@@ -165,6 +171,14 @@ def _from_pandas(column: FrameColumn, name: Hashable) -> pa.Array | pa.ChunkedAr
     if values.type == _UNTYPED_LISTS and any(isinstance(item, np.ndarray) for item in column):
         return values.cast(pa.list_(pa.string()))
     return values
+
+
+def _holds_vectors(column: FrameColumn) -> bool:
+    """Returns whether these are many vectors of one type of number, as pandas holds Arrow's lists."""
+    if len(column) < _MANY_ROWS or column.dtype != object or set(map(type, column)) != {np.ndarray}:
+        return False
+    forms = set(map(operator.attrgetter("dtype", "ndim"), column))
+    return len(forms) == 1 and column[0].ndim == 1 and column[0].dtype.kind in "biuf"
 
 
 def _from_objects(items: list[Any], name: Hashable) -> pa.Array:

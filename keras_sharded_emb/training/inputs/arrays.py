@@ -116,6 +116,10 @@ def _row_gatherer(
         return _ragged_row_gatherer(array)
     if isinstance(array, tf.SparseTensor):
         return _sparse_row_gatherer(array)
+    if isinstance(array, tf.Tensor):
+        # `tf.gather` spends longer on its arguments than the op does on a batch.
+        first_axis = tf.constant(0)
+        return lambda rows: tf.raw_ops.GatherV2(params=array, indices=rows, axis=first_axis)
     return lambda rows: tf.gather(array, rows)
 
 

@@ -131,7 +131,7 @@ def test_named_types(read):
     ]
 
 
-@pytest.mark.parametrize("form", ["commas", "tabs", "all quoted", "padded", "empty rows"])
+@pytest.mark.parametrize("form", ["commas", "tabs", "all quoted", "padded", "trailing commas"])
 def test_names_stand_for_a_header(read, form):
     rows = "".join(FORMS[form].lstrip().splitlines(keepends=True)[1:])
     assert repr(read(rows, names=SHOP[0], separators={"tags": "|"})) == repr(SHOP_EXAMPLES)
@@ -178,7 +178,7 @@ def test_quotes_may_be_plain_text(read):
         ("```csv\na,b\n1,2\n```\n", 1, "delete what is above line 2"),
         ("a;b\nNA;2\n3,5;2\n", 2, "column 'a' is 'NA', among numbers"),
         ("a,b\n$3,2\n$4,2\nTotal,4\n", 4, "column 'a' is 'Total', among numbers"),
-        ("tags\na;b\nc;d\n", 1, "If it is the header, name it in columns="),
+        ("tags\na;b\nc;d\n", 1, "If it is a CSV header, name it in columns="),
         ("a,b\n0.5,2\n1.5,2\n#DIV/0!,3\n", 4, "column 'a' is '#DIV/0!', among numbers"),
         ("a,b\n1,2\n#DIV/0!,3\n#REF!,3\n", 3, "column 'a' is '#DIV/0!', among numbers"),
         ("a,b\n1,2\ninf,3\n", 3, "column 'a' is 'inf', among numbers"),

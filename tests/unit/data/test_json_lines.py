@@ -66,8 +66,14 @@ def test_forms(read, monkeypatch, form, block_bytes):
 def test_fields_that_are_not_read_may_hold_anything(read):
     rows = [{"n": 1, "x": 3.5, "y": [{"a": 1}]}, {"n": 2, "x": "free", "y": {"b": [[1]]}}]
     assert read(written(rows), columns=["n"]) == [{"n": 1}, {"n": 2}]
-    with pytest.raises(ValueError, match="column 'x' holds float and str"):
+    with pytest.raises(ValueError, match="column 'x' has values such as 3.5 and 'free'"):
         read(written(rows))
+
+
+def test_an_id_is_never_a_float(read):
+    assert repr(read('{"item": 17.0, "price": 17.0}')) == repr([{"item": 17, "price": 17.0}])
+    with pytest.raises(ValueError, match="line 1: .*it has NaN"):
+        read('{"item": NaN}')
 
 
 def test_types_and_defaults(read, monkeypatch):

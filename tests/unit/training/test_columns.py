@@ -45,6 +45,7 @@ def plain(values):
         (pd.Series(BAGS), BAGS),
         (pd.Series([BAGS[0], np.nan, tuple(BAGS[2])]), BAGS),
         (pa.array(BAGS).to_pandas(), BAGS),
+        (pa.array(BAGS * 50).to_pandas(), BAGS * 50),
         (pd.Series(BAGS, dtype=pd.ArrowDtype(pa.list_(pa.int64()))), BAGS),
         *(
             (pa.array([[9], BAGS[0], None, BAGS[2]], kind(pa.int64()))[1:], BAGS)
