@@ -76,7 +76,7 @@ def to_dataset(rows: Rows) -> tf.data.Dataset:
 
     @tf.autograph.experimental.do_not_convert
     def batches_of(shape: tf.Tensor, block: _BlockTensors) -> tf.data.Dataset:
-        columns = {}
+        columns: dict[str, tf.Tensor | tf.RaggedTensor] = {}
         for names, tensors in zip(groups, block, strict=True):
             kind = rows.schema.field(names[0]).type
             columns.update(zip(names, _to_batches(tensors, kind, len(names), shape), strict=True))

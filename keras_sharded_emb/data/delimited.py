@@ -44,9 +44,9 @@ class Dialect:
 
     def to_lists(self, records: Lines) -> list[list[str]]:
         """Returns the fields of a few records, of any widths, to learn a file's layout from."""
-        quoting = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
+        quote = '"' if self.quotes else None
         try:
-            return list(csv.reader(records.to_list(), delimiter=self.delimiter, quoting=quoting))
+            return list(csv.reader(records.to_list(), delimiter=self.delimiter, quotechar=quote))
         except csv.Error as failure:
             raise records.error(0, f"this is no table ({failure}). Check its delimiter.") from None
 

@@ -27,7 +27,7 @@ def flatten_structs(table: pa.Table) -> pa.Table:
 
 def flat_schema(schema: pa.Schema) -> pa.Schema:
     """Returns the schema that `flatten_structs` gives a table of this one."""
-    fields = []
+    fields: list[pa.Field] = []
     for field in schema:
         fields += flat_schema(field.flatten()) if pa.types.is_struct(field.type) else [field]
     return pa.schema(fields)

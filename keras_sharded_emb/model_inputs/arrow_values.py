@@ -74,7 +74,8 @@ def string_buffers(strings: pa.Array) -> tuple[npt.NDArray[np.uint8], npt.NDArra
     _, offset_buffer, content = strings.buffers()
     if not len(strings) or content is None:
         return np.zeros(0, np.uint8), np.zeros(len(strings) + 1, np.int32)
-    offsets = np.frombuffer(offset_buffer, np.int64 if strings.type in _LARGE_TYPES else np.int32)
+    dtype = np.int64 if strings.type in _LARGE_TYPES else np.int32
+    offsets: np.ndarray = np.frombuffer(offset_buffer, dtype)
     offsets = offsets[strings.offset : strings.offset + len(strings) + 1]
     start = offsets[0]
     return np.frombuffer(content, np.uint8)[

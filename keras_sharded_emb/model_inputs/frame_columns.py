@@ -174,7 +174,7 @@ def _from_pandas(column: FrameColumn, name: Hashable) -> pa.Array | pa.ChunkedAr
 
 
 def _holds_vectors(column: FrameColumn) -> bool:
-    """Returns whether these are many vectors of one type of number, as pandas holds Arrow's lists."""
+    """Returns whether these are many vectors of one type of number, as from Parquet's lists."""
     if len(column) < _MANY_ROWS or column.dtype != object or set(map(type, column)) != {np.ndarray}:
         return False
     forms = set(map(operator.attrgetter("dtype", "ndim"), column))
