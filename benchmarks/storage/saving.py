@@ -34,6 +34,7 @@ BAG = 20
 # The table is this many times its cache.
 TABLE_OVER_CACHE = 15
 CHECKED_ROWS = 20_000
+MOST_WARMED_BYTES = 4 << 30
 
 
 class Timing(NamedTuple):
@@ -61,6 +62,7 @@ class Trial:
         self._plain = self._folder / f"plain-{kse.rank()}"
         self._saved = self._folder / "saved"
         size = int(options.gigabytes * 1e9)
+        self._warmed_bytes = min(size * 5 // 4, MOST_WARMED_BYTES) // kse.size()
         # A row has Adagrad's state beside it.
         self._rows = size // (8 * options.width)
         disk = kse.Disk(self._folder, size // TABLE_OVER_CACHE // kse.size())
@@ -115,7 +117,6 @@ class Trial:
             self._plain.unlink(missing_ok=True)
             seconds, memory = self._measure(partial(write, path))
             size = self._check(dump) // kse.size()
-            self._drop_page_cache()
             plain_seconds, _ = self._measure(partial(write_plainly, self._plain, size))
             runs.append(Timing(seconds, plain_seconds, memory))
         return _summary(runs)
@@ -142,10 +143,19 @@ class Trial:
     def _measure(self, work: Callable[[], object]) -> tuple[float, float]:
         """Returns the slowest rank's seconds, and the most MiB that a rank added."""
         self._drop_page_cache()
+        self._warm_free_memory()
         Path("/proc/self/clear_refs").write_text("5")
         before = mebibytes("VmRSS")
         seconds = timed(work)
         return seconds, on_slowest_rank(mebibytes("VmHWM") - before)
+
+    def _warm_free_memory(self) -> None:
+        """Uses and frees some memory, so that both sides of a ratio start alike.
+
+        A virtual machine gives idle memory back to its host, and filling that takes several times
+        as long. Otherwise the side that runs second would gain from the first.
+        """
+        np.ones(self._warmed_bytes, np.uint8)
 
     def _drop_page_cache(self) -> None:
         in_all(0)
