@@ -55,8 +55,9 @@ def make_fixed_normal(rows: int, bench: Bench) -> Timing:
 @case("EmbeddingCollection", "Table", "Feature", peer=_STOCK, sizes=(5, 200), unit="tables")
 def make_collection(count: int, bench: Bench) -> Timing:
     def ours() -> kse.EmbeddingCollection:
-        tables = [kse.Table(f"table_{index}", 1_000, WIDTH) for index in range(count)]
-        return kse.EmbeddingCollection({table.name: kse.Feature(table) for table in tables})
+        names = [f"table_{index}" for index in range(count)]
+        features = {name: kse.Feature(kse.Table(name, 1_000, WIDTH)) for name in names}
+        return kse.EmbeddingCollection(features)
 
     return race(
         ours,

@@ -297,7 +297,7 @@ def _joined(groups: Iterable[Members], local_table: LocalTable) -> tuple[np.ndar
         if _has_strings(lists):
             raise TypeError("A group is a string.")
         lengths = np.fromiter(map(len, lists), np.int64)
-        members = list(itertools.chain.from_iterable(lists))
+        members: list[Any] = list(itertools.chain.from_iterable(lists))
         return lengths, members if local_table.has_string_keys else np.array(members)
     except (TypeError, ValueError) as error:
         raise TypeError(
