@@ -53,7 +53,10 @@ def sasrec(batch_size: int, bench: Bench) -> Timing:
 
 @case("RowWiseAdagrad", peer="FBGEMM", sizes=(128, 2_048), unit="in a batch")
 def row_wise_adagrad(batch_size: int, bench: Bench) -> Timing:
-    """Times the tables alone, as `benchmarks.compare` does."""
+    """Times the tables alone, as `benchmarks.compare` does.
+
+    FBGEMM's row-wise update is far slower on some processors than on others.
+    """
     tables = [workloads.TableShape(f"table_{index}", _ROWS, 64, 1, 40, True) for index in range(8)]
     path = bench.folder / "workload"
     workloads.generate(tables, batch_size).save(path)
