@@ -155,6 +155,7 @@ def main() -> None:
                 claim = f"{case.claim}: {ours * 1e3:,.0f} ms, over pyarrow's {arrow * 1e3:,.0f} ms"
                 verdicts.append(Verdict(claim, ours / arrow, at_most=case.at_most))
                 measurements[case.claim] = seconds
+                print(f"Timed {claim}.", flush=True)
         session.finish(verdicts, measurements)
 
 

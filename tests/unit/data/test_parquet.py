@@ -160,7 +160,7 @@ UUID = uuid.UUID(int=7)
     ids=str,
 )
 def test_other_types(tmp_path, value, kind, named, expected):
-    path = write(tmp_path / "table", x=pa.array([value], kind))
+    path = stored(tmp_path / "table", [value], kind)
     assert repr(column_in(path, types=named and {"x": named})) == repr([expected])
 
 
