@@ -40,6 +40,6 @@ def plan(proposals: np.ndarray, *sizes: np.ndarray) -> list[np.ndarray]:
     for size, own in zip(sizes, np.split(proposals, starts), strict=True):
         addresses = own[:, 4]
         new_size = size - len(own)
-        moved_from = np.setdiff1d(np.arange(new_size, size), addresses, assume_unique=True)
+        moved_from = np.setdiff1d(new_size + np.arange(len(own)), addresses, assume_unique=True)
         fields += [own[:, 3], addresses, addresses[addresses < new_size], moved_from]
     return fields

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -146,7 +146,7 @@ class PortableKeyKernels:
 
     def lowest(self, rankings: list[EvictionRanking], counts: tf.Tensor) -> tf.Tensor:
         """Returns proposals for each table's `counts` lowest rows, or for all if it has fewer."""
-        trees = [weakref.proxy(ranking.tree) for ranking in rankings]
+        trees: list[Any] = [weakref.proxy(ranking.tree) for ranking in rankings]
         propose = functools.partial(eviction.propose, trees)
         with tf.control_dependencies([ranking.size.read_value() for ranking in rankings]):
             return call_python(propose, [counts], tf.int64, (None, 5))
