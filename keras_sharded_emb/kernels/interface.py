@@ -233,6 +233,11 @@ class Kernels(KeyKernels, Protocol):
     name: str
     # Whether a traced lookup finds a lag that was linked after the trace, without tracing again.
     follows_links: bool
+    # Whether its ops refuse row splits that do not match their ids.
+    checks_splits: bool
+
+    def keep_ids(self, bags: Bags, is_kept: tf.Tensor) -> Bags:
+        """Returns the same number of bags, with only the ids at which `is_kept` is true."""
 
     def find_bad_id(self, ids: list[tf.Tensor], limits: list[int]) -> tf.Tensor:
         """Returns the first feature that has an id out of range and that id, or `[-1, -1]`.

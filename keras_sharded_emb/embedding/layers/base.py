@@ -337,7 +337,7 @@ def _as_lookup(call: FeatureCall) -> tuple[Lookup, inputs.Reshape]:
     name, feature, local_table, ids, weights = call
     owner = local_table.label if name is None else f"Feature {quoted(name)}"
     pooled = feature.combiner is not None
-    is_native = local_table.kernels.name == "native"
+    kernels = local_table.kernels if interceptor.get() is None else None
     padding_to_drop = feature.padding_id
     padding_for_export = None
     matrix = None
@@ -351,7 +351,7 @@ def _as_lookup(call: FeatureCall) -> tuple[Lookup, inputs.Reshape]:
             if weights is None:
                 ids = tf.reshape(matrix, (-1,))
     bags, reshape = inputs.flatten(
-        ids, weights, pooled, padding_to_drop, owner, is_native, local_table.has_string_keys
+        ids, weights, pooled, padding_to_drop, owner, kernels, local_table.has_string_keys
     )
     return Lookup(name, local_table, bags, feature.combiner, padding_for_export, matrix), reshape
 

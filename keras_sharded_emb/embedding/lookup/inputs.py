@@ -9,8 +9,13 @@ from keras_sharded_emb.distributed.errors import require
 from keras_sharded_emb.embedding.lookup.interception import interceptor
 from keras_sharded_emb.embedding.lookup.padding import padded, padded_shape
 from keras_sharded_emb.format.specs.string_keys import UTF8_ERRORS
-from keras_sharded_emb.kernels.interface import Bags
-from keras_sharded_emb.kernels.portable.bags import count_occurrences, splits_of
+from keras_sharded_emb.kernels.interface import Bags, Kernels
+from keras_sharded_emb.kernels.portable.bags import (
+    count_occurrences,
+    keep_ids,
+    single_ids_at,
+    splits_of,
+)
 
 AnyTensor: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
 # Turns one vector for each bag into a feature's dense output.
@@ -66,7 +71,7 @@ def flatten(
     pooled: bool,
     padding_id: Padding,
     owner: str,
-    kernels_check_splits: bool = False,
+    kernels: Kernels | None = None,
     wants_strings: bool = False,
 ) -> FlatBags:
     """Checks a feature's ids and weights, and returns them as flat bags without padding ids.
@@ -77,8 +82,7 @@ def flatten(
     Args:
         pooled: Whether the last axis is a bag. Otherwise each id is a bag of its own.
         owner: Names the layer or the table in errors.
-        kernels_check_splits: Whether the kernels will check any row splits that reach them as
-            they were given, so that they need no check here.
+        kernels: Those that will get the bags. Without them, stock ops do all the work.
     """
     check_id_type(ids.dtype, owner, wants_strings)
     if ids.shape.rank is None or (pooled and ids.shape.rank == 0):
@@ -87,6 +91,7 @@ def flatten(
     if ids.dtype not in (tf.int32, tf.int64, tf.string):
         ids = tf.cast(ids, tf.int64)
     rows_are_bags = isinstance(ids, tf.RaggedTensor) and pooled and ids.shape.rank == 2
+    kernels_check_splits = kernels is not None and kernels.checks_splits
     is_checked_later = kernels_check_splits and rows_are_bags and padding_id is None
     # An export checks its own inputs.
     if interceptor.get() is None and not is_checked_later:
@@ -95,25 +100,19 @@ def flatten(
         values, flat_weights, splits, reshape = _flatten_sparse(ids, flat_weights, pooled)
     else:
         values, splits, reshape = _flatten_rows(ids, pooled)
-    flat = FlatBags(Bags(widened(values), splits, flat_weights), reshape)
-    return flat if padding_id is None else _without_padding(flat, padding_id, pooled)
-
-
-def _without_padding(flat: FlatBags, padding_id: int | str, pooled: bool) -> FlatBags:
-    """Drops `padding_id` from the bags. Unless they are pooled, its output is a vector of zeros."""
-    bags, reshape = flat
+    bags = Bags(widened(values), splits, flat_weights)
+    if padding_id is None:
+        return FlatBags(bags, reshape)
     present = is_present(bags.ids, padding_id)
+    if pooled:
+        keep = keep_ids if kernels is None else kernels.keep_ids
+        return FlatBags(keep(bags, present), reshape)
+    # The output for an unpooled padding id is a vector of zeros.
     positions = tf.where(present)
-    kept = Bags(
-        tf.gather_nd(bags.ids, positions),
-        weights=None if bags.weights is None else tf.gather_nd(bags.weights, positions),
+    count = tf.size(present, tf.int64)
+    return FlatBags(
+        single_ids_at(bags, positions), lambda rows: reshape(_scatter(positions, rows, [count]))
     )
-    if not pooled:
-        count = tf.size(present, tf.int64)
-        return FlatBags(kept, lambda rows: reshape(_scatter(positions, rows, [count])))
-    kept_before = splits_of(present)
-    splits = kept_before if bags.splits is None else tf.gather(kept_before, bags.splits)
-    return FlatBags(kept._replace(splits=splits), reshape)
 
 
 def presence(ids: AnyTensor, padding_id: Padding) -> tf.Tensor:

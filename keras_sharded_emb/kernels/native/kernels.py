@@ -49,6 +49,7 @@ from keras_sharded_emb.kernels.native.op_inputs import (
     spec_numbers,
 )
 from keras_sharded_emb.kernels.native.variables import handles_of, new_holder
+from keras_sharded_emb.kernels.portable.bags import keep_ids
 from keras_sharded_emb.kernels.portable.rows import with_update_index
 from keras_sharded_emb.kernels.portable.update import apply_rule
 
@@ -58,9 +59,18 @@ class NativeKernels(NativeKeyKernels):
 
     name = "native"
     follows_links = True
+    checks_splits = True
 
     def __init__(self) -> None:
         super().__init__(tf.load_op_library(str(library_path())))
+
+    def keep_ids(self, bags: Bags, is_kept: tf.Tensor) -> Bags:
+        """Returns the same number of bags, with only the ids at which `is_kept` is true."""
+        if bags.weights is not None or bags.ids.dtype == tf.string:
+            # Stock ops give the weights their gradients.
+            return keep_ids(bags, is_kept)
+        ids, splits = self._ops.kse_keep_ids(is_kept=is_kept, **bag_inputs([bags]))
+        return Bags(shaped(ids, None), shaped(splits, None))
 
     def find_bad_id(self, ids: list[tf.Tensor], limits: list[int]) -> tf.Tensor:
         """Returns the first feature that has an id out of range and that id, or `[-1, -1]`.

@@ -40,6 +40,19 @@ def splits_of(lengths: tf.Tensor) -> tf.Tensor:
     return tf.concat([tf.zeros(1, tf.int64), tf.cumsum(tf.cast(lengths, tf.int64))], 0)
 
 
+def keep_ids(bags: Bags, is_kept: tf.Tensor) -> Bags:
+    """Returns the same number of bags, with only the ids at which `is_kept` is true."""
+    kept_before = splits_of(is_kept)
+    splits = kept_before if bags.splits is None else tf.gather(kept_before, bags.splits)
+    return single_ids_at(bags, tf.where(is_kept))._replace(splits=splits)
+
+
+def single_ids_at(bags: Bags, positions: tf.Tensor) -> Bags:
+    """Returns the ids and weights at `(n, 1)` positions, each id as a bag of its own."""
+    weights = None if bags.weights is None else tf.gather_nd(bags.weights, positions)
+    return Bags(tf.gather_nd(bags.ids, positions), weights=weights)
+
+
 def sum_shards(shards: Shards, bags: Bags) -> tf.Tensor:
     """Returns each bag's weighted sum, by pooling each shard's addresses and adding the results."""
     if len(shards) == 1:

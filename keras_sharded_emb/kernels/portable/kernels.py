@@ -36,6 +36,7 @@ from keras_sharded_emb.kernels.portable import (
     string_keys,
     top_k,
 )
+from keras_sharded_emb.kernels.portable.bags import keep_ids
 from keras_sharded_emb.kernels.portable.keys import PortableKeyKernels
 from keras_sharded_emb.kernels.portable.present import present_rows
 from keras_sharded_emb.kernels.portable.random import initial_rows
@@ -48,6 +49,11 @@ class PortableKernels(PortableKeyKernels):
 
     name = "portable"
     follows_links = False
+    checks_splits = False
+
+    def keep_ids(self, bags: Bags, is_kept: tf.Tensor) -> Bags:
+        """Returns the same number of bags, with only the ids at which `is_kept` is true."""
+        return keep_ids(bags, is_kept)
 
     def find_bad_id(self, ids: list[tf.Tensor], limits: list[int]) -> tf.Tensor:
         """Returns the first feature that has an id out of range and that id, or `[-1, -1]`.

@@ -137,6 +137,39 @@ class SpreadOp : public Kernel {
 };
 REGISTER_KERNEL_BUILDER(Name("KseSpread").Device(tf::DEVICE_CPU), SpreadOp);
 
+// Returns one feature's bags, with only the ids at which `is_kept` is true.
+REGISTER_OP("KseKeepIds")
+    .Input("is_kept: bool")
+    .KSE_BAGS.Output("kept_ids: int64")
+    .Output("kept_splits: int64")
+    .KSE_UNKNOWN_SHAPES;
+
+class KeepIdsOp : public Kernel {
+  using Kernel::Kernel;
+  Status Run(tf::OpKernelContext* context) override {
+    std::vector<Bags> features;
+    TF_RETURN_IF_ERROR(ReadBags(context, &features));
+    const Bags bags = features[0];
+    TF_RETURN_IF_ERROR(
+        Require(context->input(0).NumElements() == bags.id_count, "Expected a flag for each id."));
+    const bool* const is_kept = Data<bool>(context->input(0));
+    int64_t* const kept_before = AtLeast(PerThread<std::vector<int64_t>>(), bags.id_count + 1);
+    int64_t count = kept_before[0] = 0, end = 0;
+    for (int64_t i = 0; i < bags.id_count; ++i) {
+      kept_before[i + 1] = count += is_kept[i];
+      end = is_kept[i] ? i + 1 : end;
+    }
+    int64_t *ids, *splits;
+    TF_RETURN_IF_ERROR(Allocate(context, 0, {count}, &ids));
+    TF_RETURN_IF_ERROR(Allocate(context, 1, {bags.bag_count + 1}, &splits));
+    // Whether an id is kept is hard to predict, so each is written, and the next may replace it.
+    for (int64_t i = 0; i < end; ++i) ids[kept_before[i]] = bags.ids[i];
+    for (int64_t bag = 0; bag <= bags.bag_count; ++bag) splits[bag] = kept_before[bags.Begin(bag)];
+    return absl::OkStatus();
+  }
+};
+REGISTER_KERNEL_BUILDER(Name("KseKeepIds").Device(tf::DEVICE_CPU), KeepIdsOp);
+
 // Returns the first feature that has an id out of range and that id, or -1 twice. The limit 0
 // allows any id.
 REGISTER_OP("KseFindBadId")
