@@ -93,6 +93,7 @@ def case_other_features_give_the_same_bits_on_disk(folder):
         "embeddings_initializer": keras.initializers.TruncatedNormal(stddev=1.0),
         "embeddings_constraint": keras.constraints.MaxNorm(1.0, axis=1),
         "embeddings_regularizer": keras.regularizers.L2(0.01),
+        "lazy_updates": True,
     }
     variants = [
         lambda: {
