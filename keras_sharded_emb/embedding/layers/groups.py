@@ -199,7 +199,7 @@ class GroupEmbedding(WithoutAutoConfig, BorrowingLayer):
     def _vectors(self, ids: AnyTensor, training: bool | None) -> tf.Tensor:
         """Pools the members of the groups in `ids`, and returns a vector for each id."""
         flat, reshape = flatten(
-            ids, None, False, None, self.label, False, self._memberships.has_string_keys
+            ids, None, False, None, self.label, None, self._memberships.has_string_keys
         )
         if self.local_table.counts_keys and interceptor.get() is None:
             # Admission and eviction count every occurrence, however the ranks share the batch.

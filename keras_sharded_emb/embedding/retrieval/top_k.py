@@ -159,7 +159,7 @@ class TopK(ScoringLayer):
         bags = [tf.repeat(tf.range(count), len(padding))]
         if exclude is not None:
             given = flatten(
-                exclude, None, True, None, self.label, False, self.local_table.has_string_keys
+                exclude, None, True, None, self.label, None, self.local_table.has_string_keys
             ).bags
             # One bag for each example serves all its positions.
             copies = tf.reduce_prod(shape[1:-1]) if exclude.shape.rank <= 2 else 1
