@@ -147,9 +147,11 @@ class CsvTable:
     def _records(self, path: Location) -> Generator[tuple[_CsvLayout, Lines], None, None]:
         """Yields the file's layout with each block of its data records."""
         options = self._options
+        # What separates a cell's values is less likely to separate the cells.
+        candidates = "".join(x for x in ",;|" if x not in options.separators.values())
         blocks = read_records(
             path,
-            lambda line: options.delimiter or likeliest_delimiter(line),
+            lambda line: options.delimiter or _delimiter_of(line, candidates),
             options.max_line_length,
             quotes=options.quotes,
             strict=True,
@@ -242,6 +244,12 @@ class CsvTable:
                 values = pa.ListArray.from_arrays(offsets[name].astype(np.int32), values)
             result[name] = values
         return pa.record_batch(result)
+
+
+def _delimiter_of(line: str, preferred: str) -> str:
+    """Returns the likeliest delimiter of a line, which is one of `preferred` if it has any."""
+    has_preferred = any(candidate in line for candidate in preferred)
+    return likeliest_delimiter(line, preferred) if has_preferred else likeliest_delimiter(line)
 
 
 def _split_lists(cells: Cells, separator: str) -> tuple[Cells, np.ndarray]:

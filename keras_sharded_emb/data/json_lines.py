@@ -2,18 +2,17 @@
 
 import collections
 import dataclasses
-import json
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from keras_sharded_emb.data.cells import excerpt, first_refused
 from keras_sharded_emb.data.columns import TYPES, ColumnChoices, type_of_default
 from keras_sharded_emb.data.folders import TableListing
+from keras_sharded_emb.data.json_objects import WrittenFloat, parse_object, read_objects
 from keras_sharded_emb.data.lines import Lines, read_lines
 from keras_sharded_emb.data.shares import Block, block_of_lines, first_rows
 from keras_sharded_emb.data.stored_columns import StoredColumns, flat_schema, is_within
@@ -22,7 +21,6 @@ from keras_sharded_emb.format.locations import Location
 
 # The keys that lead to a value in nested objects.
 _KeyPath = tuple[str, ...]
-_ONE_OBJECT_CURE = "Write one whole object on each line."
 
 
 class JsonTable:
@@ -39,7 +37,7 @@ class JsonTable:
         values: dict[_KeyPath, list[Any]] = collections.defaultdict(list)
         for _, lines in first_rows(listing.paths, self._lines):
             for index, line in enumerate(lines.to_list()):
-                for keys, value in _leaves(_parse_object(lines, index, line)):
+                for keys, value in _leaves(parse_object(lines, index, line)):
                     values[keys].append(value)
         # An object may be null in some rows.
         for outer in {keys[:depth] for keys in values for depth in range(1, len(keys))}:
@@ -63,6 +61,8 @@ class JsonTable:
         # pandas writes ids as `7.0` when some are missing, and a float could merge ids.
         float_ids = [x.name for x in read if x.type == pa.float64() and ID_NAME.fullmatch(x.name)]
         kinds = {**dict.fromkeys(float_ids, "int64"), **choices.types}
+        # Where Arrow refuses these columns' values, they are converted from their text.
+        self._as_text = set(kinds)
         choices = dataclasses.replace(choices, types=kinds)
         self._columns = StoredColumns(listing, choices, {pa.schema([*read, *unread]): first})
 
@@ -87,10 +87,12 @@ class JsonTable:
             # Hashed ids may need all 64 bits, and can still be read as strings.
             is_hash = chosen == "string" and all((item or 0) >= 0 for item in items)
             kind = pa.uint64() if is_hash else pa.int64()
-        elif found and found <= {int, float}:
+        elif found and found <= {int, WrittenFloat} and chosen != "string":
             kind = pa.float64()
-        elif found in ({str}, {bool}):
-            kind = pa.string() if found == {str} else pa.bool_()
+        elif found == {bool}:
+            kind = pa.bool_()
+        elif found == {str} or (found and chosen and not found & {list, dict}):
+            kind = pa.string()
         elif not found:
             named = chosen or type_of_default(self._choices.defaults.get(name)) or "string"
             kind = pa.string() if named == "timestamp" else TYPES[named]
@@ -98,9 +100,9 @@ class JsonTable:
             examples = {type(item): item for item in items if item is not None}
             held = " and ".join(f"{example!r:.40}" for example in examples.values())
             raise ValueError(
-                f"{path}: column {name!r} has values such as {held}, but only numbers, booleans or "
-                "strings, and "
-                "flat arrays of them, can be read. Name the other columns in columns=."
+                f"{path}: column {name!r} has values such as {held}, but a column is numbers, "
+                "booleans or strings, or flat arrays of them. Give its type in types=, or name the "
+                "other columns in columns=."
             )
         return pa.list_(kind) if is_list else kind
 
@@ -109,8 +111,7 @@ class JsonTable:
         try:
             table = self._read(lines)
         except pa.ArrowException:
-            index = first_refused(len(lines), lambda count: self._read(lines[:count]))
-            raise self._refusal(lines[index : index + 1]) from None
+            table = read_objects(lines, self._schema, self._as_text)
         rows = self._columns.convert(lines.path, table, np.arange(len(lines)), lines.error)
         for name in rows.schema.names:
             if name not in self._choices.types and self._columns.forms[name].kind == "float64":
@@ -131,40 +132,6 @@ class JsonTable:
         if len(table) != len(lines):
             raise pa.ArrowInvalid("the line is not one object")
         return table.combine_chunks()
-
-    def _refusal(self, line: Lines) -> ValueError:
-        """Returns the error for a line that Arrow refuses."""
-        _parse_object(line, 0, line.to_list()[0])
-        cause = ""
-        try:
-            self._read(line)
-        except pa.ArrowException as failure:
-            cause = str(failure).removesuffix(" in row 0")
-        return line.error(
-            0,
-            f"a value does not fit the type that the first rows gave its column ({cause}). Pass "
-            "types= with 'float64' for fractions or 'string' for long ids, or leave the column "
-            "out of columns=.",
-        )
-
-
-def _parse_object(lines: Lines, index: int, line: str) -> dict[str, Any]:
-    """Parses `line`, the one at `index`. Raises ValueError unless it is a JSON object."""
-    try:
-        row = json.loads(line, parse_constant=_refuse_constant)
-    except (ValueError, RecursionError) as failure:
-        cause = getattr(failure, "msg", failure)
-        raise lines.error(
-            index, f"{excerpt(line)} is not JSON ({cause}). {_ONE_OBJECT_CURE}"
-        ) from None
-    if not isinstance(row, dict):
-        raise lines.error(index, f"{excerpt(line)} is no JSON object. {_ONE_OBJECT_CURE}")
-    return row
-
-
-def _refuse_constant(word: str) -> NoReturn:
-    """Refuses the NaN and Infinity that Python writes, as only some releases of Arrow read them."""
-    raise ValueError(f"it has {word}, for which JSON needs null")
 
 
 def _leaves(row: Mapping[str, Any], outer: _KeyPath = ()) -> Iterator[tuple[_KeyPath, Any]]:

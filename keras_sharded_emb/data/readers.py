@@ -371,8 +371,9 @@ def read_jsonl(
         columns: The columns to read. An inner object's name stands for all its fields. The default
             is all that the first rows have.
         types: By column, `"int64"`, `"float32"`, `"float64"`, `"bool"`, `"string"` or
-            `"timestamp"`. The values are converted, so numbers in quotes can be read as numbers.
-            A column that is named here may be absent from the first rows.
+            `"timestamp"`. The values are converted, so a column may mix numbers and strings, which
+            takes longer. One that is named here may be absent from the first rows, unless it holds
+            arrays.
         defaults: By column, the value for a null, and for a row that lacks the field. Without one
             these are errors, except that an array is then empty.
         max_line_length: A line with more characters is refused, before the rest of it is read.

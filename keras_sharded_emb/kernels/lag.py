@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from keras_sharded_emb.compat import gpus
 from keras_sharded_emb.compat.graphs import call_python_for_many, eagerly, host_variable
-from keras_sharded_emb.format.specs.catch_up import MOST_NODES, STAMPS, CatchUp
+from keras_sharded_emb.format.specs.catch_up import MOST_NODES, STAMPS, CatchUp, Timeline
 from keras_sharded_emb.kernels.history import StepHistory
 
 # The order of `Motion` in native/core/shared/catch_up.h.
@@ -43,6 +43,10 @@ class Lag:
     history: StepHistory
     member: int
     number: int = field(default_factory=lambda: next(_lag_numbers))
+
+    def current_timeline(self) -> Timeline:
+        """Returns the table's history, for NumPy's arithmetic. It is good until the next step."""
+        return self.history.current(self.member)
 
     @property
     def fused_columns(self) -> list[list[tf.Variable]]:

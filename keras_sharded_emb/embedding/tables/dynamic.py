@@ -326,7 +326,7 @@ def _log_removed_keys(
         for changes, keys in zip(logs, keys_by_table, strict=True):
             if len(keys):
                 # The kernels mark the addresses.
-                changes.before_removal(keys, np.zeros(0, np.int64))
+                changes.before_removal(keys)
 
     # A log has marks from the first save that holds a row of its table.
     with on_host():

@@ -381,7 +381,7 @@ class LocalTable:
         if lag is None:
             return read_stored(names)
         stored = read_stored(lag.catch_up.columns_for(names))
-        return lag.catch_up.present(stored, names, lag.history.current(lag.member))
+        return lag.catch_up.present(stored, names, lag.current_timeline())
 
     def _stored_columns(self, ids: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Returns the stored values of owned ids, with fills where no row exists."""

@@ -130,4 +130,4 @@ class Settler:
 
 
 def _clock(lag: Lag) -> int:
-    return int(lag.history.current(lag.member).clock)
+    return int(lag.current_timeline().clock)

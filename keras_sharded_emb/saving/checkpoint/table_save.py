@@ -81,7 +81,7 @@ class TableSave:
         lag = local_table.lag
         catch_up = None if lag is None or rows_only else lag.catch_up
         if lag is not None and rows_only:
-            timeline = lag.history.current(lag.member)
+            timeline = lag.current_timeline()
             drift = lag.catch_up.drift(timeline)
             if drift is not None:
                 state[DRIFT] = drift.hex()

@@ -288,3 +288,8 @@ def test_real_movies():
             for row in csv.DictReader(file)
         ]
     assert examples_in(path, separators={"genres": "|"}) == expected
+
+
+def test_a_columns_separator_is_not_taken_for_the_delimiter(read):
+    rows = read("1,a|b|c\n2,e\n", names=["user", "seen"], separators={"seen": "|"})
+    assert rows == [{"user": 1, "seen": ["a", "b", "c"]}, {"user": 2, "seen": ["e"]}]

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import re
 
 import pytest
@@ -72,8 +73,35 @@ def test_fields_that_are_not_read_may_hold_anything(read):
 
 def test_an_id_is_never_a_float(read):
     assert repr(read('{"item": 17.0, "price": 17.0}')) == repr([{"item": 17, "price": 17.0}])
-    with pytest.raises(ValueError, match="line 1: .*it has NaN"):
+    with pytest.raises(ValueError, match="line 1: column 'item'"):
         read('{"item": NaN}')
+    with pytest.raises(ValueError, match="line 2: column 'item'"):
+        read('{"item": 17.0}\n{"item": 9007199254740993}')
+
+
+@pytest.mark.parametrize("sample_rows", [1, 1000])
+@pytest.mark.parametrize(
+    ("kind", "values", "expected"),
+    [
+        (str, ["2.5", "9007199254740993", "1.10"], [b"2.5", b"9007199254740993", b"1.10"]),
+        (str, ["1", '"A7"', "true", "9" * 30], [b"1", b"A7", b"true", b"9" * 30]),
+        (int, ["1", '"7"', "2.0"], [1, 7, 2]),
+        (int, ["[1]", '["7", 2.0]', "[]"], [[1], [7, 2], []]),
+        ("float64", ['"0.5"', "2", "1e1"], [0.5, 2.0, 10.0]),
+    ],
+)
+def test_a_typed_column_may_mix_values(read, monkeypatch, sample_rows, kind, values, expected):
+    monkeypatch.setattr(shares, "SAMPLE_ROWS", sample_rows)
+    content = "".join(f'{{"user": {{"sku": {value}, "x": 1.5}}}}\n' for value in values)
+    rows = read(content, types={"user.sku": kind})
+    assert repr(rows) == repr([{"user.sku": value, "user.x": 1.5} for value in expected])
+
+
+def test_what_only_python_writes(read):
+    content = written([{"n": 1, "x": 1.5, "text": "a"}, {"n": 2, "x": math.nan, "text": "\ud83d"}])
+    assert repr(read(content, ["n", "x"])) == repr([{"n": 1, "x": 1.5}, {"n": 2, "x": math.nan}])
+    with pytest.raises(ValueError, match="line 2: column 'text' has half a character"):
+        read(content)
 
 
 def test_types_and_defaults(read, monkeypatch):

@@ -164,9 +164,8 @@ class ChangeLog:
         if not tf.executing_eagerly():
             self.is_complete = False
 
-    def before_removal(self, keys: np.ndarray, addresses: np.ndarray) -> None:
-        """Records that `keys` are about to go, and `addresses` to get other rows or none."""
-        self.before_change(addresses)
+    def before_removal(self, keys: np.ndarray) -> None:
+        """Records that `keys` are about to go."""
         keys = keys.copy()
         for name, base in list(self._bases.items()):
             base.removed.append(keys)
