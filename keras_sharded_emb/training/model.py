@@ -34,7 +34,7 @@ from keras_sharded_emb.training.inputs.sources import BatchSource, open_batches,
 from keras_sharded_emb.training.loop.callbacks import callback_list, check_callbacks
 from keras_sharded_emb.training.loop.epochs import Training
 from keras_sharded_emb.training.loop.feed import Feed
-from keras_sharded_emb.training.loop.runner import Runner, plain_logs, runner_of
+from keras_sharded_emb.training.loop.runner import Runner, has_runner, plain_logs, runner_of
 from keras_sharded_emb.training.loop.sharing import Sharing, refuse_other_orders
 from keras_sharded_emb.training.loop.steps import StepLoop
 from keras_sharded_emb.training.loop.synchronization import ControlFlags
@@ -44,6 +44,12 @@ from keras_sharded_emb.training.step.body import Compiled
 from keras_sharded_emb.training.step.function import PURPOSES
 from keras_sharded_emb.training.step.losses import marking_compiled_losses
 from keras_sharded_emb.training.summary import summarize
+
+_STEP_OF_FUNCTION: dict[str, StepKind] = {
+    "train_function": "train",
+    "test_function": "test",
+    "predict_function": "predict",
+}
 
 
 def _announcing_failure(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -278,6 +284,12 @@ class CollectiveModel(keras.Model):
     def predict_on_batch(self, x: UserData) -> StepOutput:
         """Returns the predictions for this rank's own batch. Every rank must call it."""
         return join_outputs([_one_step(self, "predict", (x,))])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Sets an attribute. As in Keras, `train_function = None` drops that step's traces."""
+        if value is None and name in _STEP_OF_FUNCTION and has_runner(self):
+            runner_of(self).steps.pop(_STEP_OF_FUNCTION[name], None)
+        super().__setattr__(name, value)
 
     def make_train_function(self, force: bool = False) -> None:
         """With `force`, drops the training step's traces. The next step makes new ones."""

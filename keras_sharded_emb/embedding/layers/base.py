@@ -129,7 +129,7 @@ class TableLayer(IdLayer):
     """A layer that owns the tables of some features, and looks them up in one fused call."""
 
     # Whether the layer has one output, with all features' vectors side by side.
-    _joins_features = False
+    joins_features = False
 
     def _make_tables(
         self,
@@ -179,11 +179,11 @@ class TableLayer(IdLayer):
             lookup, reshape = _as_lookup(call)
             lookups.append(lookup)
             reshapes.append(reshape)
-        if self._joins_features:
+        if self.joins_features:
             lookups = sharing_matrices(lookups)
 
         def outputs_from(results: list[tf.Tensor]) -> list[tf.Tensor]:
-            if self._joins_features:
+            if self.joins_features:
                 return [side_by_side(results)]
             return [reshape(result) for reshape, result in zip(reshapes, results, strict=True)]
 
@@ -230,7 +230,7 @@ class TableLayer(IdLayer):
                 looked_up(op, local_table, ids_value, weights_value, pooled_axis)
                 for (local_table, pooled_axis), ids_value, weights_value in given
             ]
-            return [by_example(op, by_feature)] if self._joins_features else by_feature
+            return [by_example(op, by_feature)] if self.joins_features else by_feature
 
         arguments = [[call.ids, call.weights] for call in calls]
         outputs = declared(

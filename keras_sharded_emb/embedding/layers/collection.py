@@ -145,15 +145,15 @@ class EmbeddingCollection(TableLayer):
         self.batch_size = batch_size
         self.memory_budget = memory_budget
         self._output_form = output
-        self._joins_features = output != "dict"
+        self.joins_features = output != "dict"
         # Sorted, since Keras and JSON may reorder a dict, and ranks must agree on the order.
         by_name = dict(sorted(features.items()))
         local_tables = self._make_tables(
             list(by_name.values()), wire_dtype, batch_size, memory_budget
         )
-        if self._joins_features:
+        if self.joins_features:
             agree_on_order(self.local_tables()[0].job, list(features))
-        self.features = types.MappingProxyType(dict(features) if self._joins_features else by_name)
+        self.features = types.MappingProxyType(dict(features) if self.joins_features else by_name)
         weights: dict[LocalTable, list[Shard]] = {
             local_table: [] for local_table in local_tables.values()
         }
@@ -211,7 +211,7 @@ class EmbeddingCollection(TableLayer):
         """
         names = self._checked_feature_names(ids, weights)
         outputs = self._embed(ids, weights, training)
-        if self._joins_features:
+        if self.joins_features:
             (joined,) = outputs
             shape = self._joined_shape(ids)
             return joined if self._output_form == "concat" else tf.reshape(joined, (-1, *shape[1:]))
@@ -234,12 +234,12 @@ class EmbeddingCollection(TableLayer):
             )
             for name in ids
         }
-        if self._joins_features:
+        if self.joins_features:
             return keras.KerasTensor(self._joined_shape(ids), self.compute_dtype)
         return specs
 
     def compute_output_shape(self, ids_shape: Mapping[str, Shape]) -> dict[str, Shape] | Shape:
-        if self._joins_features:
+        if self.joins_features:
             return joined_shape(self._output_form, self.features, ids_shape)
         return {
             name: output_shape(shape, *self._width_and_pooling(name))
@@ -252,7 +252,7 @@ class EmbeddingCollection(TableLayer):
         previous_mask: Mapping[str, TensorOrSymbolic | None] | None = None,
     ) -> dict[str, TensorOrSymbolic | None] | None:
         """Returns each feature's mask. A pooled feature has none, and nor has a joined output."""
-        if self._joins_features:
+        if self.joins_features:
             return None
         masks: dict[str, TensorOrSymbolic | None] = {}
         for name, feature_ids in ids.items():
@@ -315,12 +315,12 @@ class EmbeddingCollection(TableLayer):
         self, ids: Mapping[str, AnyTensor], weights: Mapping[str, AnyTensor] | None
     ) -> list[FeatureCall]:
         names = self._checked_feature_names(ids, weights)
-        if self._joins_features:
+        if self.joins_features:
             self._joined_shape(ids)
         calls = []
         for name in names:
             feature = self.features[name]
-            if self._joins_features and feature.combiner is None:
+            if self.joins_features and feature.combiner is None:
                 # It has one id for an example, and the sum of that bag is the id's vector.
                 feature = dataclasses.replace(feature, combiner="sum")
             local_table = self._local_table(name)

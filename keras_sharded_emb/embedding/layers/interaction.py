@@ -1,6 +1,6 @@
 """DLRM's interaction of features."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -14,6 +14,8 @@ from keras_sharded_emb.embedding.layers.arguments import LayerOptions, Shape
 from keras_sharded_emb.embedding.lookup.interception import interceptor
 from keras_sharded_emb.embedding.lookup.running_step import in_step
 from keras_sharded_emb.kernels.portable.interaction import dot_products
+
+_STACK = 'Give an EmbeddingCollection output="stack".'
 
 
 @keras.saving.register_keras_serializable("keras_sharded_emb")
@@ -34,7 +36,8 @@ class DotInteraction(keras.Layer):
         `self_interaction` `(batch, n * (n + 1) / 2)`.
 
     Raises:
-        ValueError: When it is called, if the widths differ, or a width or an `n` is unknown.
+        ValueError: When it is called, if the widths differ, a width or an `n` is unknown, or there
+            is no pair.
 
     Example:
 
@@ -57,8 +60,8 @@ class DotInteraction(keras.Layer):
 
     def call(self, vectors: tf.Tensor | Sequence[tf.Tensor]) -> tf.Tensor:
         """Returns the products of the vectors of each example."""
-        given = list(vectors) if isinstance(vectors, Sequence) else [vectors]
-        _count_vectors([tuple(part.shape) for part in given])
+        self.compute_output_shape(keras.tree.map_structure(lambda part: tuple(part.shape), vectors))
+        given = vectors if isinstance(vectors, Sequence) else [vectors]
         parts = [tf.cast(part, self.compute_dtype) for part in given]
         parts = [tf.expand_dims(part, 1) if part.shape.rank == 2 else part for part in parts]
         if _needs_stock_ops():
@@ -69,9 +72,14 @@ class DotInteraction(keras.Layer):
         )
 
     def compute_output_shape(self, vectors_shape: Shape | Sequence[Shape]) -> Shape:
+        if isinstance(vectors_shape, Mapping):
+            raise TypeError(f"DotInteraction got a dict. Give it a list of tensors. {_STACK}")
         shapes: Any = vectors_shape if isinstance(vectors_shape[0], Sequence) else [vectors_shape]
         count = _count_vectors(shapes)
-        return (shapes[0][0], count * (count - 1) // 2 + (count if self.self_interaction else 0))
+        pairs = count * (count - 1) // 2 + (count if self.self_interaction else 0)
+        if not pairs:
+            raise ValueError(f"DotInteraction got one vector, of {shapes[0]}, so no pair. {_STACK}")
+        return shapes[0][0], pairs
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "self_interaction": self.self_interaction}

@@ -207,6 +207,7 @@ class StoredLayer:
         settings: What gives its outputs their meaning, and must match.
         state: The names of the arrays of its other state, by what they hold.
         table: The name that the files give to its table, if the user gave it none.
+        feature_orders: For the model, the features of each output that joins them, in its order.
     """
 
     parent: int | None
@@ -218,6 +219,7 @@ class StoredLayer:
     settings: dict[str, str]
     state: dict[str, Any]
     table: str | None
+    feature_orders: tuple[tuple[str, ...], ...] = ()
 
 
 @dataclass(frozen=True)

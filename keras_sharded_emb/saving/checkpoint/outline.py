@@ -3,7 +3,8 @@
 import keras
 
 from keras_sharded_emb.compat.conventions import is_named
-from keras_sharded_emb.compat.members import sublayers
+from keras_sharded_emb.compat.members import all_layers, sublayers
+from keras_sharded_emb.embedding.layers.collection import EmbeddingCollection
 from keras_sharded_emb.embedding.layers.discovery import named_tables
 from keras_sharded_emb.embedding.layers.embedding import OneTable
 from keras_sharded_emb.format.dump.manifest import StoredLayer
@@ -67,6 +68,7 @@ class Outline:
                 settings=layer_state.settings_of(layer),
                 state=state_names,
                 table=table,
+                feature_orders=_feature_orders(layer) if parent is None else (),
             )
         )
         attributes = _sublayer_attributes(layer)
@@ -92,6 +94,15 @@ class Outline:
             if id(variable) in self._array_names and id(variable) not in in_children
         ]
         return {self._array_names.pop(id(variable)): variable.name for variable in own}
+
+
+def _feature_orders(model: keras.Layer) -> tuple[tuple[str, ...], ...]:
+    """Returns the features of each collection that joins them in one output, in that order."""
+    return tuple(
+        tuple(layer.features)
+        for layer in all_layers(model)
+        if isinstance(layer, EmbeddingCollection) and layer.joins_features
+    )
 
 
 def _sublayer_attributes(layer: keras.Layer) -> dict[int, str]:

@@ -83,6 +83,7 @@ class StateLoad:
             seeds = names_with_prefix(RANDOM, self._variables)
             self.sources.update({name: name for name in seeds if name in self._saved.arrays})
         self._plan_layers()
+        self._check_feature_orders()
 
     def run(self, with_pending: bool) -> None:
         """Loads the weights, layer state and accumulated gradients that `plan` chose.
@@ -211,6 +212,20 @@ class StateLoad:
                 f"The model has another number of {layer.kind} layers than was saved, so nothing "
                 f"tells which state belongs to {quoted(layer.name)}. {CURE}"
             )
+
+    def _check_feature_orders(self) -> None:
+        """Raises ValueError if dense weights were trained on joined features in another order."""
+        if not (self._saved.layers and names_with_prefix(WEIGHT, self.sources)):
+            return
+        saved_orders = self._saved.layers[0].feature_orders
+        for order in self._state.outline.records[0].feature_orders:
+            alike = [saved for saved in saved_orders if set(saved) == set(order)]
+            if alike and order not in alike:
+                raise ValueError(
+                    f"A collection joins its features in the order {list(order)}, but the dense "
+                    f"weights were saved for {list(alike[0])}. List them in that order, or restore "
+                    "only the tables, with tables=."
+                )
 
     def _refuse_guesses(self) -> None:
         """Raises ValueError where a layer could take another's state, or miss its own."""

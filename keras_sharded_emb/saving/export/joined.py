@@ -114,10 +114,11 @@ def join(lookups: Sequence[Lookup], fed_lengths: Mapping[Hashable, tf.Tensor]) -
 
 def weighted_bags(lookup: Lookup) -> Bags:
     """Returns one lookup's bags of ids, weighted so that plain sums give its results."""
-    # Single integer ids without weights are used as they are.
+    # Single integer ids without weights or padding are used as they are.
     if (
         _bag_form(lookup) == "single"
         and lookup.bags.weights is None
+        and lookup.padding is None
         and not lookup.local_table.has_string_keys
     ):
         return lookup.bags

@@ -229,12 +229,17 @@ def _learning_rates(optimizer: keras.optimizers.Optimizer | None) -> str:
     return " and ".join(map(repr, rates))
 
 
+def has_runner(model: keras.Model) -> bool:
+    """Returns whether `runner_of` has been called for the model."""
+    return "_own_runner" in vars(model)
+
+
 def runner_of(model: keras.Model) -> Runner:
     """Returns a distributed model's `Runner`.
 
     It is made on first use, since Keras clones a model by calling its class.
     """
-    if "_own_runner" not in vars(model):
+    if not has_runner(model):
         set_untracked(model, "_own_runner", Runner(current_job(), model))
     return vars(model)["_own_runner"]
 

@@ -199,3 +199,39 @@ def case_ranks_must_agree_on_the_order_of_joined_features():
     features = {name: kse.Feature(kse.Table(name, 5, 3)) for name in names}
     with pytest.raises(ValueError, match="order of a collection's features.*not from a set"):
         kse.EmbeddingCollection(features, output="concat")
+
+
+@runs_on(1)
+def case_exports_skip_the_padding_among_single_ids(folder):
+    ids = keras.Input((), dtype="int64")
+    table = kse.Table("items", 5, 2, embeddings_initializer="ones")
+    joined = kse.EmbeddingCollection({"a": kse.Feature(table, padding_id=-1)}, output="concat")
+    pooled = kse.ShardedEmbedding(5, 2, "ones", combiner="mean", padding_id=1)
+    model = keras.Model(ids, [joined({"a": ids}), pooled(keras.ops.abs(ids))])
+    for self_contained in (False, True):
+        kse.export(model, folder / str(self_contained), self_contained=self_contained)
+        for output in kse.Predictor(folder / str(self_contained)).predict(np.array([-1, 2])):
+            close(output, [[0, 0], [1, 1]])
+
+
+@runs_on(1)
+def case_dense_weights_are_not_restored_behind_reordered_features(folder):
+    def build(names, output="concat"):
+        ids = {name: keras.Input((), dtype="int64", name=name) for name in NAMES}
+        features = {name: kse.Feature(kse.Table(name, ROWS, 2)) for name in names}
+        vectors = kse.EmbeddingCollection(features, output=output)(ids)
+        if output == "dict":
+            vectors = keras.layers.concatenate([vectors[name] for name in names])
+        return keras.Model(ids, keras.layers.Dense(1)(vectors))
+
+    x = dict.fromkeys(NAMES, np.arange(3))
+    for output in ("dict", "concat"):
+        saved = build(NAMES, output)
+        kse.save(saved, folder / output)
+        restored = build(NAMES)
+        kse.restore(restored, folder / output)
+        close(restored(x), saved(x))
+    reordered = build(NAMES[::-1])
+    with pytest.raises(ValueError, match=r"saved for \['z', 'a', 'm', 'b'\]. List them"):
+        kse.restore(reordered, folder / "concat")
+    kse.restore(reordered, folder / "concat", tables=NAMES)

@@ -252,3 +252,6 @@ def case_a_second_fit_uses_the_first_ones_trace():
     after_first = len(traces)
     model.fit(x, np.ones(4), verbose=0)
     assert len(traces) == after_first > 0
+    model.train_function = None
+    model.fit(x, np.ones(4), verbose=0)
+    assert len(traces) > after_first

@@ -106,3 +106,9 @@ def test_shapes_that_do_not_fit(shapes):
 def test_batches_of_different_sizes():
     with pytest.raises(tf.errors.InvalidArgumentError, match="differ in their number of examples"):
         kse.DotInteraction()([np.ones((2, 4)), np.ones((3, 2, 4))])
+
+
+def test_a_collections_other_outputs_are_refused():
+    for vectors in (keras.Input((6,)), np.ones((1, 6)), {"a": keras.Input((3,))}):
+        with pytest.raises((TypeError, ValueError), match='output="stack"'):
+            kse.DotInteraction()(vectors)
