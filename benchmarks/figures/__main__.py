@@ -21,9 +21,10 @@ OUT = REPOSITORY / "build" / "figures"
 WRITING = {
     "compare": "-m benchmarks.compare",
     "adam": "-m benchmarks.adam",
-    "ranks": "-m benchmarks.ranks --cases dlrm ordinary",
+    "ranks": "-m benchmarks.ranks --cases dlrm ordinary many-features",
     "coupling": "-m benchmarks.coupling --models deepfm centred-deepfm",
     "reader": "-m benchmarks.reader --only ranks --rounds 3",
+    "reader_files": "-m benchmarks.readers.files --only usual criteo",
     "serving": "-m benchmarks.serving --rounds 1",
     "server_batching": "-m benchmarks.server.batching",
 }

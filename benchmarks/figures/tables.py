@@ -116,6 +116,16 @@ def disk(results: AllResults) -> str:
     return markdown_table(["", "A step"], rows)
 
 
+def reader_speed(results: AllResults) -> str:
+    rows = []
+    for claim, seconds in results["reader_files"]["measurements"].items():
+        ours = statistics.median(seconds["ours"])
+        arrow = statistics.median(seconds["pyarrow"])
+        label = re.sub(r"^(\w+)(, usual)?", r"`\1`", claim)
+        rows.append([label, _seconds(ours), _seconds(arrow), _ratio(ours / arrow)])
+    return markdown_table(["", "Ours", "pyarrow", "Our time over its"], rows)
+
+
 def readers(results: AllResults) -> str:
     rows = []
     for kind, seconds in results["reader"]["measurements"]["ranks"].items():
@@ -207,6 +217,7 @@ TABLES: dict[str, Callable[[AllResults], str]] = {
         ranks,
         coupling,
         disk,
+        reader_speed,
         readers,
         saving,
         daily,
