@@ -29,7 +29,7 @@ inline void CheckPool() {
     // tables are prefetched.
     const int64_t count = width == 16 || width == 45 ? 70000 / width : 50;
     std::vector<Matrix> tables = {{count, width, 1}, {count, width, 3}, {2, width, 3}};
-    std::vector<Feature> features = {{width == 3 ? 4000 : 60, 9, -1, tables[0].count, false},
+    std::vector<Feature> features = {{width == 3 ? 10000 : 60, 9, -1, tables[0].count, false},
                                      {70, 5, -1, tables[1].count, true},
                                      {40, 0, -1, tables[2].count, width % 2 == 0}};
     tables.push_back({5, width, 1});
