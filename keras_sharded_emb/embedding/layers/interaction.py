@@ -13,7 +13,7 @@ from keras_sharded_emb.compat.graphs import in_xla, is_taping
 from keras_sharded_emb.embedding.layers.arguments import LayerOptions, Shape
 from keras_sharded_emb.embedding.lookup.interception import interceptor
 from keras_sharded_emb.embedding.lookup.running_step import in_step
-from keras_sharded_emb.kernels.portable.interaction import dot_products
+from keras_sharded_emb.kernels.portable.interaction import dot_products, pair_count
 
 _STACK = 'Give an EmbeddingCollection output="stack".'
 
@@ -75,8 +75,7 @@ class DotInteraction(keras.Layer):
         if isinstance(vectors_shape, Mapping):
             raise TypeError(f"DotInteraction got a dict. Give it a list of tensors. {_STACK}")
         shapes: Any = vectors_shape if isinstance(vectors_shape[0], Sequence) else [vectors_shape]
-        count = _count_vectors(shapes)
-        pairs = count * (count - 1) // 2 + (count if self.self_interaction else 0)
+        pairs = pair_count(_count_vectors(shapes), self.self_interaction)
         if not pairs:
             raise ValueError(f"DotInteraction got one vector, of {shapes[0]}, so no pair. {_STACK}")
         return shapes[0][0], pairs

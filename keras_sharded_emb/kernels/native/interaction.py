@@ -18,8 +18,7 @@ def dot_products(ops: ModuleType, parts: list[tf.Tensor], with_self: bool) -> tf
     """Returns the products of `(examples, vectors, width)` parts, as `np.tril_indices` has them."""
     if parts[0].dtype not in NATIVE_TYPES:
         return stock.dot_products(parts, with_self)
-    count = sum(part.shape[1] for part in parts)
-    pairs = count * (count - 1) // 2 + (count if with_self else 0)
+    pairs = stock.pair_count(sum(part.shape[1] for part in parts), with_self)
 
     @custom_gradient
     def forward(*given: tf.Tensor) -> tuple[tf.Tensor, Backward]:
